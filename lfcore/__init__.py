@@ -1,0 +1,1 @@
+"""Light-field arrays: layouts, colour, files, metrics and errors."""

@@ -1,0 +1,44 @@
+"""BT.601 studio-range YCbCr, as MATLAB and the light-field papers compute it.
+
+RGB is in [0, 1]; black has luma 16/255 and white 235/255.
+"""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+CONVENTION = "bt601-studio"
+
+RGB_TO_YCBCR = (
+    np.array([[65.481, 128.553, 24.966], [-37.797, -74.203, 112.0], [112.0, -93.786, -18.214]])
+    / 255
+)
+YCBCR_OFFSET = np.array([16.0, 128.0, 128.0]) / 255
+PIXEL_DTYPES = tuple(map(np.dtype, ("uint8", "uint16", "float16", "float32")))
+
+
+def white_level(dtype: np.dtype[Any]) -> float:
+    """The stored value that means 1.0."""
+    return float(np.iinfo(dtype).max) if dtype.kind == "u" else 1.0
+
+
+def to_unit(pixels: NDArray[Any]) -> NDArray[np.float32]:
+    """Stored pixels as float32 with white at 1."""
+    return pixels.astype(np.float32) / np.float32(white_level(pixels.dtype))
+
+
+def from_unit(pixels: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
+    """The inverse of `to_unit`. Integers round and saturate; floats may overshoot."""
+    if dtype.kind == "u":
+        white = white_level(dtype)
+        pixels = np.rint(np.clip(pixels * white, 0, white))
+    return pixels.astype(dtype)
+
+
+def luma(pixels: NDArray[Any]) -> NDArray[np.float32]:
+    """(..., 3) RGB or (..., 1) grey pixels to (...) luma. Grey counts as R = G = B."""
+    weights = RGB_TO_YCBCR[0] if pixels.shape[-1] == 3 else RGB_TO_YCBCR[0].sum(keepdims=True)
+    result: NDArray[np.float32] = to_unit(pixels) @ weights.astype(np.float32)
+    result += np.float32(YCBCR_OFFSET[0])
+    return result

@@ -1,0 +1,60 @@
+"""The views that a command takes from a stored grid."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lfcore.colour import PIXEL_DTYPES, luma, to_unit
+from lfcore.errors import Error
+from lfcore.files import Stored
+from lfcore.layouts import captured_indices
+
+FLOAT_OVERSHOOT = 16  # past this, floats are surely not on the scale of 0 to 1
+
+
+def cameras_of(stored: Stored, views_in: int, views_out: int) -> NDArray[Any]:
+    """The grid itself if it is the cameras'; else their places in the central OUT x OUT."""
+    if stored.grid == (views_in, views_in):
+        return _as_pixels(stored, stored.take(range(views_in), range(views_in)))
+    if min(stored.grid) < views_out:
+        raise Error(
+            f"{stored.path} holds {stored.grid[0]}x{stored.grid[1]} views. This model takes "
+            f"{views_in}x{views_in}, or a grid of at least {views_out}x{views_out}."
+        )
+    return _central(stored, views_out, captured_indices(views_in, views_out))
+
+
+def truth_of(stored: Stored, views_out: int) -> NDArray[Any]:
+    """The central OUT x OUT views."""
+    if min(stored.grid) < views_out:
+        raise Error(
+            f"{stored.path} holds {stored.grid[0]}x{stored.grid[1]} views, so it has no ground "
+            f"truth. Use a scene of at least {views_out}x{views_out}."
+        )
+    return _central(stored, views_out, list(range(views_out)))
+
+
+def luma_of(views: NDArray[Any]) -> NDArray[np.float32]:
+    """(U, V, H, W[, C]) as float luma. Four axes are luma already."""
+    return to_unit(views) if views.ndim == 4 else np.stack([luma(row) for row in views])
+
+
+def _central(stored: Stored, side: int, indices: list[int]) -> NDArray[Any]:
+    rows, columns = ([(length - side) // 2 + index for index in indices] for length in stored.grid)
+    return _as_pixels(stored, stored.take(rows, columns))
+
+
+def _as_pixels(stored: Stored, views: NDArray[Any]) -> NDArray[Any]:
+    if views.dtype.kind == "f":
+        if not np.isfinite(views).all():
+            raise Error(f"{stored.path} holds NaN or infinity. Replace those pixels.")
+        if views.max() > FLOAT_OVERSHOOT:
+            raise Error(
+                f"{stored.path} holds floats up to {views.max():g}, where white is 1. "
+                "Divide them by the white level, or save them as integers."
+            )
+        return views if views.dtype in PIXEL_DTYPES else views.astype(np.float32)
+    if views.dtype not in PIXEL_DTYPES:
+        raise Error(f"{stored.path} holds {views.dtype}. Save it as uint8, uint16 or float.")
+    return views
