@@ -1,0 +1,1 @@
+"""CUDA kernels, their launcher, and a NumPy twin of each."""

@@ -1,0 +1,49 @@
+"""The CUDA sources, compiled by NVRTC. It needs no GPU."""
+
+from functools import cache
+from importlib import resources
+from typing import Any, NamedTuple
+
+from lfcore.errors import Error, brief, require
+
+
+class Compiled(NamedTuple):
+    cubin: bytes
+    symbol: bytes
+
+
+def source_text(source: str) -> str:
+    return resources.files("kernels").joinpath("cuda", source).read_text("utf-8")
+
+
+@cache
+def compile_kernel(source: str, kernel: str, architecture: int) -> Compiled:
+    """One instance of a kernel template, for a compute capability such as 89."""
+    nvrtc = require("cuda.bindings.nvrtc", "cuda", "A GPU back end")
+
+    def checked(result: tuple[Any, ...]) -> Any:
+        if result[0] != nvrtc.nvrtcResult.NVRTC_SUCCESS:
+            raise RuntimeError(result[0].name)
+        return result[-1]
+
+    try:
+        text = source_text(source).encode()
+        program = checked(nvrtc.nvrtcCreateProgram(text, source.encode(), 0, [], []))
+    except RuntimeError as error:
+        raise Error(f"NVRTC does not load ({brief(error)}). Install the `cuda` extra.") from error
+    try:
+        checked(nvrtc.nvrtcAddNameExpression(program, kernel.encode()))
+        options = [f"--gpu-architecture=sm_{architecture}".encode(), b"--std=c++17"]
+        checked(nvrtc.nvrtcCompileProgram(program, len(options), options))
+        cubin = b" " * checked(nvrtc.nvrtcGetCUBINSize(program))
+        checked(nvrtc.nvrtcGetCUBIN(program, cubin))
+        return Compiled(cubin, bytes(checked(nvrtc.nvrtcGetLoweredName(program, kernel.encode()))))
+    except RuntimeError as error:
+        log = b" " * checked(nvrtc.nvrtcGetProgramLogSize(program))
+        checked(nvrtc.nvrtcGetProgramLog(program, log))
+        raise Error(
+            f"NVRTC cannot compile {kernel} for sm_{architecture} ({error}: {log[:-1].decode()}). "
+            "Install an NVRTC that supports this GPU."
+        ) from error
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)

@@ -1,0 +1,186 @@
+// The two passes of a frame: camera pixels to the network's planes, and its planes to pixels.
+// Strides are in bytes. A thread handles one pixel, and blockIdx.z names the view.
+
+typedef long long Stride;
+
+struct Half {
+    unsigned short bits;
+};
+
+#ifdef __CUDACC__  // two instructions spare every install the CUDA headers
+__device__ inline float widen(unsigned short bits) {
+    float value;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+    return value;
+}
+__device__ inline unsigned short narrow(float value) {
+    unsigned short bits;
+    asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));
+    return bits;
+}
+#endif
+
+template <class T>
+__device__ inline float load(const char* at) { return *(const T*)at; }
+template <>
+__device__ inline float load<Half>(const char* at) { return widen(((const Half*)at)->bits); }
+
+template <class T>  // unsigned integers round and saturate
+__device__ inline void store(char* at, float value) {
+    *(T*)at = (T)rintf(fminf(fmaxf(value, 0.0f), (T)-1));
+}
+template <>
+__device__ inline void store<float>(char* at, float value) { *(float*)at = value; }
+template <>
+__device__ inline void store<Half>(char* at, float value) { ((Half*)at)->bits = narrow(value); }
+
+__device__ inline bool is_finite(float value) { return fabsf(value) <= 3.4028235e38f; }
+
+struct Camera {
+    const char* data;
+    Stride row, column, channel;
+};
+
+struct Strided {
+    char* data;
+    Stride strides[4];
+};
+
+// Affine maps between stored pixel values and YCbCr. Column 3 is the offset.
+struct Colour {
+    float to_planes[3][4], to_pixels[3][4];
+    int channels;
+};
+
+template <int Cameras>
+struct Frame {
+    Camera cameras[Cameras];
+    Colour colour;
+    int height, width;
+    int top, left;  // of the planes' first pixel
+};
+
+template <class T>
+__device__ inline void add_ycbcr(const Colour& colour, const Camera& camera, int y, int x,
+                                 float weight, float* sum) {
+    const char* at = camera.data + y * camera.row + x * camera.column;
+    float pixel[3] = {0, 0, 0};
+#pragma unroll
+    for (int c = 0; c < 3; ++c)
+        if (c < colour.channels) pixel[c] = load<T>(at + c * camera.channel);
+#pragma unroll
+    for (int k = 0; k < 3; ++k) {
+        const float* m = colour.to_planes[k];
+        sum[k] += weight * (m[0] * pixel[0] + m[1] * pixel[1] + m[2] * pixel[2] + m[3]);
+    }
+}
+
+template <int Cameras>
+struct GatherArguments {
+    Frame<Cameras> frame;
+    Strided planes;  // float (view, plane, y, x)
+    int* non_finite;
+    int plane_count, rows, columns;
+};
+
+// Past the frame's last row and column, the edge repeats.
+template <class T, int Cameras>
+__global__ void gather(const __grid_constant__ GatherArguments<Cameras> a) {
+    int x = blockIdx.x * blockDim.x + threadIdx.x, y = blockIdx.y, view = blockIdx.z;
+    if (x >= a.columns) return;
+    const Frame<Cameras>& frame = a.frame;
+    float ycbcr[3] = {0, 0, 0};
+    add_ycbcr<T>(frame.colour, frame.cameras[view], min(frame.top + y, frame.height - 1),
+                 min(frame.left + x, frame.width - 1), 1, ycbcr);
+    if (!is_finite(ycbcr[0])) *a.non_finite = 1;
+    const Stride* s = a.planes.strides;
+#pragma unroll
+    for (int k = 0; k < 3; ++k)
+        if (k < a.plane_count)
+            *(float*)(a.planes.data + view * s[0] + k * s[1] + y * s[2] + x * s[3]) = ycbcr[k];
+}
+
+// One view of the result.
+struct Slot {
+    float weights[4];
+    short cameras[4];  // whose chroma is blended, when the network makes only luma
+    short source;      // the view of the network's output
+    short captured;    // the camera to copy untouched, or -1
+};
+
+template <int Cameras, int Slots>
+struct ScatterArguments {
+    Frame<Cameras> frame;
+    Strided planes;  // float (view, plane·scale², y, x)
+    Strided target;  // T (slot, y·scale, x·scale, channel)
+    int* non_finite;
+    int plane_count, scale, columns;
+    Slot slots[Slots];
+};
+
+// MATLAB's bicubic kernel, which the field uses for chroma.
+__device__ inline float cubic(float distance) {
+    float t = fabsf(distance);
+    return t <= 1 ? (1.5f * t - 2.5f) * t * t + 1 : ((-0.5f * t + 2.5f) * t - 4) * t + 2;
+}
+
+__device__ inline int mirrored(int index, int size) {
+    return max(0, min(index < 0 ? -1 - index : min(index, 2 * size - 1 - index), size - 1));
+}
+
+template <class T, int Cameras>
+__device__ inline void add_enlarged(const Frame<Cameras>& frame, const Camera& camera, int y, int x,
+                                    int scale, float weight, float* sum) {
+    float row = (y % scale + 0.5f) / scale - 0.5f, column = (x % scale + 0.5f) / scale - 0.5f;
+    int first_row = row < 0 ? -2 : -1, first_column = column < 0 ? -2 : -1;
+    for (int i = first_row; i < first_row + 4; ++i)
+        for (int j = first_column; j < first_column + 4; ++j)
+            add_ycbcr<T>(frame.colour, camera, mirrored(frame.top + y / scale + i, frame.height),
+                         mirrored(frame.left + x / scale + j, frame.width),
+                         weight * cubic(row - i) * cubic(column - j), sum);
+}
+
+template <class T, int Cameras, int Slots>
+__global__ void scatter(const __grid_constant__ ScatterArguments<Cameras, Slots> a) {
+    int x = blockIdx.x * blockDim.x + threadIdx.x, y = blockIdx.y;
+    if (x >= a.columns) return;
+    const Frame<Cameras>& frame = a.frame;
+    const Slot& slot = a.slots[blockIdx.z];
+    const Stride *s = a.planes.strides, *t = a.target.strides;
+    char* pixel = a.target.data + blockIdx.z * t[0] + y * t[1] + x * t[2];
+
+    if (slot.captured >= 0) {
+        const Camera& camera = frame.cameras[slot.captured];
+        const char* at = camera.data + (frame.top + y) * camera.row + (frame.left + x) * camera.column;
+        for (int c = 0; c < frame.colour.channels; ++c)
+            *(T*)(pixel + c * t[3]) = *(const T*)(at + c * camera.channel);
+        return;
+    }
+
+    float ycbcr[3] = {0, 0, 0};
+    if (a.plane_count < frame.colour.channels) {
+#pragma unroll
+        for (int n = 0; n < 4; ++n) {
+            const Camera& camera = frame.cameras[slot.cameras[n]];
+            float weight = slot.weights[n];
+            if (weight == 0) continue;
+            if (a.scale > 1) add_enlarged<T>(frame, camera, y, x, a.scale, weight, ycbcr);
+            else add_ycbcr<T>(frame.colour, camera, frame.top + y, frame.left + x, weight, ycbcr);
+        }
+    }
+    const char* at = a.planes.data + slot.source * s[0];
+    if (a.scale == 1) at += y * s[2] + x * s[3];
+    else at += (y % a.scale * a.scale + x % a.scale) * s[1] + y / a.scale * s[2] + x / a.scale * s[3];
+#pragma unroll
+    for (int k = 0; k < 3; ++k) {
+        if (k >= a.plane_count) break;
+        ycbcr[k] = *(const float*)(at + k * a.scale * a.scale * s[1]);
+        if (!is_finite(ycbcr[k])) *a.non_finite = 1;
+    }
+#pragma unroll
+    for (int c = 0; c < 3; ++c) {
+        if (c >= frame.colour.channels) break;
+        const float* m = frame.colour.to_pixels[c];
+        store<T>(pixel + c * t[3], m[0] * ycbcr[0] + m[1] * ycbcr[1] + m[2] * ycbcr[2] + m[3]);
+    }
+}

@@ -1,0 +1,126 @@
+"""The NumPy twin of each kernel: what a CPU back end runs, and what the CUDA source must match."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kernels.pixels import Frame
+
+STRIP_PIXELS = 16384  # keeps a strip's temporaries in the cache
+
+
+def copy(source: NDArray[Any], target: NDArray[Any]) -> None:
+    target[...] = source
+
+
+def add(source: NDArray[Any], target: NDArray[Any]) -> None:
+    target += source
+
+
+def fill(target: NDArray[Any], value: float) -> None:
+    target[...] = value
+
+
+def shuffle(planes: NDArray[Any], image: NDArray[Any]) -> None:
+    """Planes (N, U, V, H, W, C) into a macro-pixel image (N, H, U, W, V, C)."""
+    image[...] = planes.transpose(0, 3, 1, 4, 2, 5)
+
+
+def unshuffle(image: NDArray[Any], planes: NDArray[Any]) -> None:
+    planes[...] = image.transpose(0, 2, 4, 1, 3, 5)
+
+
+def gather(frame: Frame, planes: NDArray[Any], non_finite: NDArray[Any]) -> None:
+    """Fill planes (camera, 1 or 3, y, x) with luma or YCbCr. Past the frame, its edge repeats."""
+    _, count, rows, columns = planes.shape
+    for camera, target in zip(frame.cameras, planes, strict=True):
+        window = camera[frame.top : frame.top + rows, frame.left : frame.left + columns]
+        height, width = window.shape[:2]
+        target[:, :height, :width] = _ycbcr(frame, window)[:count]
+        target[:, height:, :width] = target[:, height - 1 : height, :width]
+        target[:, :, width:] = target[:, :, width - 1 : width]
+        non_finite |= not np.isfinite(target[0]).all()
+
+
+def scatter(
+    frame: Frame,
+    planes: NDArray[Any],
+    slots: NDArray[Any],
+    target: NDArray[Any],
+    non_finite: NDArray[Any],
+) -> None:
+    """Turn planes (view, (1 or 3)·scale², y, x) into the pixels (slot, y·scale, x·scale, C)."""
+    rows, columns = planes.shape[2:]
+    scale = target.shape[1] // rows
+    step = max(1, STRIP_PIXELS // (columns * scale * scale))
+    for y in range(0, rows, step):
+        strip = target[:, y * scale : (y + step) * scale]
+        part = frame._replace(top=frame.top + y)
+        non_finite |= not _scatter_strip(part, planes[:, :, y : y + step], slots, strip, scale)
+
+
+def _scatter_strip(
+    frame: Frame, planes: NDArray[Any], slots: NDArray[Any], target: NDArray[Any], scale: int
+) -> bool:
+    rows, columns = planes.shape[2:]
+    count, channels = planes.shape[1] // scale**2, frame.colour.channels
+    window = np.s_[frame.top : frame.top + rows, frame.left : frame.left + columns]
+    chroma = _chroma(frame, rows, columns, scale) if count < channels else None
+    ycbcr = np.zeros((4, rows * scale * columns * scale), np.float32)
+    ycbcr[3] = 1  # the offsets ride in the matrix product
+    woven = ycbcr[:count].reshape(count, rows, scale, columns, scale).transpose(0, 2, 4, 1, 3)
+    finite = True
+    for (weights, cameras, source, captured), view in zip(slots.tolist(), target, strict=True):
+        if captured >= 0:
+            view[...] = frame.cameras[captured][window]
+            continue
+        woven[...] = planes[source].reshape(woven.shape)
+        finite &= bool(np.isfinite(ycbcr[:count]).all())
+        if chroma is not None:
+            blend = np.bincount(cameras, weights, len(chroma)).astype(np.float32)
+            np.matmul(blend, chroma, out=ycbcr[1:3].reshape(-1))
+        with np.errstate(invalid="ignore", over="ignore"):
+            pixels = ycbcr.T @ frame.colour.to_pixels[:channels].T
+            if view.dtype.kind == "u":
+                np.rint(pixels.clip(0, np.iinfo(view.dtype).max, out=pixels), out=pixels)
+            np.copyto(view, pixels.reshape(view.shape), "unsafe")
+    return finite
+
+
+def _ycbcr(frame: Frame, pixels: NDArray[Any]) -> NDArray[Any]:
+    """(H, W, C) to (3, H, W)."""
+    matrix, channels = frame.colour.to_planes, frame.colour.channels
+    flat = pixels.astype(np.float32, order="C").reshape(-1, channels)
+    with np.errstate(invalid="ignore", over="ignore"):
+        planes: NDArray[Any] = matrix[:, :channels] @ flat.T + matrix[:, 3:]
+    return planes.reshape(3, *pixels.shape[:2])
+
+
+def _chroma(frame: Frame, rows: int, columns: int, scale: int) -> NDArray[Any]:
+    """Each camera's Cb and Cr at the result's size, flat."""
+    if scale == 1:
+        window = np.s_[frame.top : frame.top + rows, frame.left : frame.left + columns]
+        return np.stack([_ycbcr(frame, camera[window])[1:].ravel() for camera in frame.cameras])
+    height, width = frame.cameras[0].shape[:2]
+    around = np.ix_(_mirrored(frame.top, rows, height), _mirrored(frame.left, columns, width))
+    chroma = np.stack([_ycbcr(frame, camera[around])[1:] for camera in frame.cameras])
+    wide = _enlarge_last(chroma, scale).swapaxes(2, 3)
+    return _enlarge_last(wide, scale).swapaxes(2, 3).reshape(len(chroma), -1)
+
+
+def _mirrored(start: int, count: int, size: int) -> NDArray[Any]:
+    """Indices from two before `start` to two past the end, mirrored at the frame's edges."""
+    index = np.arange(start - 2, start + count + 2)
+    return np.where(index < 0, -1 - index, np.minimum(index, 2 * size - 1 - index)).clip(
+        0, size - 1
+    )
+
+
+def _enlarge_last(padded: NDArray[Any], scale: int) -> NDArray[Any]:
+    """MATLAB's bicubic enlargement along the last axis, which has two extra pixels at each end."""
+    t = np.abs((np.arange(scale) + 0.5) / scale - 0.5 - np.arange(-2, 3)[:, None])
+    near, far = (1.5 * t - 2.5) * t * t + 1, ((-0.5 * t + 2.5) * t - 4) * t + 2
+    taps = np.select([t <= 1, t < 2], [near, far]).astype(np.float32)
+    enlarged: NDArray[Any] = np.lib.stride_tricks.sliding_window_view(padded, 5, -1) @ taps
+    return enlarged.reshape(*padded.shape[:-1], -1)

@@ -1,0 +1,48 @@
+from pathlib import Path
+
+import pytest
+
+from kernels.driver import gpu_count, open_gpu
+from tests.support import networks
+from tests.support.rig import Rig, simulate
+
+SHARED = Path(__file__).parents[2] / "shared"
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not gpu_count():
+        pytest.skip("needs an NVIDIA GPU")
+
+
+@pytest.fixture(autouse=True)
+def own_cache(tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("LFRT_CACHE", str(tmp_path_factory.mktemp("cache")))
+
+
+@pytest.fixture(scope="session")
+def shared():
+    if not SHARED.is_dir():
+        pytest.skip("needs the real light fields in ../shared")
+    return SHARED
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """A VS-LFAFE of three stages, with its bundle."""
+    return networks.built(networks.tiny_vslfafe(), tmp_path_factory.mktemp("tiny") / "bundle")
+
+
+@pytest.fixture(scope="session")
+def tensorrt_rtx():
+    return pytest.importorskip("tensorrt_rtx", reason="needs the tensorrt-rtx extra")
+
+
+@pytest.fixture
+def simulated(monkeypatch, tensorrt_rtx):
+    yield simulate(monkeypatch, tensorrt_rtx)
+    open_gpu.cache_clear()
+
+
+@pytest.fixture(params=["simulated", pytest.param("real", marks=pytest.mark.gpu)])
+def rig(request):
+    return request.getfixturevalue("simulated") if request.param == "simulated" else Rig()

@@ -1,0 +1,120 @@
+"""Each kernel beside its twin. `run(step, *arrays)` applies the step and returns the arrays."""
+
+import numpy as np
+
+from kernels import layouts, twins
+from kernels.pixels import SLOT, Frame, colour_for
+
+
+def noise(shape, dtype, seed=0):
+    white = np.iinfo(dtype).max if np.dtype(dtype).kind == "u" else 1
+    return (np.random.default_rng(seed).random(shape) * white).astype(dtype)
+
+
+def on_twins(step, *arrays):
+    arrays = [array.copy() for array in arrays]
+    step(twins, *arrays)
+    return arrays
+
+
+def compare(run, step, *arrays, tolerance=0):
+    for result, expected in zip(run(step, *arrays), on_twins(step, *arrays), strict=True):
+        np.testing.assert_allclose(result.astype(float), expected.astype(float), 0, tolerance)
+
+
+def layout_changes(run):
+    # An aligned size takes the vector path, and an odd one the scalar path.
+    for shape, dtype in (((2, 3, 5, 32, 3), "uint8"), ((7, 2, 3, 301, 1), "float32")):
+        u, v, h, w, c = shape
+        views, image = noise(shape, dtype), noise((u * h, v * w, c), dtype, 1)
+        for step in (layouts.views_to_mosaic, layouts.views_to_macpi):
+            compare(run, step, views, image)
+        for step in (layouts.mosaic_to_views, layouts.macpi_to_views):
+            compare(run, step, image, views)
+        for step in (layouts.mosaic_to_macpi, layouts.macpi_to_mosaic):
+            compare(run, lambda ops, a, b: step(ops, a, (u, v), b), image, 0 * image)  # noqa: B023
+
+
+def pixel_shuffles(run):
+    planes, image = noise((8, 5, 24), "float16"), noise((2, 10, 48), "float16", 1)
+    compare(run, layouts.pixel_shuffle, planes, image)
+    compare(run, layouts.pixel_unshuffle, image, planes)
+
+
+def windows(run):
+    def step(ops, frame, tile):
+        ops.copy(frame[:, :, 2:7, 3:9], tile[:, :, 1:6, ::-1])
+        ops.add(tile[:, :, :1, :1], frame[:, :, :1, :1])
+        ops.fill(frame[1:, :, 4:, :5], 0.25)
+        ops.copy(frame[0, 0, 0, 0:1], tile[0, 0, 0, 0:1])
+        ops.copy(frame.transpose(0, 2, 3, 1)[:, :2, :2], tile.transpose(0, 2, 3, 1)[:, 5:, 4:])
+
+    compare(run, step, noise((2, 3, 9, 11), "float32"), noise((2, 3, 7, 6), "float32", 1))
+
+
+def frames(run):
+    for dtype, space, planes, scale in (
+        ("uint8", "rgb", 1, 1),
+        ("uint8", "bgr", 3, 1),
+        ("uint8", "grey", 1, 2),
+        ("uint16", "rgb", 1, 3),
+        ("float16", "bgr", 3, 2),
+        ("float32", "rgb", 1, 4),
+        ("float32", "luma", 3, 1),
+    ):
+        frame(run, np.dtype(dtype), space, planes, scale)
+
+
+def frame(run, dtype, space, planes, scale):
+    colour = colour_for(space, dtype)
+    stored = noise((4, 9, 300, colour.channels), dtype)
+    slots = np.zeros(51, SLOT)  # more than one launch takes
+    slots["weights"] = np.random.default_rng(0).dirichlet([1] * 4, len(slots))
+    slots["cameras"], slots["source"], slots["captured"] = (0, 3, 2, 1), np.arange(51) % 5, -1
+    slots["captured"][[3, 50]] = 2 if scale == 1 else -1
+    flag = np.zeros(1, np.int32)
+
+    def cameras(array):
+        return [array[index, ::-1, 1:] for index in range(4)]
+
+    def gather(ops, array, target, flag):
+        ops.gather(Frame(cameras(array), colour, 3, 30), target, flag)
+
+    def scatter(ops, array, dense, target, flag):
+        ops.scatter(Frame(cameras(array), colour, 5, 0), dense[:, :, 1:, 2:], slots, target, flag)
+
+    gathered = np.zeros((4, planes, 8, 271), np.float32)  # past the frame's last row and column
+    dense = noise((5, planes * scale**2, 5, 13), "float32") * 1.2 - 0.1
+    target = np.zeros((51, 4 * scale, 11 * scale, colour.channels), dtype)
+    step = {"u": 1, "f": 8 * np.finfo(dtype).eps if dtype.kind == "f" else 0}[dtype.kind]
+    compare(run, gather, stored, gathered, flag, tolerance=2e-7)
+    compare(run, scatter, stored, dense, target, flag, tolerance=step)
+    assert not run(scatter, stored, dense, target, flag)[3]
+    dense[4, -1, -1, -1] = np.nan
+    assert run(scatter, stored, dense, target, flag)[3]
+    if dtype.kind == "f":
+        stored[1, 0, -1, -1] = np.inf
+        assert run(gather, stored, gathered, flag)[2]
+
+
+ALL = [layout_changes, pixel_shuffles, windows, frames]
+
+
+if __name__ == "__main__":  # AddressSanitizer must be the first library of a process
+    import sys
+    from functools import partial
+
+    from kernels.launcher import Launcher
+    from tests.support.cuda_on_cpu import as_device, submit
+
+    def sanitised(step, *arrays):
+        arrays = [array.copy() for array in arrays]
+        flags = ("-fsanitize=address,alignment,bounds", "-fno-sanitize-recover=all")
+        step(Launcher(partial(submit, flags=flags)), *map(as_device, arrays))
+        return arrays
+
+    if sys.argv[1] == "overrun":
+        short = as_device(np.zeros(4000, np.float32))
+        sanitised(lambda ops: ops.fill(short.at(short.pointer, [4001], np.float32), 1))
+    else:
+        globals()[sys.argv[1]](sanitised)

@@ -1,0 +1,65 @@
+import os
+import subprocess
+import sys
+
+import pytest
+
+from kernels.compiler import compile_kernel
+from lfcore.errors import Error
+from tests.kernels import cases
+from tests.support.rig import Rig
+
+KERNELS = {
+    "layout.cu": [
+        "copy<unsigned char, 16>",
+        "add<float>",
+        "fill<float>",
+        "shuffle<unsigned short, 7, 1, 8, true>",
+    ],
+    "frame.cu": ["gather<Half, 4>", "scatter<unsigned char, 4, 49>", "scatter<Half, 81, 49>"],
+}
+
+
+@pytest.mark.parametrize("architecture", [75, 80, 86, 87, 89, 90, 100, 120])
+def test_nvrtc_compiles_every_kernel(architecture):
+    for source, kernels in KERNELS.items():
+        for kernel in kernels:
+            cubin, symbol = compile_kernel(source, kernel, architecture)
+            assert cubin.startswith(b"\x7fELF")
+            assert symbol in cubin
+
+
+def test_an_unknown_gpu_is_named():
+    with pytest.raises(Error, match="sm_11"):
+        compile_kernel("layout.cu", "fill<float>", 11)
+
+
+def under_address_sanitizer(case):
+    library = subprocess.check_output(["g++", "-print-file-name=libasan.so"], text=True).strip()
+    environment = {**os.environ, "LD_PRELOAD": library, "ASAN_OPTIONS": "detect_leaks=0"}
+    command = [sys.executable, "-m", "tests.kernels.cases", case]
+    return subprocess.run(command, env=environment, capture_output=True, text=True)
+
+
+@pytest.mark.parametrize("case", cases.ALL)
+def test_the_source_matches_its_twin_on_the_cpu(case):
+    result = under_address_sanitizer(case.__name__)
+    assert result.returncode == 0, result.stderr
+
+
+def test_the_sanitizer_sees_an_overrun():
+    assert "heap-buffer-overflow" in under_address_sanitizer("overrun").stderr
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("case", cases.ALL)
+def test_the_source_matches_its_twin_on_a_gpu(case):
+    rig = Rig()
+
+    def run(step, *arrays):
+        uploaded = [rig.upload(array) for array in arrays]
+        with rig.gpu.current():
+            step(rig.ops, *uploaded)
+        return [rig.download(array) for array in uploaded]
+
+    case(run)

@@ -1,0 +1,94 @@
+"""A GPU for the tests, simulated or real, with what a camera pipeline would do on it."""
+
+import numpy as np
+
+import lfrt
+from kernels import driver
+from kernels.arrays import array_at
+from kernels.compiler import compile_kernel
+from kernels.launcher import Launcher
+from runtime import loading
+from runtime.backends import tensorrt_builder
+
+
+class Rig:
+    def __init__(self, simulation=None, trt=None):
+        self.simulation, self.trt = simulation, trt
+        self.gpu = driver.open_gpu(0)
+        with self.gpu.current():
+            self.stream = self.gpu.new_stream()
+        self.ops = Launcher(lambda launch: self.gpu.launch(launch, self.stream))
+
+    def load(self, model, **settings):
+        return lfrt.load(model, **{"device": "cuda", "precision": "fp32", **settings})
+
+    def empty(self, shape, dtype):
+        with self.gpu.current():
+            return self.gpu.empty(shape, dtype)
+
+    def wait(self):
+        with self.gpu.current():
+            self.gpu.call("cuStreamSynchronize", self.stream)
+
+    def copy(self, source, target):
+        with self.gpu.current():
+            self.ops.copy(source, target)
+
+    def delay(self):
+        """Keep the caller's stream busy. Simulated work is always as late as it can be."""
+        if not self.simulation:
+            self._ballast = self.empty([2**14, 2**14], np.float32)
+            with self.gpu.current():
+                for _ in range(200):
+                    self.ops.fill(self._ballast, 0)
+
+    def upload(self, array):
+        result = self.empty(array.shape, array.dtype)
+        with self.gpu.current():
+            pinned = self.gpu.empty(array.shape, array.dtype, pinned=True)
+            array_at(pinned.pointer, array.shape, array.dtype)[...] = array
+            self.gpu.call(
+                "cuMemcpyHtoDAsync", result.pointer, pinned.pointer, array.nbytes, self.stream
+            )
+        self.wait()
+        return result
+
+    def download(self, array):
+        """A dense array, after the caller's stream and nothing else."""
+        with self.gpu.current():
+            pinned = self.gpu.empty(array.shape, array.dtype, pinned=True)
+            self.gpu.call(
+                "cuMemcpyDtoHAsync", pinned.pointer, array.pointer, array.nbytes, self.stream
+            )
+        self.wait()
+        return array_at(pinned.pointer, array.shape, array.dtype).copy()
+
+    def free_memory(self):
+        with self.gpu.current():
+            return self.gpu.free_memory()
+
+
+def simulate(monkeypatch, real_tensorrt, **tensorrt):
+    from tests.support.simulated_gpu import SimulatedDriver
+    from tests.support.simulated_tensorrt import SimulatedTensorRT
+
+    simulation = SimulatedDriver(check_arguments=not driver.gpu_count())
+    trt = SimulatedTensorRT(simulation, real_tensorrt, **tensorrt)
+
+    def compile_and_note(source, kernel, architecture):
+        compiled = compile_kernel(source, kernel, architecture)
+        simulation.kernels[compiled.symbol] = source, kernel
+        return compiled
+
+    def library(*names):
+        simulated = tensorrt_builder.Library(trt)
+        simulated.build = trt.build
+        return simulated
+
+    monkeypatch.setattr(driver, "bindings", lambda: simulation)
+    monkeypatch.setattr(driver, "compile_kernel", compile_and_note)
+    for module in (driver, loading):
+        monkeypatch.setattr(module, "gpu_count", lambda: 1)
+    monkeypatch.setattr(tensorrt_builder, "library", library)
+    driver.open_gpu.cache_clear()
+    return Rig(simulation, trt)
