@@ -1,0 +1,1 @@
+"""The PyTorch networks as their papers state them, with their weights and training."""

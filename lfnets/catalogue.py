@@ -1,0 +1,98 @@
+"""Our networks by name, and from their weights alone."""
+
+import math
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from lfcore.errors import Error
+from lfnets import guided, vslfafe
+from lfnets.checkpoints import Weights, load_weights, plain_name, read_weights
+
+SHIPPED = Path(__file__).parent / "weights"
+
+Network = vslfafe.VSLFAFE | guided.Guided
+Config = vslfafe.Config | guided.Config
+
+NETWORKS: dict[str, Config] = {
+    "guided": guided.Config(),
+    "vslfafe": vslfafe.Config(),
+    "vslfafe-small": vslfafe.Config(
+        channels=16,
+        blocks=4,
+        spatial_layers=1,
+        angular_layers=2,
+        residual_layers=1,
+        over_blend=True,
+    ),
+    **{f"vslfafe-{name}": config for name, config in vslfafe.ABLATIONS.items()},
+}
+
+
+def shipped_weights(name: str) -> Path | None:
+    path = SHIPPED / f"{name}.safetensors"
+    return path if name in NETWORKS and path.is_file() else None
+
+
+def make(config: Config, seed: int = 0) -> Network:
+    """Untrained. The seed fixes the weights, so a bundle of them can be checked later."""
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(seed)
+        if isinstance(config, guided.Config):
+            return guided.Guided(config).eval()
+        return vslfafe.VSLFAFE(config).eval()
+
+
+def from_checkpoint(path: Path, *, trusted: bool = False) -> Network:
+    weights = {plain_name(k): v for k, v in read_weights(path, trusted=trusted).items()}
+    try:
+        is_guided = any(key.startswith("volume.") for key in weights)
+        network = make(_guided_config(weights) if is_guided else _vslfafe_config(weights))
+    except (KeyError, IndexError, ValueError) as error:
+        raise Error(
+            f"{path} is not a checkpoint of one of lfrt's networks: it lacks {error}. "
+            f"For your own network, name it as FILE.py:NAME --weights {path}"
+        ) from error
+    load_weights(network, weights, path)
+    return network
+
+
+def _children(weights: Weights, prefix: str) -> int:
+    return len(
+        {key.removeprefix(prefix).split(".")[0] for key in weights if key.startswith(prefix)}
+    )
+
+
+def _guided_config(weights: Weights) -> guided.Config:
+    return guided.Config(
+        plane_channels=len(weights["volume.plane.entry.weight"]),
+        volume_channels=len(weights["volume.head.weight"]),
+        context_channels=len(weights["volume.context.entry.weight"]),
+        context_layers=_children(weights, "volume.context.layers."),
+        guess_channels=len(weights["guess.trunk.entry.weight"]),
+        guess_layers=_children(weights, "guess.trunk.layers."),
+        hint_channels=len(weights["guess.hints.weight"]),
+        pixel_channels=len(weights["choice.entry.weight"]),
+        choice_layers=_children(weights, "choice.layers."),
+        blend_layers=_children(weights, "blend.layers."),
+    )
+
+
+def _vslfafe_config(weights: Weights) -> vslfafe.Config:
+    count = partial(_children, weights)
+    block = "body.layers.0."
+    channels, _, views_in, _ = weights["upsample.0.weight"].shape
+    single = count(f"{block}branches.angular.layers.0.0.")
+    return vslfafe.Config(
+        views_in=views_in,
+        views_out=math.isqrt(len(weights["upsample.1.weight"]) // channels),
+        channels=channels,
+        blocks=weights["body.fuse.weight"].shape[1] // channels,
+        spatial_layers=count(f"{block}branches.spatial.groups.0.layers."),
+        angular_layers=count(f"{block}branches.angular.layers."),
+        residual_layers=count(f"{block}attention.layers."),
+        angular="single" if single else "view-selective",
+        attention=bool(count(f"{block}attention.gate.")),
+        over_blend="blend" in weights,
+    )
