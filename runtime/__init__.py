@@ -1,0 +1,1 @@
+"""Bundles, the tile planner, the back ends and `Engine`."""

@@ -1,0 +1,122 @@
+"""ONNX Runtime, on the CPU or through its CUDA provider."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache, partial
+from typing import Any
+
+import numpy as np
+import onnxruntime as ort
+
+from lfcore.errors import Error
+from runtime.backends.base import Backend, Program, Tensors
+from runtime.bundle import Bundle
+from runtime.devices.base import Device
+from runtime.devices.cuda import Cuda
+from runtime.planner import Appetite
+
+CUDA_PROVIDER = "CUDAExecutionProvider"
+FATAL_ONLY = 4  # failures reach the user as exceptions
+
+
+@cache
+def _share_one_arena() -> None:
+    """With an arena each, the stages' memory would add up, though only one runs at a time."""
+    ort.disable_telemetry_events()
+    cpu = ort.OrtMemoryInfo(
+        "Cpu", ort.OrtAllocatorType.ORT_ARENA_ALLOCATOR, 0, ort.OrtMemType.DEFAULT
+    )
+    # Blocks are exactly as asked for, and a free one is not split for a much smaller tensor.
+    arena = ort.OrtArenaCfg({"arena_extend_strategy": 1, "max_dead_bytes_per_chunk": 2**20})
+    ort.create_and_register_allocator(cpu, arena)
+
+
+def open_session(model: bytes, provider: Any = "CPUExecutionProvider") -> Any:
+    _share_one_arena()
+    options = ort.SessionOptions()
+    options.log_severity_level = FATAL_ONLY
+    options.enable_mem_pattern = False  # it would allocate the peak a second time
+    options.execution_order = ort.ExecutionOrder.PRIORITY_BASED  # the order the exporter measured
+    options.add_session_config_entry("session.use_env_allocators", "1")
+    # An idle stage's threads would otherwise spin on the cores that the next stage needs.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    return ort.InferenceSession(model, options, [provider], enable_fallback=False)
+
+
+class OnnxRuntime(Backend):
+    name = "onnxruntime"
+    appetite = Appetite(slack=1.5)
+
+    def __init__(self, bundle: Bundle, precision: str, device: Device) -> None:
+        super().__init__(precision, device)
+        self._gpu = device.gpu.index if isinstance(device, Cuda) else None
+        provider = [_cuda_provider(device)] if isinstance(device, Cuda) else []
+        with self.failures_as_errors():
+            self._sessions = [open_session(stage, *provider) for stage in bundle.stages(precision)]
+        if provider and any(s.get_providers()[0] != CUDA_PROVIDER for s in self._sessions):
+            raise Error(
+                "ONNX Runtime's CUDA provider did not start. Install the CUDA and cuDNN libraries "
+                "that onnxruntime-gpu needs, or choose another back end."
+            )
+
+    @contextmanager
+    def bound(self, stages: Sequence[Tensors]) -> Iterator[list[Program]]:
+        # GPU arenas belong to one session each, so they hand their memory back after every run.
+        options = ort.RunOptions()
+        if self._gpu is not None and len(stages) > 1:
+            options.add_run_config_entry("memory.enable_memory_arena_shrinkage", f"gpu:{self._gpu}")
+        try:
+            yield [
+                partial(self._run, session, self._binding(session, tensors), options)
+                for session, tensors in zip(self._sessions, stages, strict=True)
+            ]
+        finally:
+            _shrink_arena()
+
+    def _binding(self, session: Any, tensors: Tensors) -> Any:
+        binding = session.io_binding()
+        outputs = {output.name for output in session.get_outputs()}
+        for name, array in tensors.items():
+            on_host = isinstance(array, np.ndarray)
+            place = ("cpu", 0) if on_host else ("cuda", self._gpu)
+            pointer = array.ctypes.data if on_host else array.pointer
+            bind = binding.bind_output if name in outputs else binding.bind_input
+            bind(name, *place, array.dtype.type, array.shape, pointer)
+        return binding
+
+    def _run(self, session: Any, binding: Any, options: Any) -> None:
+        with self.failures_as_errors():
+            session.run_with_iobinding(binding, options)
+
+    def close(self) -> None:
+        self._sessions.clear()
+
+
+# The graph y = Identity(x), on one float.
+SMALLEST_MODEL = bytes.fromhex(
+    "08093a370a100a017812017922084964656e746974791201675a0f0a0178120a"
+    "0a08080112040a020801620f0a0179120a0a08080112040a02080142021014"
+)
+
+
+def _shrink_arena() -> None:
+    """Hand the shared arena's free blocks back. ONNX Runtime does that only at the end of a run."""
+    options = ort.RunOptions()
+    options.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
+    open_session(SMALLEST_MODEL).run(None, {"x": np.zeros(1, np.float32)}, options)
+
+
+def _cuda_provider(device: Cuda) -> tuple[str, dict[str, str]]:
+    if CUDA_PROVIDER not in ort.get_available_providers():
+        raise Error(
+            "This ONNX Runtime has no CUDA provider. "
+            "Run `pip uninstall onnxruntime`, then `pip install onnxruntime-gpu`."
+        )
+    ort.preload_dlls()
+    return CUDA_PROVIDER, {
+        "device_id": str(device.gpu.index),
+        "user_compute_stream": str(device.stream),
+        "use_tf32": "0",
+        "arena_extend_strategy": "kSameAsRequested",
+        "cudnn_conv_use_max_workspace": "0",
+    }

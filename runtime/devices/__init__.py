@@ -1,0 +1,1 @@
+"""Where a frame's work happens, and how pixels get there and back."""

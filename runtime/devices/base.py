@@ -1,0 +1,98 @@
+"""What the tile loop needs of a device."""
+
+import importlib
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
+from functools import cache
+from importlib.util import find_spec
+from typing import Any, Protocol
+
+from numpy.typing import DTypeLike, NDArray
+
+from kernels.pixels import Frame
+from runtime.planner import Box
+from runtime.request import Product, Request
+
+
+@dataclass(frozen=True)
+class Report:
+    """What became of one frame."""
+
+    milliseconds: dict[str, float]
+    bad_input: bool  # NaN or infinity
+    bad_output: bool
+    unmatched: float | None
+
+
+class Job(Protocol):
+    """One frame's passage through the device."""
+
+    bad_input: Any  # flags for the kernels
+    bad_output: Any
+
+    def frame(self, window: Box, origin: Box) -> Frame:
+        """The cameras, readable over `window`, for planes that begin at `origin`."""
+
+    def targets(self, product: Product, box: Box) -> list[tuple[NDArray[Any], Any]]:
+        """Slots, and where to scatter them so that they end up in that box of the result."""
+
+    def readable(self, values: NDArray[Any]) -> Any:
+        """A few float32 numbers, where the kernels can read them."""
+
+    def watch(self, unmatched: Any) -> None: ...
+
+    def mark(self, phase: str) -> None:
+        """Count the time since the last mark toward `phase`."""
+
+    def submit(self) -> None:
+        """Say that all the work is enqueued. The workspace may then serve the next frame."""
+
+    def finish(self) -> Report | None:
+        """Wait for the result, unless the call is asynchronous."""
+
+    def abandon(self) -> None: ...
+
+
+class Device(Protocol):
+    name: str
+    ops: Any  # the `kernels.twins` module or a `Launcher`
+    staged_copies: int  # how many frames' transfer buffers the plan must leave room for
+    group_pixels: int  # how much work it likes in one run of a positional model
+
+    def current(self) -> AbstractContextManager[None]:
+        """Every other method is called inside this."""
+
+    def default_memory_limit(self) -> int: ...
+
+    def empty(self, shape: Sequence[int], dtype: DTypeLike) -> Any: ...
+
+    def free(self, array: Any) -> None: ...
+
+    def wait(self) -> None: ...
+
+    def begin(
+        self, request: Request, window: tuple[int, int], record: Callable[[Report], None]
+    ) -> Job:
+        """`record` gets the frame's report once it is done."""
+
+    def collect(self) -> None:
+        """Record every asynchronous frame that has ended."""
+
+    def release(self) -> None:
+        """Wait for every frame, and free the transfer buffers."""
+
+    def close(self) -> None: ...
+
+
+@cache
+def _nvtx() -> Any:
+    return importlib.import_module("nvtx") if find_spec("nvtx") else None
+
+
+@contextmanager
+def phase(job: Job, name: str) -> Iterator[None]:
+    """Time a part of a frame, and show it as a range in Nsight where `nvtx` is installed."""
+    with _nvtx().annotate(name, domain="lfrt") if _nvtx() else nullcontext():
+        yield
+    job.mark(name)

@@ -1,0 +1,75 @@
+"""A GPU: one stream for the network, and a few lanes on which frames come and go."""
+
+from collections import deque
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+from numpy.typing import DTypeLike
+
+from kernels.arrays import DeviceArray
+from kernels.driver import open_gpu, release
+from kernels.launcher import Launcher
+from lfcore.errors import Error
+from runtime.devices.base import Report
+from runtime.devices.lane import CudaJob, Lane
+from runtime.request import Request
+
+LANES = 3  # one frame uploads, one computes and one downloads
+FREE_MEMORY_SHARE = 0.8
+
+
+class Cuda:
+    staged_copies = LANES
+    group_pixels = 2**23
+
+    def __init__(self, index: int) -> None:
+        self.gpu = gpu = open_gpu(index)
+        self.name = f"cuda:{index} ({gpu.name})"
+        with gpu.current():
+            self.stream = stream = gpu.new_stream()
+        self.ops: Any = Launcher(lambda launch: gpu.launch(launch, stream))
+        self._lanes: deque[Lane] = deque()
+
+    def current(self) -> AbstractContextManager[None]:
+        return self.gpu.current()
+
+    def default_memory_limit(self) -> int:
+        return int(self.gpu.free_memory() * FREE_MEMORY_SHARE)
+
+    def empty(self, shape: Sequence[int], dtype: DTypeLike) -> DeviceArray:
+        return self.gpu.empty(shape, dtype)
+
+    def free(self, array: DeviceArray) -> None:
+        self.wait()
+        release(array)
+
+    def wait(self) -> None:
+        self.gpu.call("cuStreamSynchronize", self.stream)
+
+    def begin(
+        self, request: Request, window: tuple[int, int], record: Callable[[Report], None]
+    ) -> CudaJob:
+        for array in [*request.cameras, *(product.parts[0][1] for product in request.products)]:
+            holder = self.gpu.holder_of(array.pointer) if isinstance(array, DeviceArray) else None
+            if holder not in (None, self.gpu.index):
+                raise Error(
+                    f"An array is on cuda:{holder}, but the engine is on cuda:{self.gpu.index}. "
+                    f"Load it with device='cuda:{holder}'."
+                )
+        while len(self._lanes) < LANES:
+            self._lanes.append(Lane(self.gpu))
+        self._lanes.rotate()
+        return CudaJob(self._lanes[0], self.stream, self.ops, request, window, record)
+
+    def collect(self) -> None:
+        for lane in reversed(self._lanes):
+            lane.collect_if_done()
+
+    def release(self) -> None:
+        while self._lanes:
+            self._lanes.pop().close()
+
+    def close(self) -> None:
+        self.release()
+        self.gpu.call("cuStreamDestroy", self.stream)

@@ -1,0 +1,84 @@
+"""The CPU: the kernels' twins work straight on the caller's arrays."""
+
+import time
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from kernels import twins
+from kernels.pixels import Frame
+from runtime.devices.base import Report
+from runtime.planner import Box
+from runtime.request import Product, Request
+
+DEFAULT_MEMORY_LIMIT = 4 * 2**30
+
+
+class HostJob:
+    def __init__(self, request: Request, record: Callable[[Report], None]) -> None:
+        self._request, self._record = request, record
+        self.bad_input, self.bad_output = np.zeros((2, 1), np.int32)
+        self._unmatched: float | None = None
+        self._milliseconds: dict[str, float] = defaultdict(float)
+        self._clock = time.perf_counter()
+
+    def frame(self, window: Box, origin: Box) -> Frame:
+        request = self._request
+        return Frame(request.cameras, request.colour, origin.rows.start, origin.columns.start)
+
+    def targets(self, product: Product, box: Box) -> list[tuple[NDArray[Any], Any]]:
+        return [(slots, views[:, *box]) for slots, views in product.parts]
+
+    def readable(self, values: NDArray[Any]) -> NDArray[Any]:
+        return values
+
+    def watch(self, unmatched: Any) -> None:
+        self._unmatched = unmatched.item()
+
+    def mark(self, phase: str) -> None:
+        before, self._clock = self._clock, time.perf_counter()
+        self._milliseconds[phase] += 1000 * (self._clock - before)
+
+    def submit(self) -> None:
+        """The work was done as it was given."""
+
+    def finish(self) -> Report:
+        flags = bool(self.bad_input[0]), bool(self.bad_output[0])
+        report = Report(dict(self._milliseconds), *flags, self._unmatched)
+        self._record(report)
+        return report
+
+    abandon = submit
+
+
+class Host:
+    name = "cpu"
+    ops: Any = twins
+    staged_copies = 0
+    group_pixels = 2**17  # about what stays in the cache
+
+    def current(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def default_memory_limit(self) -> int:
+        return DEFAULT_MEMORY_LIMIT
+
+    def empty(self, shape: Sequence[int], dtype: DTypeLike) -> NDArray[Any]:
+        return np.zeros(shape, dtype)
+
+    def begin(
+        self, request: Request, window: tuple[int, int], record: Callable[[Report], None]
+    ) -> HostJob:
+        return HostJob(request, record)
+
+    def free(self, array: Any) -> None:
+        """NumPy frees it."""
+
+    def wait(self) -> None:
+        """Nothing is ever in flight."""
+
+    collect = release = close = wait

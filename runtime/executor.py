@@ -1,0 +1,113 @@
+"""One frame at a time through the one workspace, which is remade when frames change."""
+
+import threading
+from collections.abc import Callable
+
+from lfcore.errors import Error, OutOfMemoryError, brief
+from runtime.backends.base import Backend
+from runtime.devices.base import Job, Report
+from runtime.manifest import Manifest
+from runtime.planner import Demand, Plan, plan_tiles
+from runtime.request import Request
+from runtime.stats import Recorder
+from runtime.workspace import Workspace
+
+RETRY_SHARE = 0.75  # of the failed plan's memory, as the next one's limit
+
+
+class Executor:
+    def __init__(
+        self,
+        manifest: Manifest,
+        backend: Backend,
+        tile: int | None,
+        memory_limit: int | None,
+        recorder: Recorder,
+    ) -> None:
+        self._manifest, self._backend, self._device = manifest, backend, backend.device
+        self._tile, self._recorder = tile, recorder
+        with self._device.current():
+            self._limit = memory_limit or self._device.default_memory_limit()
+        self._lock = threading.Lock()
+        self._closed = False
+        self._ready: tuple[Demand, Workspace] | None = None
+        self.plan: Plan | None = None
+
+    def run(self, request: Request, submitted: Callable[[], None] | None = None) -> Report | None:
+        with self._lock:
+            if self._closed:
+                raise Error("This engine is closed. Load another.")
+            job = self._submit(request)
+        if submitted:
+            submitted()
+        return job.finish()  # outside the lock, so that the next frame starts meanwhile
+
+    def _submit(self, request: Request) -> Job:
+        demand = Demand(
+            *request.size,
+            views=len(request.selection.positions),
+            group_pixels=self._device.group_pixels,
+            half=self._backend.precision == "fp16",
+            staging=request.pixel_bytes() * self._device.staged_copies,
+            tile=self._tile,
+            appetite=self._backend.appetite,
+        )
+        if self._ready and self._ready[0] == demand:
+            plan = self._ready[1].plan
+        else:
+            plan = plan_tiles(self._manifest, demand, self._limit)
+            self._release()
+        while True:
+            try:
+                return self._attempt(request, demand, plan)
+            except (OutOfMemoryError, MemoryError) as error:
+                cause = brief(error)  # leaving the handler lets go of the failed attempt's buffers
+            self._release()
+            plan = self._smaller(plan, demand, cause)
+            self._recorder.count("retries")
+
+    def _smaller(self, plan: Plan, demand: Demand, cause: str) -> Plan:
+        try:
+            return plan_tiles(self._manifest, demand, int(plan.memory * RETRY_SHARE))
+        except Error as error:
+            remedy = "Use a smaller tile" if self._tile else "Free some memory"
+            raise OutOfMemoryError(
+                f"Memory ran out on {plan.window[1]}x{plan.window[0]} tiles ({cause}). "
+                f"{remedy}, or select fewer views."
+            ) from error
+
+    def _attempt(self, request: Request, demand: Demand, plan: Plan) -> Job:
+        if self._ready is None:
+            self._ready = demand, Workspace(self._manifest, self._backend, plan)
+            self.plan = plan
+        job = self._device.begin(request, plan.window, self._recorder.record)
+        try:
+            self._ready[1].run(request, job)
+            job.submit()
+        except BaseException:
+            job.abandon()
+            raise
+        return job
+
+    def _release(self) -> None:
+        self._device.release()
+        ready, self._ready = self._ready, None
+        if ready:
+            ready[1].close()
+
+    def collect(self) -> None:
+        """Never waits: a frame under way is counted the next time."""
+        if self._lock.acquire(blocking=False):
+            try:
+                with self._device.current():
+                    self._device.collect()
+            finally:
+                self._lock.release()
+
+    def close(self) -> None:
+        with self._lock, self._device.current():
+            if not self._closed:
+                self._closed = True
+                self._release()
+                self._backend.close()
+                self._device.close()

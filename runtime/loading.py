@@ -1,0 +1,154 @@
+"""From a bundle to an engine: the choice of back end, device and precision."""
+
+import importlib
+import logging
+import os
+import re
+from collections.abc import Iterator
+from numbers import Integral
+
+from kernels.driver import gpu_count
+from kernels.pixels import Space
+from lfcore.errors import Error
+from lfcore.units import parse_bytes
+from runtime.bundle import Bundle, open_bundle
+from runtime.devices.base import Device
+from runtime.devices.cuda import Cuda
+from runtime.devices.host import Host
+from runtime.engine import Engine
+from runtime.gates import Check, judge
+
+log = logging.getLogger("lfrt")
+
+BACKENDS = {
+    "tensorrt": ("runtime.backends.tensorrt", "TensorRT"),
+    "torch": ("runtime.backends.pytorch.backend", "Torch"),
+    "openvino": ("runtime.backends.openvino", "OpenVino"),
+    "onnxruntime": ("runtime.backends.onnxruntime", "OnnxRuntime"),
+}
+# From the fastest.
+ON_GPU = ("tensorrt", "torch", "onnxruntime")
+ON_CPU = ("openvino", "onnxruntime", "torch")
+
+
+def load(
+    model: str | os.PathLike[str] | None = None,
+    *,
+    backend: str = "auto",
+    device: str | None = None,
+    precision: str | None = None,
+    tile: int | None = None,
+    memory_limit: int | str | None = None,
+    channel_order: str = "rgb",
+) -> Engine:
+    """Start a bundle, a shipped model or the default one. `str(engine)` says what was chosen.
+
+    A back end, device or precision that is named and cannot start is an error.
+    """
+    if backend != "auto" and backend not in BACKENDS:
+        raise Error(f"There is no back end {backend!r}. Choose from auto, {', '.join(BACKENDS)}.")
+    if str(channel_order).lower() not in ("rgb", "bgr"):
+        raise Error(f"channel_order is 'rgb' or 'bgr', not {channel_order!r}.")
+    if tile is not None and (not isinstance(tile, Integral) or tile < 1):
+        raise Error(f"A tile's side is a positive number of pixels, not {tile!r}.")
+    order: Space = "bgr" if channel_order.lower() == "bgr" else "rgb"
+    limit = None if memory_limit is None else parse_bytes(memory_limit)
+    bundle = open_bundle(model)
+    manifest = bundle.manifest
+    if precision not in (None, *manifest.precisions):
+        raise Error(
+            f"{manifest.name} holds {' and '.join(manifest.precisions)}, not {precision}. "
+            "Choose one of those, or build it again with --precision."
+        )
+    if tile and not manifest.tileable:
+        raise Error(
+            f"{manifest.name} cannot be tiled exactly, so it runs whole. Leave out the tile."
+        )
+    if manifest.random_weights:
+        log.warning(
+            "%s has RANDOM WEIGHTS: its times are real and its pictures are not.", manifest.name
+        )
+
+    failures: list[str] = []
+    candidates = list(_candidates(backend, None if device is None else str(device)))
+    for name, gpu in candidates:
+        fastest_first = ["fp32"] if gpu is None else sorted(manifest.precisions)
+        named = precision or manifest.precision
+        for each in [named] if named else fastest_first:
+            try:
+                engine = start(bundle, name, gpu, each, tile, limit, order)
+            except Error as error:
+                failures.append(str(error))
+                continue
+            if gpu is None and candidates[0][1] is not None:
+                log.warning("No back end started on the GPU, so lfrt uses the CPU. %s", failures[0])
+            log.info("Running %s", engine)
+            return engine
+    raise Error(" ".join(dict.fromkeys(failures)))
+
+
+def _candidates(backend: str, device: str | None) -> Iterator[tuple[str, int | None]]:
+    """(back end, GPU index or None), from the fastest."""
+    match = re.fullmatch(r"auto|cpu|cuda(?::(\d+))?", device or "auto")
+    if not match:
+        raise Error(f"There is no device {device!r}. Choose cpu, cuda or cuda:N.")
+    named_gpu = match[0].startswith("cuda") or backend not in ("auto", *ON_CPU)
+    named_cpu = match[0] == "cpu" or backend not in ("auto", *ON_GPU)
+    if named_gpu and named_cpu:
+        raise Error(f"{backend} does not run on {device}. Choose another back end or device.")
+    if not named_cpu and (named_gpu or gpu_count()):
+        for name in ON_GPU if backend == "auto" else [backend]:
+            yield name, int(match[1] or 0)
+    if not named_gpu:
+        # PyTorch is never the fastest on a CPU, and is slow to import.
+        for name in ON_CPU[:-1] if backend == "auto" else [backend]:
+            yield name, None
+
+
+def start(
+    bundle: Bundle,
+    backend: str,
+    gpu: int | None,
+    precision: str,
+    tile: int | None = None,
+    memory_limit: int | None = None,
+    channel_order: Space = "rgb",
+) -> Engine:
+    """Exactly this back end. On a GPU it must first reproduce the bundle's references."""
+    module, name = BACKENDS[backend]
+    device: Device = Host() if gpu is None else Cuda(gpu)
+    with device.current():
+        try:
+            started = getattr(importlib.import_module(module), name)(bundle, precision, device)
+        except BaseException:
+            device.close()
+            raise
+    engine = Engine(
+        bundle.manifest, started, tile=tile, memory_limit=memory_limit, channel_order=channel_order
+    )
+    if gpu is not None and not (bundle.manifest.random_weights and precision != "fp32"):
+        try:
+            _verify(engine, bundle)
+        except BaseException:
+            engine.close()
+            raise
+    return engine
+
+
+def reference_checks(engine: Engine, bundle: Bundle) -> list[Check]:
+    max_loss = bundle.manifest.max_loss
+    return [
+        judge(f"stored reference {index}", engine(case.views), case, engine.precision, max_loss)
+        for index, case in enumerate(bundle.references())
+    ]
+
+
+def _verify(engine: Engine, bundle: Bundle) -> None:
+    for check in reference_checks(engine, bundle):
+        if not check.passed:
+            raise Error(
+                f"{engine} does not reproduce PyTorch: error {check.error:.1e} and "
+                f"{check.fidelity_db:.1f} dB, for a gate of {check.gate}. "
+                "Choose another precision or back end."
+            )
+    engine.reset_stats()

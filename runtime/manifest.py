@@ -1,0 +1,141 @@
+"""A bundle's `manifest.json`: all that the runtime knows about a model."""
+
+import hashlib
+import json
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal
+
+from lfcore.colour import CONVENTION
+from lfcore.errors import Error
+
+FORMAT = 1
+
+# The tensors that the runtime feeds to the stages and takes from them.
+VIEWS = "views"  # (IN², planes, H, W)
+POSITIONS = "positions"  # (views wanted, 2): row and column on the output grid
+SHARE = "share"  # (1, 1, H, W): each pixel's weight in the frame's mean; 0 in a tile's margin
+DENSE = "dense"  # (OUT² or views wanted, planes·scale², H, W)
+DISPARITY = "disparity"  # (views wanted, 1, H, W), in pixels for each step of the grid
+UNMATCHED = "unmatched"  # a mean: the share of the frame on which the cameras never agree
+
+
+@dataclass(frozen=True)
+class Geometry:
+    """What a model takes and makes."""
+
+    views_in: int = 2
+    views_out: int = 7
+    scale: int = 1
+    planes: int = 1  # 1 is luma; 3 is YCbCr
+    positional: bool = False  # the views to make are an input of the graph
+    layout: str = "mosaic"  # of the source module; the stages always take a stack of views
+    multiple: int = 1  # sides that the model needs; frames are extended by their edge to fit
+
+    def padded(self, side: int) -> int:
+        return -(-side // self.multiple) * self.multiple
+
+
+@dataclass(frozen=True)
+class Tensor:
+    kind: Literal["planar", "mean", "positions"]  # a mean is (batch, channels, 1, 1)
+    batch: int | None  # None: one for each view wanted
+    channels: int
+    reduction: int = 1  # a planar tensor's sides are the frame's over this, rounded up
+    half: bool = False  # float16 in the FP16 stages
+
+    def shape(self, views: int, size: Sequence[int]) -> list[int]:
+        reduced = [-(-side // self.reduction) for side in size]
+        pixels = {"planar": reduced, "mean": (1, 1), "positions": ()}[self.kind]
+        return [self.batch or views, self.channels, *pixels]
+
+
+@dataclass(frozen=True)
+class Stage:
+    """A part of the graph with no global reduction inside.
+
+    It outputs each mean as its own tile's part, and takes the sums over all tiles as inputs.
+    A positional model's last stage makes a few views at a time, on the tile of the stage before.
+    Costs are for one pixel position and, in that last stage, for one view.
+    """
+
+    inputs: list[str]
+    outputs: list[str]
+    reach: int | None  # pixels; None if a result may depend on any pixel
+    multiply_adds: float
+    live_values: float  # the most that exist at once
+    widest_values: float  # in any one tensor
+
+
+@dataclass(frozen=True)
+class Manifest:
+    name: str
+    geometry: Geometry
+    tensors: dict[str, Tensor]
+    stages: list[Stage]
+    stride: int  # tile origins are multiples of it
+    precisions: list[str]  # those that passed their gate
+    precision: str | None = None  # named at build time, and so kept
+    max_loss: float | None = None
+    random_weights: bool = False
+    colour: str = CONVENTION
+    rewrites: dict[str, int] = field(default_factory=dict)
+    references: int = 0
+    files: dict[str, str] = field(default_factory=dict)  # SHA-256 of each
+
+    @property
+    def label(self) -> str:
+        return (
+            f"{self.name} (RANDOM WEIGHTS: for timing only)" if self.random_weights else self.name
+        )
+
+    @property
+    def tileable(self) -> bool:
+        return all(stage.reach is not None for stage in self.stages)
+
+    def views_factor(self, stage: int, views: int) -> int:
+        """What a stage's costs are multiplied by, for this many views."""
+        return views if POSITIONS in self.stages[stage].inputs else 1
+
+    def widest_values(self, views: int) -> float:
+        return max(s.widest_values * self.views_factor(i, views) for i, s in enumerate(self.stages))
+
+    def flops(self) -> float:
+        """For one pixel position and all views."""
+        views = self.geometry.views_out**2
+        return 2 * sum(
+            s.multiply_adds * self.views_factor(i, views) for i, s in enumerate(self.stages)
+        )
+
+    def to_json(self) -> str:
+        content = {"format": FORMAT, **asdict(self)}
+        return json.dumps({**content, "checksum": _checksum(content)}, indent=1) + "\n"
+
+
+def stage_file(precision: str, index: int) -> str:
+    return f"{precision}_stage{index}.onnx"
+
+
+def parse_manifest(data: bytes, where: object) -> Manifest:
+    try:
+        content = json.loads(data)
+        if content["format"] > FORMAT:
+            raise Error(
+                f"{where} has bundle format {content['format']}, and this lfrt reads up to "
+                f"{FORMAT}. Upgrade lfrt."
+            )
+        if content.pop("checksum") != _checksum(content):
+            raise ValueError("it differs from its checksum")
+        del content["format"]
+        content["geometry"] = Geometry(**content["geometry"])
+        content["tensors"] = {name: Tensor(**t) for name, t in content["tensors"].items()}
+        content["stages"] = [Stage(**stage) for stage in content["stages"]]
+        return Manifest(**content)
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise Error(
+            f"The manifest of {where} is damaged or edited ({error}). Copy or build it again."
+        ) from error
+
+
+def _checksum(content: dict[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()

@@ -1,0 +1,237 @@
+"""Tiles whose result is the whole frame's, chosen to fit a memory limit.
+
+Each stage gets one pass over the tiles, since the next needs its means over the whole frame.
+The outputs of the first `kept` stages are stored for the whole frame. Later ones are recomputed.
+"""
+
+import bisect
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from lfcore.errors import Error
+from lfcore.units import format_bytes
+from runtime.manifest import DENSE, DISPARITY, Manifest
+
+RESERVED_BYTES = 150_000_000  # for Python, the libraries and the weights
+RESERVED_SHARE = 0.1  # for the allocator's waste
+MAX_VALUES = 2**31 - 1  # in one tensor of TensorRT or cuDNN
+MIN_INTERIOR = 8
+MAX_GROUP = 15  # views that a positional model makes in one run
+CHROMA_REACH = 2  # of the bicubic that enlarges it
+
+
+class Box(NamedTuple):
+    rows: slice
+    columns: slice
+
+    def within(self, outer: "Box") -> "Box":
+        return Box(
+            *(slice(a.start - b.start, a.stop - b.start) for a, b in zip(self, outer, strict=True))
+        )
+
+    def scaled(self, factor: int) -> "Box":
+        return Box(*(slice(axis.start * factor, axis.stop * factor) for axis in self))
+
+    def clipped(self, height: int, width: int) -> "Box":
+        ends = zip(self, (height, width), strict=True)
+        return Box(*(slice(min(axis.start, end), min(axis.stop, end)) for axis, end in ends))
+
+    @property
+    def size(self) -> tuple[int, int]:
+        return self.rows.stop - self.rows.start, self.columns.stop - self.columns.start
+
+
+class Tile(NamedTuple):
+    window: Box  # what is computed
+    interior: Box  # what is used of it
+
+
+class Pass(NamedTuple):
+    stages: range
+    tiles: list[Tile]
+
+
+@dataclass(frozen=True)
+class Plan:
+    frame: tuple[int, int]
+    window: tuple[int, int]  # every tile has this size, so buffers and CUDA graphs serve them all
+    group: int  # views that a positional model makes at a time
+    passes: list[Pass]
+    kept: list[str]  # tensors stored for the whole frame
+    memory: int  # estimated bytes
+
+
+class Appetite(NamedTuple):
+    """How a back end uses memory, and what it can take."""
+
+    slack: float = 1.25  # its working memory over the live tensors': it holds reordered copies
+    stages_share_memory: bool = True  # since only one runs at a time
+    largest_window: tuple[int, int] | None = None
+
+
+@dataclass(frozen=True)
+class Demand:
+    """What a frame asks of the planner."""
+
+    height: int
+    width: int
+    views: int  # that the network makes
+    group_pixels: int = 1  # of all the views in a group: what keeps the device busy
+    half: bool = False
+    staging: int = 0  # bytes of transfer buffers for each pixel position
+    tile: int | None = None
+    appetite: Appetite = field(default_factory=Appetite)
+
+
+def spans(size: int, window: int, margin: int, stride: int) -> Iterator[tuple[slice, slice]]:
+    """(window, interior) along one axis. Nothing is padded: windows slide inward at the frame's
+    edges, where they need no margin and their interiors are wider."""
+    start = 0
+    while start < size:
+        origin = min(max(0, (start - margin) // stride * stride), size - window)
+        stop = size if origin + window == size else origin + window - margin
+        yield slice(origin, origin + window), slice(start, stop)
+        start = stop
+
+
+def plan_tiles(manifest: Manifest, demand: Demand, memory_limit: int) -> Plan:
+    """The plan that does the least work within the limit."""
+    positional = manifest.geometry.positional
+    largest = (
+        min(MAX_GROUP, demand.group_pixels // (demand.height * demand.width)) if positional else 1
+    )
+    groups = {
+        -(-demand.views // -(-demand.views // size)) for size in range(1, max(1, largest) + 1)
+    }
+    passes = range(len(manifest.stages) - positional)
+    layouts = [_Layout(manifest, demand, kept, group) for kept in passes for group in groups]
+    budget = (1 - RESERVED_SHARE) * max(memory_limit - RESERVED_BYTES, memory_limit / 2)
+    options = [(layout, window) for layout in layouts for window in layout.windows(budget)]
+    if options:
+        layout, window = min(options, key=lambda option: option[0].work(option[1]))
+        return layout.plan(window)
+    frame = f"{demand.width}x{demand.height} views"
+    needed = min(layout.memory(layout.smallest()) for layout in layouts) / (1 - RESERVED_SHARE)
+    needed += min(needed, RESERVED_BYTES)
+    if not any(layout.runnable(layout.smallest()) for layout in layouts):
+        remedy = "Use a smaller tile." if manifest.tileable else "Use smaller frames."
+        raise Error(f"This back end cannot take {frame} of {manifest.name} in one piece. {remedy}")
+    why = (
+        " in these tiles" if demand.tile else "" if manifest.tileable else ", which it cannot tile"
+    )
+    raise Error(
+        f"{manifest.name} needs {format_bytes(needed * 1.001)} for {frame}{why}, over the memory "
+        f"limit of {format_bytes(memory_limit)}. Raise the limit"
+        f"{', or use a smaller tile' if demand.tile else ''}."
+    )
+
+
+class _Layout:
+    """One choice of how many stages are kept, and of how many views make a group."""
+
+    def __init__(self, manifest: Manifest, demand: Demand, kept: int, group: int) -> None:
+        self.manifest, self.demand, self.stride = manifest, demand, manifest.stride
+        stages, geometry = manifest.stages, manifest.geometry
+        self.frame = geometry.padded(demand.height), geometry.padded(demand.width)
+        self.group, count = group, len(stages) - geometry.positional
+        self.own = [range(i, i + 1) for i in range(count - 1)] + [range(count - 1, len(stages))]
+        self.chains = [range(min(kept, own.start), own.stop) for own in self.own]
+        least = CHROMA_REACH if geometry.scale > 1 else 0
+        self.margins = [
+            self._aligned(max(least, sum(stages[i].reach or 0 for i in chain)))
+            for chain in self.chains
+        ]
+        self.margin = max(self.margins)
+        self.tile = demand.tile and self._aligned(demand.tile)
+        planar = {name: t for name, t in manifest.tensors.items() if t.kind == "planar"}
+        sizes = {
+            name: (t.batch or group)
+            * t.channels
+            * (2 if t.half and demand.half else 4)
+            / t.reduction**2
+            for name, t in planar.items()
+        }
+        made = [name for stage in stages[:kept] for name in stage.outputs]
+        self.kept = [name for name in made if name in planar and name not in (DENSE, DISPARITY)]
+        self.kept_bytes = sum(sizes[name] for name in self.kept) * self.frame[0] * self.frame[1]
+        # Four bytes a value in FP16 too: a CPU computes it in FP32, and some layers stay so.
+        live = (max if demand.appetite.stages_share_memory else sum)(
+            s.live_values * manifest.views_factor(i, group) for i, s in enumerate(stages)
+        )
+        self.pixel_bytes = sum(sizes.values()) + 4 * live * demand.appetite.slack + demand.staging
+        self.widest = manifest.widest_values(group)
+
+    def _aligned(self, length: int) -> int:
+        return -(-length // self.stride) * self.stride
+
+    def _side(self, size: int, wanted: int) -> int:
+        """The last window ends at the frame's edge and must still begin on the stride."""
+        return min(size, wanted + (size - wanted) % self.stride)
+
+    def _sides(self, size: int) -> list[int]:
+        """The window sides worth trying, from the smallest."""
+        if not self.manifest.tileable:
+            return [size]
+        if self.tile:
+            return [self._side(size, self.tile + 2 * self.margin)]
+        inner, least = size - 2 * self.margin, self._aligned(MIN_INTERIOR)
+        counts = range(1, max(1, inner // least) + 1)
+        interiors = {max(least, self._aligned(-(-inner // count))) for count in counts}
+        return sorted({self._side(size, interior + 2 * self.margin) for interior in interiors})
+
+    def smallest(self) -> tuple[int, int]:
+        return self._sides(self.frame[0])[0], self._sides(self.frame[1])[0]
+
+    def runnable(self, window: tuple[int, int]) -> bool:
+        rows, columns = self.demand.appetite.largest_window or window
+        within = window[0] <= rows and window[1] <= columns
+        return within and window[0] * window[1] * self.widest <= MAX_VALUES
+
+    def memory(self, window: tuple[int, int]) -> int:
+        kept = 0 if window == self.frame else self.kept_bytes
+        return int(kept + window[0] * window[1] * self.pixel_bytes)
+
+    def windows(self, budget: float) -> Iterator[tuple[int, int]]:
+        """For each height, the widest window that fits."""
+
+        def fits(window: tuple[int, int]) -> bool:
+            return self.runnable(window) and self.memory(window) <= budget
+
+        widths = self._sides(self.frame[1])
+        for height in self._sides(self.frame[0]):
+            if count := bisect.bisect(widths, False, key=lambda w: not fits((height, w))):
+                yield height, widths[count - 1]
+
+    def _spans(self, window: tuple[int, int], margin: int) -> list[list[tuple[slice, slice]]]:
+        return [
+            list(spans(size, side, margin, self.stride))
+            for size, side in zip(self.frame, window, strict=True)
+        ]
+
+    def work(self, window: tuple[int, int]) -> tuple[float, int, int]:
+        """What to minimise: the arithmetic, then the number of runs, then the memory."""
+        manifest, views = self.manifest, self.demand.views
+        costs = [
+            1 + s.multiply_adds * manifest.views_factor(i, views)
+            for i, s in enumerate(manifest.stages)
+        ]
+        if window == self.frame:
+            return sum(costs) * window[0] * window[1], -self.group, 0
+        total = 0.0
+        for chain, margin in zip(self.chains, self.margins, strict=True):
+            rows, columns = self._spans(window, margin)
+            total += len(rows) * len(columns) * sum(costs[i] for i in chain)
+        return total * window[0] * window[1], -self.group, self.memory(window)
+
+    def plan(self, window: tuple[int, int]) -> Plan:
+        def tiles(margin: int) -> list[Tile]:
+            pairs = itertools.product(*self._spans(window, margin))
+            return [Tile(Box(y[0], x[0]), Box(y[1], x[1])) for y, x in pairs]
+
+        if window == self.frame:  # one tile's part of a mean is all of it, and its buffers keep
+            passes = [Pass(own, tiles(0)) for own in self.own]
+            return Plan(self.frame, window, self.group, passes, [], self.memory(window))
+        passes = [Pass(c, tiles(m)) for c, m in zip(self.chains, self.margins, strict=True)]
+        return Plan(self.frame, window, self.group, passes, self.kept, self.memory(window))

@@ -1,0 +1,70 @@
+"""What an engine has done so far."""
+
+import threading
+from collections import Counter, defaultdict, deque
+from dataclasses import dataclass
+
+import numpy as np
+
+from runtime.devices.base import Report
+
+RECENT_FRAMES = 1000
+UNMATCHED_LIMIT = 0.03  # occlusion and noise alone leave about 0.01
+
+
+@dataclass(frozen=True)
+class Timing:
+    """Milliseconds, over the last thousand frames."""
+
+    p50: float
+    p99: float
+
+
+@dataclass(frozen=True)
+class Stats:
+    frames: int
+    dropped: int  # by `stream`, when the consumer lagged
+    non_finite: int  # frames with NaN or infinity in their input or result
+    retries: int  # with smaller tiles, after memory ran out
+    out_of_range: int  # frames whose cameras agreed at no disparity that the model covers
+    unmatched: float | None  # the share of the last frame on which they did not
+    times: dict[str, Timing]  # "in", "stage 0" and so on, "out", and their sum, "frame"
+
+
+class Recorder:
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self.reset()
+
+    def reset(self) -> None:
+        with self._lock:
+            self._counts: Counter[str] = Counter()
+            self._unmatched: float | None = None
+            self._times: dict[str, deque[float]] = defaultdict(lambda: deque(maxlen=RECENT_FRAMES))
+
+    def count(self, event: str) -> None:
+        with self._lock:
+            self._counts[event] += 1
+
+    def record(self, report: Report) -> None:
+        with self._lock:
+            self._counts["frames"] += 1
+            self._counts["non_finite"] += report.bad_input or report.bad_output
+            if (report.unmatched or 0) > UNMATCHED_LIMIT:
+                self._counts["out_of_range"] += 1
+            self._unmatched = report.unmatched
+            for phase, milliseconds in report.milliseconds.items():
+                self._times[phase].append(milliseconds)
+            self._times["frame"].append(sum(report.milliseconds.values()))
+
+    def snapshot(self) -> Stats:
+        with self._lock:
+            counts, unmatched = self._counts.copy(), self._unmatched
+            samples = {phase: list(times) for phase, times in self._times.items()}
+        return Stats(
+            **{
+                n: counts[n] for n in ("frames", "dropped", "non_finite", "retries", "out_of_range")
+            },
+            unmatched=unmatched,
+            times={p: Timing(*np.percentile(s, (50, 99)).tolist()) for p, s in samples.items()},
+        )

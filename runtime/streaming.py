@@ -1,0 +1,91 @@
+"""A run of frames, with several in flight and the results in order."""
+
+import threading
+from collections import deque
+from collections.abc import Callable, Generator, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+
+class FrameStream:
+    """A thread pulls frames from the source while up to `workers` are being computed.
+
+    At most `depth` results exist that the consumer has not taken. Past that the source waits,
+    or, given `on_drop`, the oldest result makes room.
+    """
+
+    def __init__(
+        self,
+        compute: Callable[[Any, Callable[[], None]], Any],
+        workers: int,
+        depth: int,
+        on_drop: Callable[[], None] | None,
+    ) -> None:
+        self._compute, self._depth, self._on_drop = compute, depth, on_drop
+        self._pool = ThreadPoolExecutor(workers, "lfrt-frame")
+        self._queue: deque[Future[Any]] = deque()
+        self._changed = threading.Condition()
+        self._ended = False
+
+    def results(self, frames: Iterable[Any]) -> Generator[Any, None, None]:
+        # A daemon, because a camera may never deliver the frame that it is waiting for.
+        threading.Thread(target=self._pull, args=[frames], name="lfrt-source", daemon=True).start()
+        try:
+            while future := self._take():
+                yield future.result()
+        finally:
+            self._end()
+            self._pool.shutdown(cancel_futures=True)
+
+    def _take(self) -> Future[Any] | None:
+        with self._changed:
+            self._changed.wait_for(lambda: self._oldest_done() or (self._ended and not self._queue))
+            self._changed.notify_all()
+            return self._queue.popleft() if self._queue else None
+
+    def _oldest_done(self) -> bool:
+        return bool(self._queue) and self._queue[0].done()
+
+    def _droppable(self) -> bool:
+        """An error is never dropped."""
+        return bool(self._on_drop) and self._oldest_done() and not self._queue[0].exception()
+
+    def _pull(self, frames: Iterable[Any]) -> None:
+        try:
+            for frame in frames:
+                if not self._start(frame):
+                    return
+        except BaseException as error:
+            failure: Future[Any] = Future()
+            failure.set_exception(error)
+            with self._changed:
+                self._queue.append(failure)
+        finally:
+            self._end()
+
+    def _start(self, frame: Any) -> bool:
+        taken = threading.Event()
+        with self._changed:
+            self._changed.wait_for(
+                lambda: self._ended or len(self._queue) < self._depth or self._droppable()
+            )
+            if self._ended:
+                return False
+            if self._on_drop and len(self._queue) == self._depth:
+                self._queue.popleft()
+                self._on_drop()
+            future = self._pool.submit(self._compute, frame, taken.set)
+            self._queue.append(future)
+        future.add_done_callback(lambda _: self._wake(taken))
+        taken.wait()  # a camera may reuse its buffer as soon as it is asked for the next frame
+        return True
+
+    def _wake(self, taken: threading.Event) -> None:
+        taken.set()
+        with self._changed:
+            self._changed.notify_all()
+
+    def _end(self) -> None:
+        with self._changed:
+            self._ended = True
+            self._changed.notify_all()

@@ -1,0 +1,136 @@
+"""The buffers and bound stages of one plan, and the loop that runs a frame through them."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from runtime.backends.base import Backend
+from runtime.devices.base import Job, phase
+from runtime.manifest import DENSE, POSITIONS, SHARE, UNMATCHED, VIEWS, Manifest
+from runtime.planner import Plan, Tile
+from runtime.request import Request
+
+
+class Workspace:
+    def __init__(self, manifest: Manifest, backend: Backend, plan: Plan) -> None:
+        self.manifest, self.plan, self._ops = manifest, plan, backend.device.ops
+        self._whole = plan.window == plan.frame
+        with ExitStack() as resources:
+
+            def buffer(name: str, size: tuple[int, int]) -> Any:
+                tensor = manifest.tensors[name]
+                dtype = np.float16 if tensor.half and backend.precision == "fp16" else np.float32
+                shape = tensor.shape(plan.group, size)
+                woven = backend.channels_last and tensor.kind == "planar" and name in self._features
+                array = backend.device.empty(
+                    [shape[0], *shape[2:], shape[1]] if woven else shape, dtype
+                )
+                resources.callback(backend.device.free, array)
+                return array.transpose(0, 3, 1, 2) if woven else array
+
+            consumed = {name for stage in manifest.stages for name in stage.inputs}
+            self._features = consumed - {VIEWS, SHARE, POSITIONS}
+            self._buffers = {name: buffer(name, plan.window) for name in manifest.tensors}
+            self._kept = {name: buffer(name, plan.frame) for name in plan.kept}
+            means = [name for name, tensor in manifest.tensors.items() if tensor.kind == "mean"]
+            self._totals = {
+                name: self._buffers[name] if self._whole else buffer(name, (1, 1)) for name in means
+            }
+            for array in [*self._buffers.values(), *self._totals.values()]:
+                if array.dtype == np.float32:  # a back end may try its stages on them
+                    self._ops.fill(array, 0)
+            if SHARE in self._buffers:
+                self._ops.fill(self._buffers[SHARE], 1 / (plan.frame[0] * plan.frame[1]))
+            tensors = [
+                {name: self._totals.get(name, self._buffers[name]) for name in stage.inputs}
+                | {name: self._buffers[name] for name in stage.outputs}
+                for stage in manifest.stages
+            ]
+            self._programs = resources.enter_context(backend.bound(tensors))
+            resources.callback(backend.device.wait)
+            self.close = resources.pop_all().close
+
+    def run(self, request: Request, job: Job) -> None:
+        last = len(self.manifest.stages) - 1
+        positions = None
+        if self.manifest.geometry.positional:  # the last group is filled up with repeats
+            wanted, group = request.selection.positions, self.plan.group
+            positions = job.readable(np.resize(wanted, (-(-len(wanted) // group), group, 2)))
+        for number, (stages, tiles) in enumerate(self.plan.passes):
+            for index, tile in enumerate(tiles):
+                with phase(job, "in"):
+                    self._load(stages, tile, job, first=number == 0)
+                for stage in range(stages.start, min(stages.stop, last)):
+                    with phase(job, f"stage {stage}"):
+                        self._programs[stage]()
+                if number < last and not self._whole:
+                    with phase(job, "out"):
+                        self._store(number, tile, first=index == 0)
+                if last in stages:
+                    self._finish(request, tile, job, positions)
+        if UNMATCHED in self._totals:
+            job.watch(self._totals[UNMATCHED])
+
+    def _load(self, stages: range, tile: Tile, job: Job, first: bool) -> None:
+        if self._whole and not first:
+            return
+        needed = {name for stage in stages for name in self.manifest.stages[stage].inputs}
+        if VIEWS in needed or first:
+            self._ops.gather(
+                job.frame(tile.window, tile.window), self._buffers[VIEWS], job.bad_input
+            )
+        if self._whole:
+            return
+        for name in needed & self._kept.keys():
+            self._ops.copy(self._kept[name][:, :, *tile.window], self._buffers[name])
+        if SHARE in needed:
+            share, (height, width) = self._buffers[SHARE], self.plan.frame
+            self._ops.fill(share, 0)
+            self._ops.fill(share[:, :, *tile.interior.within(tile.window)], 1 / (height * width))
+
+    def _store(self, stage: int, tile: Tile, first: bool) -> None:
+        for name in self.manifest.stages[stage].outputs:
+            if name in self._totals:
+                (self._ops.copy if first else self._ops.add)(
+                    self._buffers[name], self._totals[name]
+                )
+            elif name in self._kept:
+                interior = self._buffers[name][:, :, *tile.interior.within(tile.window)]
+                self._ops.copy(interior, self._kept[name][:, :, *tile.interior])
+
+    def _finish(self, request: Request, tile: Tile, job: Job, positions: Any) -> None:
+        """Run the last stage, once or for each group of views, and scatter what it makes."""
+        interior = tile.interior.clipped(*request.size)
+        if 0 in interior.size:
+            return
+        frame = job.frame(tile.window, interior)
+        targets = [(p, job.targets(p, interior.scaled(p.scale))) for p in request.products]
+        count = len(self._buffers[DENSE])
+        for group in range(1 if positions is None else len(positions)):
+            with phase(job, f"stage {len(self._programs) - 1}"):
+                if positions is not None:
+                    self._ops.copy(positions[group], self._buffers[POSITIONS])
+                self._programs[-1]()
+            with phase(job, "out"):
+                for product, parts in targets:
+                    planes = self._buffers[product.tensor][:, :, *interior.within(tile.window)]
+                    seen = frame._replace(colour=product.colour)
+                    for slots, target in _made_by(parts, range(group * count, (group + 1) * count)):
+                        self._ops.scatter(seen, planes, slots, target, job.bad_output)
+
+
+def _made_by(
+    parts: list[tuple[NDArray[Any], Any]], made: range
+) -> Iterator[tuple[NDArray[Any], Any]]:
+    """The runs of slots whose views a group makes, with their sources counted within it."""
+    for slots, target in parts:
+        ours = (slots["source"] >= made.start) & (slots["source"] < made.stop)
+        for start, stop in np.flatnonzero(np.diff(ours, prepend=False, append=False)).reshape(
+            -1, 2
+        ):
+            run = slots[start:stop].copy()
+            run["source"] -= made.start
+            yield run, target[start:stop]

@@ -1,0 +1,104 @@
+import json
+import shutil
+import subprocess
+import sys
+from dataclasses import replace
+
+import onnxruntime
+import pytest
+
+import lfrt
+from kernels.driver import gpu_count
+from runtime.bundle import open_bundle
+
+
+def edit_manifest(change):
+    def edit(path):
+        content = json.loads((path / "manifest.json").read_text())
+        change(content)
+        (path / "manifest.json").write_text(json.dumps(content))
+
+    return edit
+
+
+def point_outside(path):
+    manifest = replace(open_bundle(path).manifest, files={"../secret": ""})
+    (path / "manifest.json").write_text(manifest.to_json())
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda p: (p / "manifest.json").unlink(), "is not a bundle"),
+        (lambda p: (p / "manifest.json").write_text('{"format": 1'), "damaged"),
+        (lambda p: (p / "manifest.json").write_text("[]"), "damaged"),
+        (lambda p: (p / "fp32_stage1.onnx").unlink(), "Cannot read"),
+        (lambda p: (p / "fp32_stage1.onnx").write_bytes(b"torn"), "torn or changed"),
+        (edit_manifest(lambda m: m["stages"][0].update(reach=1)), "damaged or edited"),
+        (edit_manifest(lambda m: m.update(format=99)), "Upgrade lfrt"),
+        (point_outside, "outside the bundle"),
+    ],
+)
+def test_a_damaged_bundle(tiny, tmp_path, damage, message):
+    damage(shutil.copytree(tiny.path, tmp_path / "bundle"))
+    with pytest.raises(lfrt.Error, match=message):
+        lfrt.load(tmp_path / "bundle")
+
+
+def test_a_manifest_survives_other_line_endings(tiny, tmp_path):
+    manifest = shutil.copytree(tiny.path, tmp_path / "bundle") / "manifest.json"
+    manifest.write_bytes(b"\xef\xbb\xbf" + manifest.read_bytes().replace(b"\n", b"\r\n"))
+    assert open_bundle(manifest.parent).manifest == open_bundle(tiny.path).manifest
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"backend": "fast"}, "no back end 'fast'"),
+        ({"device": "tpu"}, "no device 'tpu'"),
+        ({"device": "cuda:99"}, "cuda:99 is not there"),
+        ({"backend": "tensorrt", "device": "cpu"}, "does not run on cpu"),
+        ({"backend": "openvino", "device": "cuda"}, "does not run on cuda"),
+        ({"precision": "fp8"}, "not fp8"),
+        ({"tile": 0}, "positive"),
+        ({"memory_limit": "lots"}, "amount of memory"),
+        ({"channel_order": "gbr"}, "channel_order"),
+    ],
+)
+def test_bad_settings(settings, message):
+    with pytest.raises(lfrt.Error, match=message):
+        lfrt.load(**settings)
+
+
+@pytest.mark.skipif(gpu_count() > 0, reason="needs a machine with no GPU")
+@pytest.mark.parametrize("settings", [{"device": "cuda"}, {"backend": "tensorrt"}])
+def test_a_named_gpu_never_falls_to_the_cpu(settings):
+    with pytest.raises(lfrt.Error, match="no NVIDIA driver"):
+        lfrt.load(**settings)
+
+
+@pytest.mark.filterwarnings("ignore:Specified provider")
+def test_onnxruntimes_own_fall_to_the_cpu_is_caught(simulated, tiny, monkeypatch):
+    with pytest.raises(lfrt.Error, match="onnxruntime-gpu"):
+        simulated.load(tiny.path, backend="onnxruntime")
+    monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: ["CUDAExecutionProvider"])
+    monkeypatch.setattr(onnxruntime, "preload_dlls", lambda: None)
+    with pytest.raises(lfrt.Error, match="did not start"):
+        simulated.load(tiny.path, backend="onnxruntime")
+
+
+def test_auto_takes_the_fastest_and_says_when_it_cannot(simulated, caplog):
+    with lfrt.load("vslfafe-small") as engine:
+        assert (engine.backend, engine.precision) == ("tensorrt", "fp16")
+    simulated.trt.__version__ = "8.5.2"
+    with lfrt.load("vslfafe-small") as engine:
+        assert (engine.device, engine.precision) == ("cpu", "fp32")
+    assert "8.5.2 is not supported. Install 10.3 or later, up to 11.x" in caplog.text
+
+
+def test_a_missing_library_names_its_extra():
+    program = (
+        "import sys, lfrt; sys.modules['torch'] = None; lfrt.load(backend='torch', device='cpu')"
+    )
+    result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert "pip install '.[torch]'" in result.stderr.splitlines()[-1]

@@ -1,0 +1,64 @@
+import subprocess
+import sys
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from lfcore.errors import Error
+from runtime.bundle import open_bundle
+from runtime.planner import MAX_VALUES, Appetite, Demand, plan_tiles
+
+SMALL = open_bundle("vslfafe-small").manifest
+
+
+@settings(derandomize=True, max_examples=60, database=None, deadline=None)
+@given(
+    st.tuples(st.integers(1, 300), st.integers(1, 300)),
+    st.sampled_from([1, 2, 4]),
+    st.none() | st.integers(5, 70),
+    st.integers(60, 400),
+)
+def test_tiles_cover_the_frame_once_with_full_margins(size, stride, tile, megabytes):
+    manifest = replace(SMALL, stride=stride)
+    plan = plan_tiles(
+        manifest, Demand(*size, views=49, tile=tile), megabytes * 10**6 * (1 + bool(tile))
+    )
+    for stages, tiles in plan.passes:
+        reach, covered = sum(manifest.stages[i].reach for i in stages), np.zeros(size, int)
+        for window, interior in tiles:
+            covered[interior] += 1
+            assert window.size == plan.window
+            for outer, inner, length in zip(window, interior, size, strict=True):
+                assert outer.start % stride == 0
+                assert outer.start == 0 or inner.start - outer.start >= reach
+                assert outer.stop == length or inner.stop + reach <= outer.stop < length
+        assert (covered == 1).all()
+
+
+def test_less_memory_first_tiles_then_recomputes_then_refuses():
+    demand = Demand(720, 1280, views=49)
+    whole, kept, recomputed = (plan_tiles(SMALL, demand, n * 10**6) for n in (9000, 4000, 200))
+    assert whole.window == whole.frame != kept.window
+    assert [len(each.stages) for each in kept.passes] == [1] * 5
+    assert [len(each.stages) for each in recomputed.passes] == [1, 2, 3, 4, 5]
+    with pytest.raises(Error, match=r"needs [\d.]+MB .* limit of 1MB"):
+        plan_tiles(SMALL, demand, 10**6)
+
+
+def test_a_back_ends_limits_are_kept():
+    plan = plan_tiles(SMALL, Demand(9000, 9000, views=49), 10**13)
+    assert np.prod(plan.window) * SMALL.widest_values(1) <= MAX_VALUES
+    plan = plan_tiles(
+        SMALL, Demand(1920, 1080, views=49, appetite=Appetite(largest_window=(1080, 1920))), 10**13
+    )
+    assert plan.window[0] <= 1080
+
+
+@pytest.mark.parametrize("backend", ["onnxruntime", "openvino", "torch"])
+def test_resident_memory_stays_under_the_limit(tiny, backend):
+    command = [sys.executable, "-m", "benchmarks.memory", tiny.path, "--backend", backend]
+    command += ["--size", "900x700", "--memory-limit", "150MB", "--beyond-start-up"]
+    assert "recomputed" in subprocess.check_output(command, text=True)
