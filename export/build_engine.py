@@ -1,0 +1,122 @@
+"""`python -m export.build_engine`, which is also `lfrt build`."""
+
+import re
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from rich.text import Text
+
+from lfcore import terminal
+from lfcore.atomic import refuse_existing
+from lfcore.errors import Error, require
+from lfcore.units import parse_pair
+from runtime.gates import CHECK_COLUMNS
+
+if TYPE_CHECKING:
+    from export.build import Built
+
+EXPORTER_MODULES = ("torch", "onnx", "onnxscript", "safetensors")
+
+Weights = Annotated[Path | None, typer.Option(help="The checkpoint for FILE.py:NAME.")]
+Trust = Annotated[
+    bool,
+    typer.Option("--trust-checkpoint", help="Unpickle the checkpoint fully. That can run code."),
+]
+
+
+def require_exporter() -> None:
+    for module in EXPORTER_MODULES:
+        require(module, "export", "This command")
+
+
+def build_engine(
+    model: Annotated[
+        str,
+        typer.Argument(
+            help="A network's name, a checkpoint, an .onnx file, FILE.py:NAME or module:NAME."
+        ),
+    ],
+    output: Annotated[Path, typer.Option("--output", "-o", help="The bundle's folder.")],
+    more: Annotated[list[str] | None, typer.Argument(hidden=True)] = None,
+    weights: Weights = None,
+    layout: Annotated[
+        str | None, typer.Option(help="mosaic (the default), macpi or stack.")
+    ] = None,
+    views: Annotated[
+        str | None, typer.Option(help="Views a side, as IN:OUT. Default: 2:7.")
+    ] = None,
+    scale: Annotated[int | None, typer.Option(help="Spatial enlargement. Default: 1.")] = None,
+    precision: Annotated[
+        str | None, typer.Option(help="fp32 or fp16. Default: both, if FP16 passes its gate.")
+    ] = None,
+    calibration: Annotated[
+        list[Path] | None, typer.Option(help="Real light fields for the gates. Takes several.")
+    ] = None,
+    max_loss: Annotated[float | None, typer.Option(help="Decibels that FP16 may lose.")] = None,
+    target: Annotated[
+        list[str] | None,
+        typer.Option(help="GPUs to build engines for now, as in sm86 sm89. Default: this one."),
+    ] = None,
+    random_weights: Annotated[
+        bool, typer.Option("--random-weights", help="Build an untrained network, for timing.")
+    ] = False,
+    trust_checkpoint: Trust = False,
+) -> None:
+    """Trace a network, rewrite it, check it against PyTorch and write a bundle.
+
+    Example: python -m export.build_engine net.py:Net --weights net.pth -o bundle --target sm89
+    """
+    refuse_existing(output)
+    targets, scenes = _with_further_values(target or [], calibration or [], more or [])
+    require_exporter()
+    from export.build import Options, build
+    from export.sources import Spec, open_source
+
+    options = Options(precision, scenes, max_loss, targets)
+    grids = parse_pair(views, "--views", "2:7") if views else None
+    source = open_source(
+        Spec(model, weights, layout, grids, scale, random_weights, trust_checkpoint)
+    )
+    with terminal.aside.status("") as status:
+        built = build(source, output, options, lambda step: status.update(Text(step)))
+    print_build(built)
+    terminal.out.print(f"Wrote {output}")
+
+
+def _with_further_values(
+    targets: list[str], scenes: list[Path], more: list[str]
+) -> tuple[list[str], list[Path]]:
+    """The parser gives an option one value. The rest of `--target a b` arrive as arguments."""
+    for value in more:
+        if targets and re.fullmatch(r"sm\d+", value):
+            targets.append(value)
+        elif scenes:
+            scenes.append(Path(value))
+        else:
+            raise Error(f"{value} is one argument too many. Name one model.")
+    return targets, scenes
+
+
+def print_build(built: "Built") -> None:
+    manifest = built.manifest
+    terminal.out.print(f"{manifest.label}\n")
+    terminal.print_table(("times", "rewrite"), [(n, rule) for rule, n in manifest.rewrites.items()])
+    reach = " + ".join(str(stage.reach) for stage in manifest.stages)
+    tiling = f"reach {reach} pixels" if manifest.tileable else "not tiled"
+    terminal.out.print(
+        f"\n{len(manifest.stages)} stage(s), {tiling}, "
+        f"{manifest.flops() / 1e6:.2f} MFLOP for each pixel position\n"
+    )
+    rows = [
+        (precision, *check.row()) for precision, checks in built.checks.items() for check in checks
+    ]
+    terminal.print_table(("precision", *CHECK_COLUMNS), rows)
+    for note in built.notes:
+        terminal.out.print(note)
+
+
+if __name__ == "__main__":
+    app = terminal.new_app()
+    app.command()(build_engine)
+    terminal.run(app, "python -m export.build_engine")

@@ -1,0 +1,100 @@
+"""From a source to one rewritten graph that holds at every frame size."""
+
+from collections import Counter
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from export.cases import generated_case, generated_views
+from export.graph import Graph, Values
+from export.module_layout import dense_views, graph_inputs
+from export.rewrite import rewrite
+from export.rewrite.emit import KEPT
+from export.sources import Source
+from export.trace import trace
+from lfcore.errors import Error, brief
+from runtime.manifest import DENSE, Geometry
+
+# Primes, so that no side can be mistaken for a count of channels or views.
+TRACED_SIZE, CHECKED_SIZE = (23, 29), (41, 31)
+TRACED_VIEWS = 5
+MULTIPLES = (1, 2, 4, 8, 16, 32)
+MAX_FIXED_PIXELS = 64 * 64  # every tensor of the traced size is held at once
+
+
+@dataclass(frozen=True)
+class Converted:
+    source: Source
+    graph: Graph
+    rewrites: Counter[str]
+
+    @property
+    def geometry(self) -> Geometry:
+        return self.source.geometry
+
+    def probe(self, height: int, width: int, wanted: int) -> Values:
+        side = self.geometry.views_in
+        views = np.random.default_rng(0).random((side, side, height, width), np.float32)
+        return self.graph.probe(graph_inputs(views, self.geometry, wanted))
+
+    def run(self, views: NDArray[Any], graph: Graph | None = None) -> NDArray[Any]:
+        planes = (graph or self.graph).run(graph_inputs(views, self.geometry))[DENSE]
+        return dense_views(planes, self.geometry, views.shape[2:])
+
+
+def convert(source: Source) -> Converted:
+    source = _with_working_sizes(source)
+    geometry = source.geometry
+    views = generated_views(geometry, source.fixed_size or TRACED_SIZE)
+    inputs = graph_inputs(views, geometry, TRACED_VIEWS)
+    case = generated_case(source, CHECKED_SIZE)
+    if isinstance(source.network, Graph):
+        converted = Converted(source, *rewrite(source.network, geometry, inputs))
+        kept = [rule for rule in converted.rewrites if rule.startswith(KEPT)]
+        if source.fixed_size and kept:
+            raise Error(
+                f"{source.name} takes one size only, and has an operator {kept[0]}. "
+                "Export it with dynamic sides."
+            )
+        return converted
+    # A trace at one size is quicker and takes more code. The rewrites usually free it of that size.
+    for any_size in [True] if geometry.positional else [False, True]:
+        traced = trace(source.network, geometry, inputs, any_size=any_size)
+        converted = Converted(source, *rewrite(traced, geometry, inputs))
+        try:
+            check = case.check(converted.run(case.reference.views), "fp32", None)
+            if check.passed:
+                return converted
+            fault = f"it differs by {check.error:.1e} of the range"
+        except (Error, ValueError) as error:
+            fault = f"it does not run ({brief(error.__cause__ or error, 160)})"
+    raise Error(
+        f"The trace of {source.name} does not hold at another frame size: {fault}. Look for "
+        "randomness, state, or a size that the code turns into a plain number."
+    )
+
+
+def _with_working_sizes(source: Source) -> Source:
+    """Find what sides the network takes: any, multiples of a number, or only its file's own."""
+    candidates = [
+        replace(source, geometry=replace(source.geometry, multiple=m), fixed_size=None)
+        for m in MULTIPLES
+    ]
+    if source.fixed_size:
+        candidates = [candidates[0], source]
+    failures = []
+    for candidate in candidates:
+        if candidate.fixed_size and np.prod(candidate.fixed_size) > MAX_FIXED_PIXELS:
+            raise Error(
+                f"{source.name} takes one size only, over 64x64 a view. Export it with dynamic "
+                "sides, or at a smaller size: the bundle then takes any."
+            )
+        try:
+            for size in (TRACED_SIZE, CHECKED_SIZE):
+                generated_case(candidate, size)
+            return candidate
+        except Error as error:
+            failures.append(error)
+    raise failures[-1 if source.fixed_size else 0]

@@ -1,0 +1,62 @@
+"""The TensorRT engines that travel with a bundle."""
+
+from collections.abc import Sequence
+
+from kernels.driver import gpu_count, open_gpu
+from lfcore.errors import Error
+from runtime import cache
+from runtime.backends import tensorrt_builder as builder
+from runtime.bundle import ENGINES, Bundle
+from runtime.loading import start
+
+
+def check_targets(targets: Sequence[str]) -> None:
+    """Refuse before the slow work."""
+    for target in targets:
+        _library_for(target)
+
+
+def _library_for(target: str) -> builder.Library | None:
+    """None where the target is this machine's own GPU, which any TensorRT serves."""
+    if gpu_count() and target == f"sm{open_gpu(0).architecture}":
+        builder.library()
+        return None
+    library = builder.library(builder.RTX)
+    library.capability(target)
+    return library
+
+
+def build_engines(bundle: Bundle, targets: Sequence[str]) -> list[str]:
+    """Returns a line on each target. With none named, it is this machine's GPU, if it has one."""
+    manifest = bundle.manifest
+    precision = manifest.precision or min(manifest.precisions)
+    notes = []
+    for target in dict.fromkeys(targets):
+        library = _library_for(target)
+        if library is None:
+            notes.append(_build_here(bundle, precision))
+            continue
+        for stage, model in enumerate(bundle.stages(precision)):
+            config = builder.build_config(manifest, stage, target)
+            key = library.key(model, config, target)
+            cache.store(bundle.path / ENGINES, key, builder.SUFFIX, library.build(model, config))
+        notes.append(
+            f"Built {precision} engines for {target} with TensorRT-RTX {library.version}. "
+            "They are unverified until their first load on that GPU."
+        )
+    if not targets and gpu_count():
+        try:
+            notes.append(_build_here(bundle, precision))
+        except Error as error:
+            notes.append(f"No TensorRT engine was built. {error}")
+    return notes
+
+
+def _build_here(bundle: Bundle, precision: str) -> str:
+    library, gpu = builder.library(), open_gpu(0)
+    for stage, model in enumerate(bundle.stages(precision)):
+        key = builder.key_for_gpu(bundle.manifest, stage, model, gpu)
+        with gpu.current():
+            cache.store(bundle.path / ENGINES, key, builder.SUFFIX, builder.build_for(key, model))
+    start(bundle, "tensorrt", 0, precision).close()
+    return f"Built and loaded {precision} engines for {gpu.name} with TensorRT {library.version}."

@@ -1,0 +1,243 @@
+"""A plain form of an ONNX graph: a list of nodes, with NumPy constants and no metadata."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import onnx
+import onnxruntime as ort
+from numpy.typing import NDArray
+from onnx import helper, numpy_helper
+
+from lfcore.errors import Error, brief
+
+OPSET = 20
+IR_VERSION = 9
+
+Values = dict[str, NDArray[Any]]
+Signature = tuple[Any, Sequence[int | str] | None]  # dtype and shape
+
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+# Each element of the result is an element of the data, or padding.
+MOVEMENT = _names(
+    "Concat DepthToSpace Expand Flatten Gather GatherElements GatherND Identity Pad Reshape "
+    "ScatterElements ScatterND Slice SpaceToDepth Split Squeeze Tile Transpose Unsqueeze"
+)
+# Each element of the result depends on the elements at its own place, after broadcasting.
+POINTWISE = _names(
+    "Abs Add Ceil Celu Clip Cos Div Elu Erf Exp Floor Gelu HardSigmoid HardSwish LeakyRelu Log Max "
+    "Min Mish Mul Neg PRelu Pow Reciprocal Relu Round Selu Sigmoid Sign Sin Softplus Softsign "
+    "Sqrt Sub Sum Tanh"
+)
+REDUCTIONS = _names("ReduceL1 ReduceL2 ReduceMax ReduceMean ReduceMin ReduceProd ReduceSum")
+
+
+@dataclass(frozen=True)
+class Node:
+    operator: str
+    inputs: Sequence[str]
+    outputs: Sequence[str]
+    attributes: Mapping[str, Any] = field(default_factory=dict)
+    module: str = ""  # the PyTorch module that it came from, if known
+
+    @property
+    def output(self) -> str:
+        return self.outputs[0]
+
+    def data_inputs(self) -> Sequence[int]:
+        """For a movement: the inputs that are moved, as against those that steer."""
+        if self.operator == "Concat":
+            return range(len(self.inputs))
+        return (0, 2) if self.operator.startswith("Scatter") else (0,)
+
+    def moves_only(self) -> bool:
+        return self.operator in MOVEMENT and self.attributes.get("reduction", "none") == "none"
+
+    def renamed(self, names: Mapping[str, str]) -> "Node":
+        inputs, outputs = ([names.get(n, n) for n in side] for side in (self.inputs, self.outputs))
+        return replace(self, inputs=inputs, outputs=outputs)
+
+    def to_proto(self) -> onnx.NodeProto:
+        name = f"{self.module}:{self.output}" if self.module else self.output
+        return helper.make_node(self.operator, self.inputs, self.outputs, name, **self.attributes)
+
+
+@dataclass
+class Graph:
+    nodes: list[Node] = field(default_factory=list)
+    constants: Values = field(default_factory=dict)
+    inputs: list[str] = field(default_factory=list)
+    outputs: list[str] = field(default_factory=list)
+    _serial: Iterator[int] = field(default_factory=itertools.count)
+
+    def name(self, hint: str) -> str:
+        return f"{hint.lower()}.{next(self._serial)}"
+
+    def constant(self, value: Any, dtype: Any = np.int64) -> str:
+        name = self.name("constant")
+        self.constants[name] = np.array(value, dtype, order="C")
+        return name
+
+    def add(self, operator: str, *inputs: str, into: str = "", **attributes: Any) -> str:
+        self.nodes.append(Node(operator, inputs, [into or self.name(operator)], attributes))
+        return self.nodes[-1].output
+
+    def part(self, outputs: Iterable[str], given: Iterable[str] = ()) -> "Graph":
+        """What `outputs` need, taking the `given` tensors as inputs."""
+        outputs, sources = list(outputs), [*self.inputs, *given]
+        needed, nodes = set(outputs), []
+        for node in reversed(self.nodes):
+            if any(name in needed and name not in sources for name in node.outputs):
+                nodes.append(node)
+                needed.update(node.inputs)
+        constants = {name: value for name, value in self.constants.items() if name in needed}
+        inputs = [name for name in sources if name in needed]
+        return Graph(nodes[::-1], constants, inputs, outputs, self._serial)
+
+    def dependants(self, sources: Iterable[str], *, through_shapes: bool = False) -> set[str]:
+        """The tensors whose values depend on those of `sources`."""
+        reached = set(sources)
+        for node in self.nodes:
+            reads_values = through_shapes or node.operator not in ("Shape", "Size")
+            if reads_values and reached.intersection(node.inputs):
+                reached.update(node.outputs)
+        return reached
+
+    def to_proto(self, signatures: Mapping[str, Signature]) -> onnx.ModelProto:
+        def described(name: str) -> onnx.ValueInfoProto:
+            if name not in signatures:
+                return helper.make_empty_tensor_value_info(name)
+            dtype, shape = signatures[name]
+            kind = helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
+            return helper.make_tensor_value_info(name, kind, shape)
+
+        graph = helper.make_graph(
+            [node.to_proto() for node in self.nodes],
+            "lfrt",
+            [described(name) for name in self.inputs],
+            [described(name) for name in self.outputs],
+            [numpy_helper.from_array(value, name) for name, value in self.constants.items()],
+        )
+        opsets = [helper.make_opsetid("", OPSET)]
+        return helper.make_model(
+            graph, opset_imports=opsets, ir_version=IR_VERSION, producer_name="lfrt"
+        )
+
+    def run(self, inputs: Values, outputs: Sequence[str] | None = None) -> Values:
+        """Evaluate exactly these nodes, with no optimisation."""
+        graph = Graph(self.nodes, self.constants, self.inputs, list(outputs or self.outputs))
+        model = graph.to_proto({name: (inputs[name].dtype, None) for name in self.inputs})
+        options = ort.SessionOptions()
+        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+        options.log_severity_level, options.intra_op_num_threads = 4, 1
+        options.enable_cpu_mem_arena = False
+        try:
+            session = ort.InferenceSession(
+                model.SerializeToString(), options, ["CPUExecutionProvider"]
+            )
+            feeds = {name: np.asarray(inputs[name], order="C") for name in self.inputs}
+            return dict(zip(graph.outputs, session.run(None, feeds), strict=True))
+        except Exception as error:  # ONNX Runtime's exceptions share no base
+            raise Error(
+                f"ONNX Runtime cannot run the traced graph ({brief(error)}). "
+                "Rewrite that operation, or check that the model takes views of any size."
+            ) from error
+
+    def probe(self, inputs: Values) -> Values:
+        """Every tensor's value."""
+        made = [name for node in self.nodes for name in node.outputs if name]
+        return self.constants | inputs | self.run(inputs, made)
+
+
+def evaluate(node: Node, arguments: Sequence[NDArray[Any] | None]) -> list[NDArray[Any]]:
+    """One node on other values than its own."""
+    feeds = {f"in{i}": value for i, value in enumerate(arguments) if value is not None}
+    inputs = [f"in{i}" if f"in{i}" in feeds else "" for i in range(len(arguments))]
+    single = Node(node.operator, inputs, node.outputs, node.attributes)
+    return list(Graph([single], {}, list(feeds), list(node.outputs)).run(feeds).values())
+
+
+def reduced_axes(node: Node, values: Values) -> tuple[int, ...]:
+    rank = values[node.inputs[0]].ndim
+    if node.operator.startswith("Global"):
+        return tuple(range(2, rank))
+    axes = values[node.inputs[1]].tolist() if any(node.inputs[1:]) else []
+    everything = () if node.attributes.get("noop_with_empty_axes") else tuple(range(rank))
+    return tuple(sorted(axis % rank for axis in axes)) or everything
+
+
+def windows(
+    array: NDArray[Any], kernel: Sequence[int], attributes: Mapping[str, Any]
+) -> NDArray[Any]:
+    """What a convolution or pool sees, zero-padded: (N, C, *positions, *taps)."""
+    axes = len(kernel)
+    pads = attributes.get("pads", [0] * 2 * axes)
+    strides, dilations = (attributes.get(name, [1] * axes) for name in ("strides", "dilations"))
+    padded = np.pad(array, [(0, 0), (0, 0), *zip(pads[:axes], pads[axes:], strict=True)])
+    extent = [(size - 1) * dilation + 1 for size, dilation in zip(kernel, dilations, strict=True)]
+    every = np.lib.stride_tricks.sliding_window_view(padded, extent, tuple(range(2, array.ndim)))
+    return every[:, :, *(slice(None, None, step) for step in (*strides, *dilations))]
+
+
+def move(node: Node, values: Values, data: Mapping[str, NDArray[Any]]) -> list[NDArray[Any]]:
+    """A movement applied to stand-ins for its data. Other data and all padding count as zero."""
+    arguments: list[NDArray[Any] | None] = [values[name] if name else None for name in node.inputs]
+    for index in node.data_inputs():
+        name = node.inputs[index]
+        arguments[index] = (
+            data[name].astype(float) if name in data else np.zeros(values[name].shape)
+        )
+    if node.operator == "Pad" and len(arguments) > 2:
+        arguments[2] = None
+    return evaluate(node, arguments)
+
+
+def from_proto(model: onnx.ModelProto) -> Graph:
+    """Tensors get a prefix, so that no name of the user's can meet one of ours."""
+
+    def own(names: Iterable[str]) -> list[str]:
+        return [name and f"traced.{name}" for name in names]
+
+    source = onnx.shape_inference.infer_shapes(model).graph
+    types = {tensor.name: tensor.data_type for tensor in source.initializer}
+    for described in (*source.input, *source.value_info, *source.output):
+        types[described.name] = described.type.tensor_type.elem_type
+    graph = Graph(
+        constants={own([t.name])[0]: numpy_helper.to_array(t) for t in source.initializer}
+    )
+    graph.inputs = [n for n in own(i.name for i in source.input) if n not in graph.constants]
+    graph.outputs = own(output.name for output in source.output)
+    for node in source.node:
+        scopes = {entry.key: entry.value for entry in node.metadata_props}.get("namespace", "")
+        module = (["", *(scope.split(":")[0] for scope in scopes.split("/"))])[-2]
+        attributes = {a.name: helper.get_attribute_value(a) for a in node.attribute}
+        if node.domain or any(isinstance(a, onnx.GraphProto) for a in attributes.values()):
+            raise Error(
+                f"lfrt cannot export {node.op_type}{module and f' in {module}'}: it is a custom "
+                "operator, a branch or a loop. Write it with plain tensor operations."
+            )
+        attributes = {k: v.decode() if isinstance(v, bytes) else v for k, v in attributes.items()}
+        operator, inputs = node.op_type, own(node.input)
+        if operator in ("Cast", "CastLike") and (wanted := types.get(node.output[0])):
+            idle = types.get(node.input[0]) == wanted
+            operator, attributes = ("Identity", {}) if idle else ("Cast", {"to": wanted})
+            inputs = inputs[:1]
+        graph.nodes.append(Node(operator, inputs, own(node.output), attributes, module))
+    return _with_constants_folded(graph)
+
+
+def _with_constants_folded(graph: Graph) -> Graph:
+    varying = graph.dependants(graph.inputs, through_shapes=True)
+    fixed = [node for node in graph.nodes if node.output not in varying]
+    if fixed:
+        graph.constants = Graph(fixed, graph.constants).probe({})
+        graph.nodes = [node for node in graph.nodes if node.output in varying]
+    inputs, graph = graph.inputs, graph.part(graph.outputs)
+    graph.inputs = inputs
+    return graph

@@ -1,0 +1,25 @@
+"""The rewrites. They see only the traced graph, and know no network by name.
+
+`lift` restates the graph as layers over features, where a feature is one H x W plane. Flips,
+crops, shuffles and dilation only move features about, so they have no place in that form.
+`merge`, `fold` and `activations` simplify the layers, and `emit` writes them as ONNX.
+"""
+
+from collections import Counter
+
+from export.graph import Graph, Values
+from export.rewrite.activations import simplify_activations
+from export.rewrite.emit import to_onnx
+from export.rewrite.fold import fold_linear_layers
+from export.rewrite.lift import lift
+from export.rewrite.merge import merge_siblings
+from runtime.manifest import Geometry
+
+
+def rewrite(traced: Graph, geometry: Geometry, inputs: Values) -> tuple[Graph, Counter[str]]:
+    """An equivalent graph on stacked views, and how often each rule fired."""
+    program = lift(traced, geometry, inputs)
+    simplify_activations(program)
+    merge_siblings(program)
+    fold_linear_layers(program)
+    return to_onnx(program)

@@ -1,0 +1,261 @@
+"""A program's layers as ONNX, ordered so that features seldom have to move."""
+
+import math
+from collections import Counter
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from export.graph import Graph, Node
+from export.module_layout import from_module_layout, result_shape
+from export.rewrite.lift import AFTER_KEPT
+from export.rewrite.places import Ids
+from export.rewrite.program import Adopted, Conv, Input, Layer, Mean, Pointwise, Program
+from export.rewrite.store import Store
+from runtime.manifest import DENSE, DISPARITY, POSITIONS, UNMATCHED, VIEWS
+
+ACCUMULATED = "concat → 1x1, accumulated in place"
+KEPT = "kept as traced: "
+
+
+def to_onnx(program: Program) -> tuple[Graph, Counter[str]]:
+    graph = _Emitter(program).graph
+    fired = program.fired.copy()
+    emitted = {node.output for node in graph.nodes}
+    for node in program.traced.nodes:
+        moves = node.moves_only() and node.operator != "Identity"
+        if moves and node.output in program.places and node.output not in emitted:
+            fired[f"{_movement_name(node, program)} removed"] += 1
+    for node, reason in program.kept:
+        if reason != AFTER_KEPT:
+            fired[f"{KEPT}{node.operator}, because {reason}"] += 1
+    return graph, fired
+
+
+def _movement_name(node: Node, program: Program) -> str:
+    if node.operator == "Slice":
+        steps = program.traced.constants.get(node.inputs[4]) if len(node.inputs) > 4 else None
+        return "flip" if steps is not None and steps.min() < 0 else "crop"
+    return "pixel shuffle" if "Depth" in node.operator else "layout change"
+
+
+def _wanted_rows(program: Program) -> Ids:
+    """For each feature, the row (the view) in which a later layer wants it, or -1."""
+    rows = program.table()
+    for layer in reversed(program.layers):
+        if isinstance(layer, Conv) and len(layer.inputs) > 1:
+            rows[layer.inputs] = np.arange(len(layer.inputs))[:, None]
+        elif isinstance(layer, Pointwise) and rows[layer.outputs].max() >= 0:
+            for operand in layer.features():
+                rows[operand] = rows[layer.outputs]
+    return rows
+
+
+def _hoisted(nodes: list[Node], eager: set[str]) -> list[Node]:
+    """The eager nodes move up to just after their last input."""
+    slot: dict[str, int] = {}
+    for index, node in enumerate(nodes):
+        ready = max(slot.get(name, -1) for name in node.inputs)
+        slot |= dict.fromkeys(node.outputs, ready if node.output in eager else index)
+    return sorted(nodes, key=lambda node: slot[node.output])
+
+
+class _Emitter:
+    def __init__(self, program: Program) -> None:
+        self.program, traced = program, program.traced
+        inputs = [VIEWS, POSITIONS][: len(traced.inputs)]
+        self.graph = graph = Graph(constants=dict(traced.constants), inputs=inputs)
+        geometry = program.geometry
+        self.result_features = program.new_features(geometry.views_out**2, geometry.scale**2)
+        self.store = Store(program, graph)
+        self.producers = {name: node for node in traced.nodes for name in node.outputs}
+        self.available = {"", *traced.constants}
+        if geometry.positional:  # it takes the stages' inputs as they are
+            self.available.update(traced.inputs)
+        self.wanted_rows = _wanted_rows(program)
+        self.eager: set[str] = set()
+        for layer in program.layers:
+            start = len(graph.nodes)
+            self._layer(layer)
+            graph.nodes[start:] = [
+                replace(n, module=n.module or layer.module) for n in graph.nodes[start:]
+            ]
+        self.graph = graph.part(self._results())
+        self.graph.inputs = inputs
+        self.graph.nodes = _hoisted(self.graph.nodes, self.eager)
+
+    def _results(self) -> list[str]:
+        program, graph, outputs = self.program, self.graph, self.program.traced.outputs
+        if program.geometry.positional:
+            names = [DENSE, DISPARITY, UNMATCHED]
+            # Renamed, not copied: a stage's output must be the mean itself.
+            results = {self._traced(o): n for o, n in zip(outputs, names, strict=False)}
+            renamed = results | dict(zip(program.traced.inputs, graph.inputs, strict=True))
+            graph.nodes[:] = [node.renamed(renamed) for node in graph.nodes]
+            return list(results.values())
+        result = program.result
+        if result is None:
+            result = self._adopt_result(self._traced(outputs[0]))
+        return [graph.add("Identity", self.store.fetch(result), into=DENSE)]
+
+    def _adopt_result(self, name: str) -> Ids:
+        """The module's own result, cut into planes."""
+        program, probe = self.program, self.program.probe
+        geometry = program.geometry
+        shape = result_shape(geometry, probe.height, probe.width)
+        source = from_module_layout(np.arange(math.prod(shape)).reshape(shape), geometry)
+        result = self.result_features
+        places = np.empty(source.size, np.int64)
+        places[source] = probe.planes(result)
+        order = probe.order(places.reshape(shape))
+        assert order is not None
+        self.store.put(self.store.from_layout(name, order), order.features.reshape(1, -1))
+        return result
+
+    def _traced(self, name: str) -> str:
+        """The tensor as it was traced: by a layout change if one will do, or else by its node."""
+        if name not in self.available:
+            order = (
+                self.program.probe.order(self.program.places[name])
+                if name in self.program.places
+                else None
+            )
+            if order and self.store.holder[order.features].min() >= 0:
+                self.store.to_layout(order, name)
+                self.available.add(name)
+            else:
+                node = self.producers[name]
+                for source in node.inputs:
+                    self._traced(source)
+                outputs = [
+                    self.graph.name("unused") if o in self.available else o for o in node.outputs
+                ]
+                self.graph.nodes.append(replace(node, outputs=outputs))
+                self.available.update(outputs)
+        return name
+
+    def _layer(self, layer: Layer) -> None:
+        store, graph = self.store, self.graph
+        match layer:
+            case Input():
+                store.put(VIEWS, layer.outputs)
+            case Conv():
+                self._conv(layer)
+            case Pointwise():
+                self._pointwise(layer)
+            case Mean():
+                chosen = self._arrangement(layer.inputs)
+                means = graph.add(
+                    "ReduceMean", store.fetch(layer.inputs[chosen]), graph.constant([2, 3])
+                )
+                store.put(means, layer.outputs[chosen])
+            case Adopted():
+                planes = store.from_layout(self._traced(layer.tensor), layer.order)
+                store.put(planes, layer.outputs.reshape(1, -1))
+
+    def _arrangement(self, features: Ids) -> NDArray[np.intp]:
+        """Indices that put features in (rows, channels) as they lie, or as they are wanted."""
+        order, home = self.store.in_memory_order(features), self.store.home(features).features
+        if np.array_equal(features[order], home.ravel()):
+            return order.reshape(home.shape)
+        rows = self.wanted_rows[features[order]]
+        counts = np.bincount(rows + 1)
+        if len(counts) > 2 and not counts[0] and np.ptp(counts[1:]) == 0:
+            return order[np.argsort(rows, kind="stable")].reshape(len(counts) - 1, -1)
+        return order[None]
+
+    def _pointwise(self, layer: Pointwise) -> None:
+        graph = self.graph
+
+        def weight(features: Ids) -> tuple[bool, int, int]:
+            """The operand that is dearest to move sets the arrangement, and a batch wins ties."""
+            rows = len(self.store.home(features).features)
+            return not self.program.is_framewide(features), len(np.unique(features)), rows
+
+        leading = max(layer.features(), key=weight)
+        chosen = self._arrangement(leading)
+        inputs = []
+        for operand in layer.operands:
+            if operand is None:
+                inputs.append("")
+                continue
+            arranged = operand[chosen]
+            for axis in () if operand is leading else (0, 1):  # leave repeats to broadcasting
+                if not np.ptp(arranged, axis).any():
+                    arranged = arranged.take([0], axis)
+            if operand.dtype.kind == "i":
+                inputs.append(self.store.fetch(arranged))
+            else:
+                value = arranged.item() if arranged.size == 1 else arranged[..., None, None]
+                inputs.append(graph.constant(value, np.float32))
+        self.store.put(
+            graph.add(layer.operator, *inputs, **layer.attributes), layer.outputs[chosen]
+        )
+
+    def _conv(self, layer: Conv) -> None:
+        store = self.store
+        rows = store.in_memory_order(layer.inputs[:, 0])
+        inputs, outputs, weight, bias = (
+            layer.inputs[rows],
+            layer.outputs[rows],
+            layer.weight,
+            layer.bias,
+        )
+        if layer.groups > 1:
+            store.put(
+                self._convolve(layer, store.fetch(inputs), weight, bias, layer.groups), outputs
+            )
+            return
+        columns = store.in_memory_order(inputs[0])
+        inputs, weight = inputs[:, columns], weight[:, columns]
+        if len(inputs) == 1:  # a pixel shuffle that follows is then only a reshape
+            order = np.argsort(self.wanted_rows[outputs[0]], kind="stable")
+            outputs, weight, bias = outputs[:, order], weight[order], bias[order]
+        runs = store.runs(inputs)
+        whole = all(store.home(inputs[:, run]).features.size == inputs[:, run].size for run in runs)
+        if layer.is_matrix and len(runs) > 1 and whole:
+            self._accumulate(
+                replace(layer, outputs=outputs, inputs=inputs, weight=weight, bias=bias)
+            )
+        else:
+            store.put(self._convolve(layer, store.fetch(inputs), weight, bias), outputs)
+
+    def _accumulate(self, layer: Conv) -> None:
+        """A sum of one 1x1 for each part, each added as soon as its part exists.
+
+        No concatenation is made, and no part outlives its term. A part whose views lie side by
+        side in one row is taken as it lies, as groups.
+        """
+        store, inputs, start = self.store, layer.inputs, len(self.graph.nodes)
+        total, arranged, count = "", layer.outputs, len(inputs)
+        for run in sorted(store.runs(inputs), key=lambda r: len(store.home(inputs[:, r]).features)):
+            groups = count if len(store.home(inputs[:, run]).features) == 1 else 1
+            part = store.fetch(inputs[:, run].reshape(count // groups, -1))
+            weight = np.tile(layer.weight[:, run], (groups, 1, 1, 1))
+            bias = None if total else np.tile(layer.bias, groups)
+            term = self._convolve(layer, part, weight, bias, groups)
+            if total and len(arranged) != count // groups:
+                total = store.reshaped(total, layer.outputs)
+            arranged = layer.outputs.reshape(count // groups, -1)
+            total = self.graph.add("Add", term, total) if total else term
+        store.put(total, arranged)
+        self.eager.update(node.output for node in self.graph.nodes[start:])
+        self.program.fired[ACCUMULATED] += 1
+
+    def _convolve(
+        self,
+        layer: Conv,
+        source: str,
+        weight: NDArray[Any],
+        bias: NDArray[Any] | None,
+        groups: int = 1,
+    ) -> str:
+        parameters = [self.graph.constant(p, np.float32) for p in (weight, bias) if p is not None]
+        geometry: dict[str, Any] = {
+            "kernel_shape": weight.shape[2:],
+            "pads": layer.pads,
+            "dilations": layer.dilations,
+        }
+        return self.graph.add("Conv", source, *parameters, group=groups, **geometry)

@@ -1,0 +1,205 @@
+"""The model that a user names, as something that can be run and traced."""
+
+import importlib
+import importlib.util
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import onnx
+import onnx.inliner
+import onnx.version_converter
+import torch
+from numpy.typing import NDArray
+from torch import nn
+
+from export.graph import OPSET, Graph, from_proto
+from export.module_layout import (
+    LAYOUTS,
+    dense_views,
+    from_module_layout,
+    graph_inputs,
+    result_shape,
+    to_module_layout,
+)
+from lfcore.errors import Error, brief
+from lfcore.layouts import captured_indices
+from lfnets import catalogue
+from lfnets.checkpoints import load_weights, read_weights
+from lfnets.guided import Guided
+from runtime.manifest import Geometry
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    network: nn.Module | Graph
+    geometry: Geometry
+    random_weights: bool = False
+    fixed_size: tuple[int, int] | None = None  # the only view size that an ONNX file takes
+    device: str = "cpu"
+
+    def __call__(self, luma: NDArray[Any]) -> NDArray[Any]:
+        """The reference result: float luma (IN, IN, H, W) to (OUT, OUT, H·scale, W·scale)."""
+        geometry, (height, width) = self.geometry, luma.shape[2:]
+        planes, *positions = graph_inputs(luma, geometry).values()
+        result = self._forward(to_module_layout(planes, geometry), *positions)
+        side, scale = geometry.views_out, geometry.scale
+        expected = result_shape(geometry, *planes.shape[2:])
+        if result.shape != expected:
+            raise Error(
+                f"{self.name} returns {result.shape} for {geometry.views_in}x{geometry.views_in} "
+                f"views of {width}x{height}, where a {side}x{side} {geometry.layout} at scale "
+                f"{scale} is {expected}. Set --layout, --views and --scale to what it does."
+            )
+        return dense_views(from_module_layout(result, geometry), geometry, (height, width))
+
+    def _forward(self, image: NDArray[Any], *positions: NDArray[Any]) -> NDArray[Any]:
+        if isinstance(self.network, Graph):
+            return self.network.run({self.network.inputs[0]: image})[self.network.outputs[0]]
+        try:
+            with torch.no_grad():
+                result = self.network.to(self.device)(
+                    *(torch.tensor(a, device=self.device) for a in (image, *positions))
+                )
+        except Exception as error:  # the user's code may raise anything
+            raise Error(
+                f"{self.name} fails on a {self.geometry.layout} of shape {image.shape} "
+                f"({brief(error)}). Set --layout and --views to what it takes."
+            ) from error
+        result = result[0] if positions else result
+        if not isinstance(result, torch.Tensor):
+            raise Error(
+                f"{self.name} returns a {type(result).__name__}. Make it return one tensor."
+            )
+        return result.cpu().numpy()
+
+
+@dataclass(frozen=True)
+class Spec:
+    """A model as the command line names it."""
+
+    model: str
+    weights: Path | None = None
+    layout: str | None = None
+    views: tuple[int, int] | None = None
+    scale: int | None = None
+    random_weights: bool = False
+    trust_checkpoint: bool = False
+
+
+def open_source(spec: Spec) -> Source:
+    path = Path(spec.model)
+    if spec.random_weights and (spec.weights or path.is_file()):
+        raise Error("--random-weights would throw the given weights away. Leave one of them out.")
+    if spec.model in catalogue.NETWORKS and not path.is_file():
+        return _ours(spec, spec.model, spec.weights or catalogue.shipped_weights(spec.model))
+    if path.is_file() and spec.weights:
+        raise Error(f"{path} holds its own weights. --weights goes with FILE.py:NAME.")
+    if path.suffix.lower() == ".py":
+        raise Error(f"Name the class or function in {path} that makes the network: {path}:NAME")
+    if path.is_file():
+        return (
+            _onnx_file(spec, path)
+            if path.suffix.lower() == ".onnx"
+            else _ours(spec, path.stem, path)
+        )
+    if ":" in spec.model:
+        return _users_module(spec)
+    raise Error(
+        f"{spec.model} is not a model. Name a checkpoint, an .onnx file, FILE.py:NAME or one of "
+        f"{', '.join(catalogue.NETWORKS)}."
+    )
+
+
+def _ours(spec: Spec, name: str, weights: Path | None) -> Source:
+    if spec.random_weights:
+        network = catalogue.make(catalogue.NETWORKS[name])
+    elif weights:
+        network = catalogue.from_checkpoint(weights, trusted=spec.trust_checkpoint)
+    else:
+        raise Error(
+            f"{name} has no shipped weights. Give --weights, or --random-weights to time it."
+        )
+    geometry = Geometry(network.config.views_in, network.config.views_out)
+    if isinstance(network, Guided):
+        geometry = replace(geometry, planes=3, positional=True, layout="stack")
+    if _geometry(spec, geometry) != geometry:
+        raise Error(f"{name} states its own layout, views and scale. Leave those options out.")
+    return Source(name, network, geometry, spec.random_weights)
+
+
+def _geometry(spec: Spec, default: Geometry) -> Geometry:
+    views_in, views_out = spec.views or (default.views_in, default.views_out)
+    captured_indices(views_in, views_out)
+    if spec.layout not in (None, *LAYOUTS) or (spec.scale is not None and spec.scale < 1):
+        raise Error(f"--layout is one of {', '.join(LAYOUTS)}, and --scale is at least 1.")
+    layout, scale = spec.layout or default.layout, spec.scale or default.scale
+    return replace(default, views_in=views_in, views_out=views_out, layout=layout, scale=scale)
+
+
+def _users_module(spec: Spec) -> Source:
+    where, _, name = spec.model.rpartition(":")
+    try:
+        with torch.random.fork_rng(devices=[]):
+            torch.manual_seed(0)
+            network = _factory(where, name)()
+    except Exception as error:  # the user's code may raise anything
+        raise Error(
+            f"Cannot make {spec.model} ({type(error).__name__}: {brief(error)}). "
+            "NAME must return the network when it is called with no arguments."
+        ) from error
+    if not isinstance(network, nn.Module):
+        raise Error(
+            f"{spec.model} returns a {type(network).__name__}. It must return an nn.Module."
+        )
+    while isinstance(network, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        network = network.module
+    network = getattr(network, "_orig_mod", network)
+    if spec.weights:
+        load_weights(
+            network, read_weights(spec.weights, trusted=spec.trust_checkpoint), spec.weights
+        )
+    label = f"{Path(where).name}:{name}"
+    return Source(
+        label, network.cpu().float().eval(), _geometry(spec, Geometry()), spec.random_weights
+    )
+
+
+def _factory(where: str, name: str) -> Callable[[], Any]:
+    """As with `python FILE.py` or `python -m`, the module may import what lies beside it."""
+    file = Path(where).resolve()
+    is_file = where.endswith(".py")
+    sys.path.insert(0, str(file.parent if is_file else Path.cwd()))
+    found = (
+        importlib.util.spec_from_file_location(f"lfrt_user_{file.stem}", file) if is_file else None
+    )
+    if found and found.loader:
+        module = sys.modules[found.name] = importlib.util.module_from_spec(found)
+        found.loader.exec_module(module)
+    else:
+        module = importlib.import_module(where)
+    factory: Callable[[], Any] = getattr(module, name)
+    return factory
+
+
+def _onnx_file(spec: Spec, path: Path) -> Source:
+    try:
+        model = onnx.inliner.inline_local_functions(onnx.load(path))
+        graph = from_proto(onnx.version_converter.convert_version(model, OPSET))
+    except Error:
+        raise
+    except Exception as error:  # protobuf, the converter and the file system each have their own
+        raise Error(
+            f"Cannot read {path} ({brief(error)}). Export it again at opset {OPSET}."
+        ) from error
+    if len(graph.inputs) != 1 or len(graph.outputs) != 1:
+        raise Error(f"{path} must have one input and one output. Export it again that way.")
+    geometry = _geometry(spec, Geometry())
+    described = next(i for i in model.graph.input if graph.inputs[0].endswith(f".{i.name}"))
+    sides = [axis.dim_value for axis in described.type.tensor_type.shape.dim[-2:]]
+    per_view = 1 if geometry.layout == "stack" else geometry.views_in
+    fixed = (sides[0] // per_view, sides[1] // per_view) if len(sides) == 2 and all(sides) else None
+    return Source(path.stem, graph, geometry, fixed_size=fixed)

@@ -1,0 +1,87 @@
+"""Every back end and precision against the literal PyTorch module."""
+
+from functools import cache
+
+import numpy as np
+import pytest
+import torch
+
+from export.cases import generated_views
+from export.sources import Spec, open_source
+from lfcore.colour import luma as luma_of
+from lfcore.metrics import mean_psnr, psnr
+from lfnets.scenes import generate
+from runtime.backends.pytorch import interpreter
+from runtime.bundle import open_bundle, shipped_names
+from tests.runtime.fused_cases import stage_tensors
+from tests.support.networks import Lambda, built, error, luma
+
+
+@cache
+def shipped(name, size):
+    source = open_source(Spec(name))
+    views = generated_views(source.geometry, size)
+    return views, source(views)
+
+
+@pytest.mark.parametrize("tile", [None, 7, 16, 33])
+def test_fp32_at_any_tile_size(load, tiny, tile):
+    with load(tiny.path, precision="fp32", tile=tile) as engine:
+        for size in ((53, 67), (1, 1), (2, 31)):
+            assert error(engine(luma(*size)), tiny.source(luma(*size))) <= 1e-5
+        engine(luma(53, 67))
+        assert (engine.plan.window == (53, 67)) == (tile is None)
+
+
+def test_fp32_on_a_large_odd_frame_with_features_recomputed(load, tiny):
+    views = luma(337, 543)
+    with load(tiny.path, precision="fp32", memory_limit="120MB") as engine:
+        assert error(engine(views), tiny.source(views)) <= 1e-5
+        assert len(engine.plan.passes[-1].stages) > 1
+
+
+@pytest.mark.parametrize("name", shipped_names())
+def test_the_shipped_models_in_fp32(load, name):
+    for size, tile in (((37, 29), None), ((1, 2), None), ((19, 171), 22)):
+        views, reference = shipped(name, size)
+        with load(name, precision="fp32", tile=tile) as engine:
+            assert np.abs(engine(views) - reference).max() <= 1e-4 * max(np.ptp(reference), 0.1)
+
+
+@pytest.mark.parametrize("name", shipped_names())
+def test_the_shipped_models_in_fp16(load, name):
+    truth = luma_of(generate((1, 1), 40, 44))
+    views = truth[::6, ::6]
+    reference = open_source(Spec(name))(views)
+    with load(name, precision="fp16") as engine:
+        result = engine(views)
+    assert psnr(result, reference) >= 63
+    assert mean_psnr(reference, truth, 2, 4) - mean_psnr(result, truth, 2, 4) <= 0.02
+
+
+@pytest.fixture(scope="module")
+def flipper(tmp_path_factory):
+    def forward(x):
+        return x.unflatten(1, (2, 2)).flip(1, 2, 3, 4).flatten(1, 2)
+
+    return built(
+        Lambda(forward), tmp_path_factory.mktemp("flip") / "b", layout="stack", views_out=2
+    )
+
+
+def test_flips_of_every_axis_are_exact(load, flipper):
+    views = np.arange(2 * 2 * 5 * 7, dtype=np.float32).reshape(2, 2, 5, 7)
+    with load(flipper.path, precision="fp32") as engine:
+        assert np.array_equal(engine(views), views[::-1, ::-1, ::-1, ::-1])
+
+
+@pytest.mark.parametrize("name", shipped_names())
+def test_the_torch_back_end_never_reads_its_device(name):
+    """Meta tensors hold no values and mix with no others, so what runs on them can be captured."""
+    bundle = open_bundle(name)
+    for stage, model in enumerate(bundle.stages("fp16")):
+        tensors = stage_tensors(bundle.manifest, stage, (9, 12), "meta")
+        with torch.no_grad():
+            program = interpreter.Specialised(interpreter.parse(model), tensors)
+            program()
+        assert all(a.is_meta for _, args, _ in program._calls for a in args if torch.is_tensor(a))
