@@ -1,0 +1,45 @@
+"""The paper's four ablations at the size of `vslfafe-small`, each trained alike and scored."""
+
+import argparse
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from export.sources import Source
+from lfcore.crops import luma_of, truth_of
+from lfcore.files import open_views
+from lfcore.metrics import mean_psnr
+from lfnets.catalogue import NETWORKS
+from lfnets.patches import Patches
+from lfnets.recipes import RECIPES
+from lfnets.scenes import generate
+from lfnets.starting import initialised
+from lfnets.training import Trainer
+from runtime.manifest import Geometry
+
+VARIANTS = {
+    "whole": {},
+    "model1, no angular branch": {"angular_layers": 0},
+    "model2, no spatial branch": {"spatial_layers": 0},
+    "model3, no attention block": {"attention": False},
+    "model4, one angular pattern": {"angular": "single"},
+}
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("scenes", nargs="+", type=Path, help="dense light fields to score on")
+parser.add_argument("--steps", type=int, default=1000)
+parser.add_argument("--seeds", type=int, default=2)
+options = parser.parse_args()
+recipe = replace(RECIPES["quick"], steps=options.steps)
+training = {str(i): luma_of(generate((0, i), 96, 96)).astype(np.float16) for i in range(300)}
+truths = [luma_of(truth_of(open_views(path), 7)) for path in options.scenes]
+for seed in range(options.seeds):
+    for name, changes in VARIANTS.items():
+        network = initialised(replace(NETWORKS["vslfafe-small"], **changes), seed)
+        trainer = Trainer(network, recipe, Patches(training, recipe.patch, seed), "cpu")
+        while trainer.step < trainer.total_steps:
+            trainer.advance()
+        source = Source(name, network.eval(), Geometry())
+        score = np.mean([mean_psnr(source(truth[::6, ::6]), truth, 2) for truth in truths])
+        print(f"seed {seed}  {name:28} {score:.2f} dB", flush=True)

@@ -1,0 +1,19 @@
+"""The `lfrt` command."""
+
+from export.build_engine import build_engine
+from lfcore import terminal
+from lfrt.commands import bench, demo, doctor, evaluate, run, train, verify
+
+app = terminal.new_app(no_args_is_help=True, help="Fast, checked engines for light-field networks.")
+app.command("run")(run.run)
+app.command("eval")(evaluate.evaluate)
+app.command("build")(build_engine)
+app.command("verify")(verify.verify)
+app.command("bench")(bench.bench)
+app.command("train")(train.train)
+app.command("demo")(demo.demo)
+app.command("doctor")(doctor.doctor)
+
+
+def main() -> None:
+    terminal.run(app, "lfrt")

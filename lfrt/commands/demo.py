@@ -1,0 +1,82 @@
+"""`lfrt demo`: the whole job on a generated scene."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import numpy as np
+import typer
+from numpy.typing import NDArray
+from PIL import Image
+
+from export.build_engine import print_build, require_exporter
+from lfcore import terminal
+from lfcore.atomic import refuse_existing, staged
+from lfcore.crops import luma_of
+from lfcore.files import write
+from lfcore.layouts import captured
+from lfcore.metrics import mean_psnr
+from lfrt import timing
+from lfrt.commands import bench
+from lfrt.commands.evaluate import blend
+from runtime.bundle import DEFAULT_MODEL, open_bundle
+from runtime.loading import load
+
+SEED = (1, 7)  # no network was trained on it
+FRAME_MILLISECONDS = 70
+
+
+def demo(
+    output: Annotated[Path, typer.Option("--output", "-o", help="A new folder.")] = Path("demo"),
+    model: Annotated[str, typer.Option(help="A shipped name.")] = DEFAULT_MODEL,
+    size: Annotated[int, typer.Option(min=64, max=2048, help="Side of each view.")] = 256,
+) -> None:
+    """Build an engine from shipped weights and reconstruct a generated scene with it.
+
+    It leaves the bundle, the scene, the views, an animation and a table. Example: lfrt demo -o demo
+    """
+    refuse_existing(output)
+    require_exporter()
+    from export.build import build
+    from export.sources import Spec, open_source
+    from lfnets.scenes import generate
+
+    source = open_source(Spec(model))
+    geometry = source.geometry
+    with staged(output) as folder, terminal.aside.status("Building, reconstructing and timing"):
+        print_build(build(source, folder / "bundle"))
+        scene = generate(SEED, size, size, geometry.views_out)
+        cameras = captured(scene, geometry.views_in)
+        engine = load(folder / "bundle")
+        dense = engine(cameras)
+        write(folder / "scene", scene)
+        write(folder / "views", dense)
+        blended = blend(cameras.astype(np.float32), geometry.views_out).round().astype(np.uint8)
+        animate(folder / "animation.gif", [blended, dense, scene])
+
+        row = bench.measure(engine, open_bundle(folder / "bundle"), cameras)
+        reference = timing.paper_protocol(source, luma_of(cameras), engine.device)
+        header, lines = bench.speed_table([row], reference)
+        ours, theirs = (
+            mean_psnr(luma_of(v), luma_of(scene), geometry.views_in) for v in (dense, blended)
+        )
+        quality = f"Y PSNR at {size}x{size}: {ours:.2f} dB, against {theirs:.2f} for a plain blend."
+        table = "".join(
+            f"| {' | '.join(line)} |\n" for line in [header, ["---"] * len(header), *lines]
+        )
+        (folder / "results.md").write_text(f"# {model}\n\n{table}\n{quality}\n", "utf-8")
+    terminal.out.print()
+    terminal.print_table(header, lines)
+    terminal.out.print(
+        f"{quality}\nOpen {output / 'animation.gif'}: the blend, lfrt and the truth, from the left."
+    )
+
+
+def animate(path: Path, light_fields: list[NDArray[Any]]) -> None:
+    """The light fields side by side, seen from a circle of views."""
+    middle = (len(light_fields[0]) - 1) / 2
+    turn = np.linspace(0, 2 * np.pi, 16, endpoint=False)
+    circle = np.rint(middle * (1 + np.stack([np.sin(turn), np.cos(turn)], 1))).astype(int)
+    first, *rest = (
+        Image.fromarray(np.hstack([views[u, v] for views in light_fields])) for u, v in circle
+    )
+    first.save(path, save_all=True, append_images=rest, duration=FRAME_MILLISECONDS, loop=0)

@@ -1,0 +1,74 @@
+"""Options that several commands share."""
+
+import json
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+import typer
+
+from export.build_engine import require_exporter
+from lfcore.files import ImageLayout, Stored, open_views
+from lfcore.units import parse_pair
+from runtime.bundle import DEFAULT_MODEL, Bundle
+from runtime.engine import Engine
+
+if TYPE_CHECKING:
+    from export.sources import Source
+
+Model = Annotated[
+    str | None, typer.Option(help=f"A bundle or a shipped name. Default: {DEFAULT_MODEL}.")
+]
+Backend = Annotated[str, typer.Option(help="auto, tensorrt, torch, openvino or onnxruntime.")]
+Device = Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N. Default: the fastest.")]
+Precision = Annotated[
+    str | None, typer.Option(help="fp32 or fp16. Default: the fastest that passed its gate.")
+]
+Tile = Annotated[
+    int | None, typer.Option(help="Side of a tile's interior. It never changes the picture.")
+]
+MemoryLimit = Annotated[
+    str | None, typer.Option(help="As in 2GB. It covers all but the input and the result.")
+]
+Tiling = Annotated[
+    Literal["exact", "paper"],
+    typer.Option(help="paper: the published 128-pixel tiles at stride 64."),
+]
+Layout = Annotated[ImageLayout | None, typer.Option(help="Of an input that is a single image.")]
+Grid = Annotated[str | None, typer.Option(help="Views of the input, as ROWSxCOLUMNS.")]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+def open_input(path: Path, layout: ImageLayout | None, grid: str | None) -> Stored:
+    return open_views(path, layout, parse_pair(grid, "--grid", "7x7") if grid else None)
+
+
+def print_json(content: Any) -> None:
+    """NaN, which JSON lacks, becomes null."""
+    print(json.dumps(json.loads(json.dumps(content), parse_constant=lambda _: None), indent=1))
+
+
+def describe(engine: Engine) -> dict[str, Any]:
+    """What really ran."""
+    return {
+        "model": engine.manifest.name,
+        "random_weights": engine.manifest.random_weights,
+        "backend": engine.backend,
+        "device": engine.device,
+        "precision": engine.precision,
+    }
+
+
+def source_of(
+    bundle: Bundle, model: str, weights: Path | None = None, trusted: bool = False
+) -> "Source":
+    """The named module, taken to have the bundle's layout, views and scale."""
+    require_exporter()
+    from export.sources import Spec, open_source
+
+    geometry, untrained = bundle.manifest.geometry, bundle.manifest.random_weights
+    views = geometry.views_in, geometry.views_out
+    source = open_source(
+        Spec(model, weights, geometry.layout, views, geometry.scale, untrained, trusted)
+    )
+    return replace(source, geometry=replace(source.geometry, multiple=geometry.multiple))

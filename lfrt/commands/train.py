@@ -1,0 +1,149 @@
+"""`lfrt train`: weights from a user's scenes or from generated ones."""
+
+import signal
+import time
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from statistics import fmean
+from typing import TYPE_CHECKING, Annotated, Any
+
+import numpy as np
+import typer
+from numpy.typing import NDArray
+from rich.progress import MofNCompleteColumn, Progress
+
+from export.build_engine import require_exporter
+from lfcore import terminal
+from lfcore.atomic import refuse_existing
+from lfcore.crops import luma_of, truth_of
+from lfcore.errors import Error
+from lfcore.files import open_views
+from lfnets.patches import Patches
+from lfnets.recipes import RECIPES
+from lfnets.scenes import generate
+
+if TYPE_CHECKING:
+    from lfnets.training import Trainer
+
+STATE, WEIGHTS = "state.pt", "weights.safetensors"
+GENERATED_SIDE = 96
+SAVE_SECONDS = 30
+
+
+def train(
+    output: Annotated[Path, typer.Option("--output", "-o", help="The run's folder.")],
+    scenes: Annotated[
+        list[Path] | None, typer.Argument(help="Dense light fields. Default: generated ones.")
+    ] = None,
+    network: Annotated[
+        str | None, typer.Option(help="The network to train from nothing. Default: vslfafe.")
+    ] = None,
+    start_from: Annotated[
+        str | None, typer.Option("--from", help="Fine-tune a shipped model or a checkpoint.")
+    ] = None,
+    recipe: Annotated[
+        str | None, typer.Option(help=f"{', '.join(RECIPES)}. Default: the network's own.")
+    ] = None,
+    steps: Annotated[
+        int | None, typer.Option(min=1, help="In place of the recipe's length.")
+    ] = None,
+    batch: Annotated[int | None, typer.Option(min=1)] = None,
+    patch: Annotated[int | None, typer.Option(min=8, help="Side of a training patch.")] = None,
+    learning_rate: Annotated[float | None, typer.Option(min=0)] = None,
+    generated: Annotated[int, typer.Option(min=1, help="How many scenes to generate.")] = 1000,
+    seed: Annotated[int, typer.Option(min=0)] = 0,
+    device: Annotated[
+        str | None, typer.Option(help="cpu, cuda or cuda:N. Default: a GPU if there is one.")
+    ] = None,
+    threads: Annotated[int | None, typer.Option(min=1, help="CPU threads. Default: all.")] = None,
+) -> None:
+    """Train a network. The same command resumes a run exactly where it stopped.
+
+    Example: lfrt train my_scenes/* -o runs/mine --network vslfafe-small
+    """
+    if not (output / STATE).is_file():
+        refuse_existing(output)
+    require_exporter()
+    import torch
+
+    from lfnets import starting, training
+
+    if threads:
+        torch.set_num_threads(threads)
+    module, settings = starting.starting_point(network, start_from, recipe, seed)
+    given = {"steps": steps, "batch": batch, "patch": patch}
+    settings = replace(settings, **{name: value for name, value in given.items() if value})  # type: ignore[arg-type]
+    if learning_rate:
+        settings = settings.at_rate(learning_rate)
+    place = training.checked_device(device)
+    views = module.config.views_out
+    luma = (
+        _read(scenes, views)
+        if scenes
+        else _generate(generated, max(GENERATED_SIDE, settings.patch), views, seed)
+    )
+    trainer = training.Trainer(module, settings, Patches(luma, settings.patch, seed), place)
+    if (output / STATE).is_file():
+        trainer.resume(output / STATE)
+        terminal.out.print(f"Resuming at step {trainer.step} of {trainer.total_steps}.")
+    _advance_to_end(trainer, output / STATE)
+    trainer.export(output / WEIGHTS)
+    terminal.out.print(f"Wrote {output / WEIGHTS}. Next: lfrt build {output / WEIGHTS} -o BUNDLE")
+
+
+def _read(paths: list[Path], views: int) -> dict[str, NDArray[Any]]:
+    """Float16 halves the memory, and its steps are an eighth of an 8-bit one."""
+    return {
+        str(path): luma_of(truth_of(open_views(path), views)).astype(np.float16)
+        for path in terminal.track(paths, "Reading scenes")
+    }
+
+
+def _generate(count: int, side: int, views: int, seed: int) -> dict[str, NDArray[Any]]:
+    return {
+        f"generated scene {index}": luma_of(generate((seed, index), side, side, views)).astype(
+            np.float16
+        )
+        for index in terminal.track(range(count), "Generating scenes")
+    }
+
+
+def _advance_to_end(trainer: "Trainer", state: Path) -> None:
+    losses: deque[float] = deque(maxlen=200)
+    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+    with (
+        _deferred_interrupts() as interrupts,
+        Progress(*columns, console=terminal.aside) as progress,
+    ):
+        task = progress.add_task("Training", total=trainer.total_steps, completed=trainer.step)
+        saved = time.monotonic()
+        while trainer.step < trainer.total_steps and not interrupts:
+            losses.append(trainer.advance())
+            summary = f"loss {fmean(losses):.5f}"
+            progress.update(task, completed=trainer.step, description=summary)
+            if time.monotonic() - saved > SAVE_SECONDS:
+                trainer.save(state)
+                saved = time.monotonic()
+                if not terminal.aside.is_terminal:
+                    terminal.aside.print(f"step {trainer.step} of {trainer.total_steps}, {summary}")
+        trainer.save(state)
+    if interrupts:
+        raise Error(
+            f"Stopped at step {trainer.step}, which is saved. Repeat the command to resume."
+        )
+
+
+@contextmanager
+def _deferred_interrupts() -> Iterator[list[int]]:
+    """A step that is cut in half could not be resumed exactly."""
+    received: list[int] = []
+    kinds = (signal.SIGINT, signal.SIGTERM)
+    handlers = [signal.signal(kind, lambda number, _: received.append(number)) for kind in kinds]
+    try:
+        yield received
+    finally:
+        for kind, handler in zip(kinds, handlers, strict=True):
+            signal.signal(kind, handler)

@@ -1,0 +1,78 @@
+"""`lfrt verify`: a bundle's engine against PyTorch."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from export.build_engine import Trust, Weights
+from lfcore import terminal
+from lfcore.errors import Error
+from lfrt.commands import options
+from runtime.bundle import Bundle, open_bundle
+from runtime.engine import Engine
+from runtime.gates import CHECK_COLUMNS, Check
+from runtime.loading import load, reference_checks
+
+SIZES = ((37, 53), (64, 45))
+
+
+def verify(
+    model: Annotated[str, typer.Argument(metavar="BUNDLE", help="A bundle or a shipped name.")],
+    source: Annotated[
+        str | None,
+        typer.Option(
+            help="As `lfrt build` names it. Default: the bundle's stored PyTorch results."
+        ),
+    ] = None,
+    weights: Weights = None,
+    backend: options.Backend = "auto",
+    device: options.Device = None,
+    precision: options.Precision = None,
+    trust_checkpoint: Trust = False,
+    as_json: options.Json = False,
+) -> None:
+    """Compare an engine with PyTorch on this machine. Exits with 1 on a miss.
+
+    Example: lfrt verify bundle/ --source net.py:Net --weights net.pth
+    """
+    if weights and not source:
+        raise Error("--weights goes with --source. Name the network that they belong to.")
+    bundle = open_bundle(model)
+    with load(model, backend=backend, device=device, precision=precision) as engine:
+        checks = reference_checks(engine, bundle)
+    if source:
+        checks += against_source(bundle, engine, source, weights, trust_checkpoint)
+    missed = [check for check in checks if not check.passed]
+    if as_json:
+        options.print_json(
+            {**options.describe(engine), "passed": not missed, "checks": list(map(asdict, checks))}
+        )
+    else:
+        terminal.out.print(str(engine))
+        terminal.print_table(CHECK_COLUMNS, [check.row() for check in checks])
+    if missed:
+        raise Error(
+            f"{len(missed)} of {len(checks)} checks missed. Build the bundle again from this "
+            "source, or use a higher precision."
+        )
+
+
+def against_source(
+    bundle: Bundle, like: Engine, model: str, weights: Path | None = None, trusted: bool = False
+) -> list[Check]:
+    source = options.source_of(bundle, model, weights, trusted)
+    from export.cases import generated_case
+    from export.parity import tiled_check, whole_checks
+
+    def start(tile: int | None) -> Engine:
+        device = like.device.split()[0]
+        return load(
+            bundle.path, backend=like.backend, device=device, precision=like.precision, tile=tile
+        )
+
+    checks = whole_checks(start, [generated_case(source, size) for size in SIZES])
+    if bundle.manifest.tileable:
+        checks.append(tiled_check(start, source, bundle.manifest))
+    return checks

@@ -1,0 +1,39 @@
+"""Timing of an engine, and of the PyTorch module that it replaces."""
+
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lfcore.paper_tiling import BORDER, STRIDE, run_paper_tiles
+
+if TYPE_CHECKING:
+    from export.sources import Source
+
+
+def milliseconds(call: Callable[[], object], seconds: float, least: int = 1) -> list[float]:
+    """Time `call` at least `least` times, and on until `seconds` have passed."""
+    times: list[float] = []
+    while len(times) < least or sum(times) < 1000 * seconds:
+        started = time.perf_counter()
+        call()
+        times.append(1000 * (time.perf_counter() - started))
+    return times
+
+
+def paper_protocol(source: "Source", luma: NDArray[Any], beside: str) -> dict[str, Any]:
+    """The literal module in eager FP32 with the paper's tiling, after one tile to warm it up.
+
+    It runs on the engine's device, `beside`, if PyTorch can.
+    """
+    import torch
+
+    on_gpu = torch.cuda.is_available() and isinstance(source.network, torch.nn.Module)
+    network = replace(source, device=beside.split()[0] if on_gpu else "cpu")
+    side = STRIDE + 2 * BORDER
+    network(np.resize(luma, (*luma.shape[:2], side, side)))
+    times = milliseconds(lambda: run_paper_tiles(network, luma, source.geometry.scale), 1)
+    return {"device": network.device, "ms": float(np.median(times))}
