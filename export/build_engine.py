@@ -14,6 +14,7 @@ from lfcore.units import parse_pair
 from runtime.gates import CHECK_COLUMNS
 
 if TYPE_CHECKING:
+    from calibration.search import Calibration
     from export.build import Built
 
 EXPORTER_MODULES = ("torch", "onnx", "onnxscript", "safetensors")
@@ -48,12 +49,16 @@ def build_engine(
     ] = None,
     scale: Annotated[int | None, typer.Option(help="Spatial enlargement. Default: 1.")] = None,
     precision: Annotated[
-        str | None, typer.Option(help="fp32 or fp16. Default: both, if FP16 passes its gate.")
+        str | None,
+        typer.Option(help="fp32, fp16, bf16 or int8. Default: each float type that passes."),
     ] = None,
     calibration: Annotated[
-        list[Path] | None, typer.Option(help="Real light fields for the gates. Takes several.")
+        list[Path] | None,
+        typer.Option(help="Light fields, or folders of them, to calibrate and gate on."),
     ] = None,
-    max_loss: Annotated[float | None, typer.Option(help="Decibels that FP16 may lose.")] = None,
+    max_loss: Annotated[
+        float | None, typer.Option(help="Decibels that a reduced precision may lose.")
+    ] = None,
     target: Annotated[
         list[str] | None,
         typer.Option(help="GPUs to build engines for now, as in sm86 sm89. Default: this one."),
@@ -61,6 +66,11 @@ def build_engine(
     random_weights: Annotated[
         bool, typer.Option("--random-weights", help="Build an untrained network, for timing.")
     ] = False,
+    fine_tune: Annotated[
+        int | None,
+        typer.Option(min=0, help="Steps of INT8 fine-tuning, if needed. Default: 300 if cheap."),
+    ] = None,
+    seed: Annotated[int, typer.Option(min=0, help="Of the INT8 calibration.")] = 0,
     trust_checkpoint: Trust = False,
 ) -> None:
     """Trace a network, rewrite it, check it against PyTorch and write a bundle.
@@ -73,7 +83,7 @@ def build_engine(
     from export.build import Options, build
     from export.sources import Spec, open_source
 
-    options = Options(precision, scenes, max_loss, targets)
+    options = Options(precision, scenes, max_loss, targets, fine_tune, seed)
     grids = parse_pair(views, "--views", "2:7") if views else None
     source = open_source(
         Spec(model, weights, layout, grids, scale, random_weights, trust_checkpoint)
@@ -108,12 +118,31 @@ def print_build(built: "Built") -> None:
         f"\n{len(manifest.stages)} stage(s), {tiling}, "
         f"{manifest.flops() / 1e6:.2f} MFLOP for each pixel position\n"
     )
+    if built.calibration:
+        print_calibration(built.calibration)
     rows = [
         (precision, *check.row()) for precision, checks in built.checks.items() for check in checks
     ]
     terminal.print_table(("precision", *CHECK_COLUMNS), rows)
     for note in built.notes:
         terminal.out.print(note)
+
+
+def print_calibration(found: "Calibration") -> None:
+    rows = [
+        (
+            row.module or row.layer,
+            f"{row.harm:.1%}",
+            f"{row.saving:.1%}",
+            "INT8" if row.int8 else "float",
+        )
+        for row in found.ranking
+    ]
+    terminal.print_table(("layer", "share of the harm", "share of the work", "runs in"), rows)
+    terminal.out.print(
+        f"\n{found.share:.0%} of the multiply-adds run in INT8, with ranges by {found.method} "
+        f"and {found.fine_tuning_steps} steps of fine-tuning\n"
+    )
 
 
 if __name__ == "__main__":

@@ -1,8 +1,6 @@
 """The frames on which a bundle is compared with its source."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -10,18 +8,16 @@ from numpy.typing import NDArray
 
 from export.sources import Source
 from lfcore.colour import luma
-from lfcore.crops import cameras_of, luma_of, truth_of
 from lfcore.errors import Error
-from lfcore.files import open_views
 from lfcore.layouts import captured
 from lfcore.metrics import BORDER, mean_psnr
 from lfnets.scenes import generate
 from runtime.bundle import Reference
-from runtime.gates import Check, judge
+from runtime.gates import Check, budget_db, fidelity_floor, judge
 from runtime.manifest import Geometry
 
 STORED_SIZE = (17, 23)
-REAL_SIDE = 192  # the middle of a user's scene
+LEAST_SCORE_DB = 25  # a result further from the truth would hide any error
 SEED = 2**31  # far from the seeds of training
 
 
@@ -31,18 +27,26 @@ class Case:
     reference: Reference
     truth: NDArray[Any] | None = None
 
-    def check(
-        self, result: NDArray[Any], precision: str, max_loss: float | None, note: str = ""
-    ) -> Check:
-        views, loss = self.reference.views, None
-        if self.truth is not None:
-            border = min(BORDER, min(self.truth.shape[2:]) // 4)
-            before, after = (
-                mean_psnr(r, self.truth, len(views), border) for r in (self.reference.dense, result)
-            )
-            loss = before - after if np.isfinite(result).all() else np.nan
-        name = f"{self.name}, {views.shape[3]}x{views.shape[2]}{note}"
-        return judge(name, result, self.reference, precision, max_loss, loss)
+    def score(self, result: NDArray[Any] | None = None) -> float | None:
+        """PSNR against ground truth, of a result or else of the source."""
+        if self.truth is None:
+            return None
+        border = min(BORDER, min(self.truth.shape[2:]) // 8)
+        views, dense = self.reference
+        return mean_psnr(dense if result is None else result, self.truth, len(views), border)
+
+    def compare(self, result: NDArray[Any], floor: float | None, note: str = "") -> Check:
+        height, width = self.reference.views.shape[2:]
+        return judge(f"{self.name}, {width}x{height}{note}", result, self.reference, floor)
+
+    def gate(self, result: NDArray[Any], precision: str, max_loss: float | None) -> Check:
+        """By the decibels lost where there is ground truth."""
+        check = self.compare(result, fidelity_floor(precision, max_loss))
+        before, after = self.score(), self.score(result)
+        if before is None or after is None or not np.isfinite(result).all():
+            return check
+        loss, budget = before - after, budget_db(precision, max_loss)
+        return replace(check, loss_db=loss, gate=f"loss ≤ {budget:g} dB", passed=loss <= budget)
 
 
 def generated_views(geometry: Geometry, size: tuple[int, int]) -> NDArray[Any]:
@@ -54,7 +58,7 @@ def generated_views(geometry: Geometry, size: tuple[int, int]) -> NDArray[Any]:
 
 
 def generated_case(source: Source, size: tuple[int, int]) -> Case:
-    return _case(source, "generated", generated_views(source.geometry, source.fixed_size or size))
+    return case_of(source, "generated", generated_views(source.geometry, source.fixed_size or size))
 
 
 def stored_cases(source: Source) -> list[Case]:
@@ -63,34 +67,18 @@ def stored_cases(source: Source) -> list[Case]:
     levels = {"black": 0, "saturated": 1}
     return [
         scene,
-        *(_case(source, n, np.full_like(scene.reference.views, v)) for n, v in levels.items()),
+        *(case_of(source, n, np.full_like(scene.reference.views, v)) for n, v in levels.items()),
     ]
 
 
-def real_cases(source: Source, paths: Sequence[Path]) -> list[Case]:
-    geometry, cases = source.geometry, []
-    for path in paths:
-        stored = open_views(path)
-        scored = min(stored.grid) >= geometry.views_out > geometry.views_in and geometry.scale == 1
-        views = (
-            truth_of(stored, geometry.views_out)
-            if scored
-            else cameras_of(stored, geometry.views_in, geometry.views_out)
-        )
-        sides = source.fixed_size or (REAL_SIDE, REAL_SIDE)
-        top, left = (
-            max(0, (n - side) // 2) for n, side in zip(views.shape[2:4], sides, strict=True)
-        )
-        middle = luma_of(views[:, :, top : top + sides[0], left : left + sides[1]])
-        cases.append(
-            _case(
-                source, path.name, captured(middle, geometry.views_in), middle if scored else None
-            )
-        )
-    return cases
+def ramp_case(source: Source) -> Case:
+    """From black to white, where a clipped range would darken the picture."""
+    side, (height, width) = source.geometry.views_in, source.fixed_size or (16, 128)
+    ramp = np.linspace(16 / 255, 235 / 255, width, dtype=np.float32)
+    return case_of(source, "ramp", np.tile(ramp, (side, side, height, 1)))
 
 
-def _case(
+def case_of(
     source: Source, name: str, views: NDArray[Any], truth: NDArray[Any] | None = None
 ) -> Case:
     dense = source(views)
@@ -98,4 +86,5 @@ def _case(
         raise Error(
             f"{source.name} itself makes NaN or infinity from a {name} frame. Mend the network."
         )
-    return Case(name, Reference(views, np.ascontiguousarray(dense)), truth)
+    case = Case(name, Reference(views, np.ascontiguousarray(dense)), truth)
+    return case if (case.score() or 0) >= LEAST_SCORE_DB else replace(case, truth=None)

@@ -64,7 +64,7 @@ def convert(source: Source) -> Converted:
         traced = trace(source.network, geometry, inputs, any_size=any_size)
         converted = Converted(source, *rewrite(traced, geometry, inputs))
         try:
-            check = case.check(converted.run(case.reference.views), "fp32", None)
+            check = case.compare(converted.run(case.reference.views), None)
             if check.passed:
                 return converted
             fault = f"it differs by {check.error:.1e} of the range"

@@ -7,7 +7,7 @@ from lfcore.errors import Error
 from runtime import cache
 from runtime.backends import tensorrt_builder as builder
 from runtime.bundle import ENGINES, Bundle
-from runtime.loading import start
+from runtime.loading import FASTEST_FIRST, start
 
 
 def check_targets(targets: Sequence[str]) -> None:
@@ -29,14 +29,18 @@ def _library_for(target: str) -> builder.Library | None:
 def build_engines(bundle: Bundle, targets: Sequence[str]) -> list[str]:
     """Returns a line on each target. With none named, it is this machine's GPU, if it has one."""
     manifest = bundle.manifest
-    precision = manifest.precision or min(manifest.precisions)
+    precision = manifest.precision or next(
+        p for p in FASTEST_FIRST["gpu"] if p in manifest.precisions
+    )
     notes = []
     for target in dict.fromkeys(targets):
         library = _library_for(target)
         if library is None:
             notes.append(_build_here(bundle, precision))
             continue
-        for stage, model in enumerate(bundle.stages(precision)):
+        for stage, model in enumerate(
+            bundle.stages(bundle.manifest.variant(precision, on_gpu=True))
+        ):
             config = builder.build_config(manifest, stage, target)
             key = library.key(model, config, target)
             cache.store(bundle.path / ENGINES, key, builder.SUFFIX, library.build(model, config))
@@ -54,7 +58,7 @@ def build_engines(bundle: Bundle, targets: Sequence[str]) -> list[str]:
 
 def _build_here(bundle: Bundle, precision: str) -> str:
     library, gpu = builder.library(), open_gpu(0)
-    for stage, model in enumerate(bundle.stages(precision)):
+    for stage, model in enumerate(bundle.stages(bundle.manifest.variant(precision, on_gpu=True))):
         key = builder.key_for_gpu(bundle.manifest, stage, model, gpu)
         with gpu.current():
             cache.store(bundle.path / ENGINES, key, builder.SUFFIX, builder.build_for(key, model))

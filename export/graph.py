@@ -124,9 +124,11 @@ class Graph:
             [described(name) for name in self.outputs],
             [numpy_helper.from_array(value, name) for name, value in self.constants.items()],
         )
-        opsets = [helper.make_opsetid("", OPSET)]
+        # Opset 22 changes nothing that lfrt uses but to allow BF16, and fewer tools read it.
+        needs_22 = any(value.dtype.name == "bfloat16" for value in self.constants.values())
+        opsets = [helper.make_opsetid("", 22 if needs_22 else OPSET)]
         return helper.make_model(
-            graph, opset_imports=opsets, ir_version=IR_VERSION, producer_name="lfrt"
+            graph, opset_imports=opsets, ir_version=IR_VERSION + needs_22, producer_name="lfrt"
         )
 
     def run(self, inputs: Values, outputs: Sequence[str] | None = None) -> Values:

@@ -10,14 +10,19 @@ from runtime.gates import Check
 from runtime.manifest import Manifest
 
 TILE = 24
+OTHER_FRAMES_DB = 3  # the floors were measured on the stored references
 
 Starter = Callable[[int | None], Engine]  # takes a tile's side
 
 
 def whole_checks(start: Starter, cases: Sequence[Case]) -> list[Check]:
     with start(None) as engine:
-        limit = engine.manifest.max_loss
-        return [case.check(engine(case.reference.views), engine.precision, limit) for case in cases]
+        return [case.compare(engine(case.reference.views), _floor(engine)) for case in cases]
+
+
+def _floor(engine: Engine) -> float | None:
+    floor = engine.manifest.floors.get(engine.precision)
+    return None if floor is None else floor - OTHER_FRAMES_DB
 
 
 def tiled_check(start: Starter, source: Source, manifest: Manifest) -> Check:
@@ -31,6 +36,4 @@ def tiled_check(start: Starter, source: Source, manifest: Manifest) -> Check:
     else:
         case = generated_case(source, size)
     with start(TILE) as engine:
-        return case.check(
-            engine(case.reference.views), engine.precision, manifest.max_loss, ", tiled"
-        )
+        return case.compare(engine(case.reference.views), _floor(engine), ", tiled")

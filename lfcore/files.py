@@ -67,10 +67,21 @@ def open_views(
     )
 
 
+def scenes_in(path: Path) -> list[Path]:
+    """The light fields in a folder of them, or else the path itself."""
+    entries = _visible(path) if path.is_dir() else []
+    inner = [entry for entry in entries if entry.is_dir() or entry.suffix.lower() == ".npy"]
+    pictures = [entry for entry in entries if entry.suffix.lower() in images.SUFFIXES]
+    return inner if inner and len(pictures) < 4 else [path]
+
+
+def _visible(folder: Path) -> list[Path]:
+    return [entry for entry in sorted(folder.iterdir()) if not entry.name.startswith((".", "__"))]
+
+
 def _open_folder(folder: Path, grid: tuple[int, int] | None) -> Stored:
-    visible = (file for file in sorted(folder.iterdir()) if not file.name.startswith("."))
     files = naming.arrange(
-        folder, (f for f in visible if f.suffix.lower() in images.SUFFIXES), grid
+        folder, (f for f in _visible(folder) if f.suffix.lower() in images.SUFFIXES), grid
     )
 
     def take(rows: Sequence[int], columns: Sequence[int]) -> NDArray[Any]:

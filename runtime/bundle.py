@@ -44,8 +44,8 @@ class Bundle:
             raise Error(f"{file} is torn or changed. Copy or build the bundle again.")
         return data
 
-    def stages(self, precision: str) -> list[bytes]:
-        return [self.read(stage_file(precision, i)) for i in range(len(self.manifest.stages))]
+    def stages(self, variant: str) -> list[bytes]:
+        return [self.read(stage_file(variant, i)) for i in range(len(self.manifest.stages))]
 
     def references(self) -> list[Reference]:
         def array(index: int, part: str) -> NDArray[Any]:

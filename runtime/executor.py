@@ -47,7 +47,7 @@ class Executor:
             *request.size,
             views=len(request.selection.positions),
             group_pixels=self._device.group_pixels,
-            half=self._backend.precision == "fp16",
+            half=self._backend.half,
             staging=request.pixel_bytes() * self._device.staged_copies,
             tile=self._tile,
             appetite=self._backend.appetite,

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,10 +10,15 @@ from numpy.typing import NDArray
 from lfcore.metrics import psnr
 from runtime.bundle import Reference
 
+
+class Gate(NamedTuple):
+    loss_db: float  # against ground truth
+    fidelity_db: float  # against PyTorch, where there is no ground truth
+
+
+GATES = {"fp16": Gate(0.02, 63), "bf16": Gate(0.02, 63), "int8": Gate(0.1, 56)}
 FP32_ERROR = 1e-4  # of the output's range
 LEAST_RANGE = 0.01
-MAX_LOSS_DB = 0.02
-MIN_FIDELITY_DB = 63.0
 ASSUMED_SCORE_DB = 40.0
 CHECK_COLUMNS = ("frame", "error / range", "dB against source", "dB lost", "gate", "")
 
@@ -35,32 +40,25 @@ class Check:
         return self.case, f"{self.error:.1e}", f"{self.fidelity_db:.1f}", loss, self.gate, verdict
 
 
-def fidelity_floor(max_loss: float | None) -> float:
-    """The PSNR against PyTorch at which noise costs a 40 dB model `max_loss`."""
+def budget_db(precision: str, max_loss: float | None) -> float:
+    return max_loss or GATES[precision].loss_db
+
+
+def fidelity_floor(precision: str, max_loss: float | None) -> float:
+    """The PSNR against PyTorch at which noise costs a 40 dB model its budget."""
     if max_loss is None:
-        return MIN_FIDELITY_DB
+        return GATES[precision].fidelity_db
     return ASSUMED_SCORE_DB - 10 * math.log10(math.expm1(min(max_loss, 999) * math.log(10) / 10))
 
 
-def judge(
-    case: str,
-    result: NDArray[Any],
-    reference: Reference,
-    precision: str,
-    max_loss: float | None = None,
-    loss_db: float | None = None,
-) -> Check:
-    """A flat frame has no range of its own, so it is judged on that of a picture, 0 to 1."""
-    own_range = float(np.ptp(reference.dense))
-    extent = max(own_range, LEAST_RANGE if np.ptp(reference.views) else 1.0)
+def judge(case: str, result: NDArray[Any], reference: Reference, floor: float | None) -> Check:
+    """By PSNR against the reference, or with no `floor` by FP32's gate on the largest error.
+
+    A flat frame has no range of its own, so it is judged on that of a picture, 0 to 1.
+    """
+    extent = max(float(np.ptp(reference.dense)), LEAST_RANGE if np.ptp(reference.views) else 1.0)
     error = float(np.abs(result - reference.dense).max()) / extent
     fidelity = psnr(result, reference.dense)
-    if precision == "fp32":
-        gate, passed = f"error ≤ {FP32_ERROR:g}", error <= FP32_ERROR
-    elif loss_db is None:
-        floor = fidelity_floor(max_loss)
-        gate, passed = f"≥ {floor:.1f} dB", fidelity >= floor
-    else:
-        budget = MAX_LOSS_DB if max_loss is None else max_loss
-        gate, passed = f"loss ≤ {budget:g} dB", loss_db <= budget
-    return Check(case, error, fidelity, loss_db, gate, passed)
+    if floor is None:
+        return Check(case, error, fidelity, None, f"error ≤ {FP32_ERROR:g}", error <= FP32_ERROR)
+    return Check(case, error, fidelity, None, f"≥ {floor:.1f} dB", fidelity >= floor)

@@ -29,6 +29,13 @@ BACKENDS = {
 # From the fastest.
 ON_GPU = ("tensorrt", "torch", "onnxruntime")
 ON_CPU = ("openvino", "onnxruntime", "torch")
+# INT8 is only ever built by name, and so needs no place here.
+FASTEST_FIRST = {
+    "gpu": ("fp16", "bf16", "fp32"),
+    "openvino": ("bf16", "fp32"),
+    "onnxruntime": ("fp32",),
+    "torch": ("fp32",),
+}
 
 
 def load(
@@ -57,7 +64,7 @@ def load(
     manifest = bundle.manifest
     if precision not in (None, *manifest.precisions):
         raise Error(
-            f"{manifest.name} holds {' and '.join(manifest.precisions)}, not {precision}. "
+            f"{manifest.name} holds {', '.join(manifest.precisions)}, not {precision}. "
             "Choose one of those, or build it again with --precision."
         )
     if tile and not manifest.tileable:
@@ -72,9 +79,9 @@ def load(
     failures: list[str] = []
     candidates = list(_candidates(backend, None if device is None else str(device)))
     for name, gpu in candidates:
-        fastest_first = ["fp32"] if gpu is None else sorted(manifest.precisions)
         named = precision or manifest.precision
-        for each in [named] if named else fastest_first:
+        worthwhile = FASTEST_FIRST["gpu" if gpu is not None else name]
+        for each in [named] if named else [p for p in worthwhile if p in manifest.precisions]:
             try:
                 engine = start(bundle, name, gpu, each, tile, limit, order)
             except Error as error:
@@ -114,7 +121,7 @@ def start(
     memory_limit: int | None = None,
     channel_order: Space = "rgb",
 ) -> Engine:
-    """Exactly this back end. On a GPU it must first reproduce the bundle's references."""
+    """Exactly this back end. On a GPU or below FP32, it must first reproduce the references."""
     module, name = BACKENDS[backend]
     device: Device = Host() if gpu is None else Cuda(gpu)
     with device.current():
@@ -126,7 +133,7 @@ def start(
     engine = Engine(
         bundle.manifest, started, tile=tile, memory_limit=memory_limit, channel_order=channel_order
     )
-    if gpu is not None and not (bundle.manifest.random_weights and precision != "fp32"):
+    if gpu is not None or precision != "fp32":
         try:
             _verify(engine, bundle)
         except BaseException:
@@ -136,9 +143,9 @@ def start(
 
 
 def reference_checks(engine: Engine, bundle: Bundle) -> list[Check]:
-    max_loss = bundle.manifest.max_loss
+    floor = bundle.manifest.floors.get(engine.precision)
     return [
-        judge(f"stored reference {index}", engine(case.views), case, engine.precision, max_loss)
+        judge(f"stored reference {index}", engine(case.views), case, floor)
         for index, case in enumerate(bundle.references())
     ]
 

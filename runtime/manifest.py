@@ -76,7 +76,8 @@ class Manifest:
     stride: int  # tile origins are multiples of it
     precisions: list[str]  # those that passed their gate
     precision: str | None = None  # named at build time, and so kept
-    max_loss: float | None = None
+    # For each reduced precision, the PSNR at which a machine must reproduce the references.
+    floors: dict[str, float] = field(default_factory=dict)
     random_weights: bool = False
     colour: str = CONVENTION
     rewrites: dict[str, int] = field(default_factory=dict)
@@ -92,6 +93,14 @@ class Manifest:
     @property
     def tileable(self) -> bool:
         return all(stage.reach is not None for stage in self.stages)
+
+    def variant(self, precision: str, on_gpu: bool) -> str:
+        """The stages to run. Around its integers, INT8 uses FP16 on a GPU if FP16 passed."""
+        return (
+            "int8_fp16"
+            if precision == "int8" and on_gpu and "fp16" in self.precisions
+            else precision
+        )
 
     def views_factor(self, stage: int, views: int) -> int:
         """What a stage's costs are multiplied by, for this many views."""
@@ -112,8 +121,8 @@ class Manifest:
         return json.dumps({**content, "checksum": _checksum(content)}, indent=1) + "\n"
 
 
-def stage_file(precision: str, index: int) -> str:
-    return f"{precision}_stage{index}.onnx"
+def stage_file(variant: str, index: int) -> str:
+    return f"{variant}_stage{index}.onnx"
 
 
 def parse_manifest(data: bytes, where: object) -> Manifest:

@@ -22,7 +22,7 @@ class Workspace:
 
             def buffer(name: str, size: tuple[int, int]) -> Any:
                 tensor = manifest.tensors[name]
-                dtype = np.float16 if tensor.half and backend.precision == "fp16" else np.float32
+                dtype = np.float16 if tensor.half and backend.half else np.float32
                 shape = tensor.shape(plan.group, size)
                 woven = backend.channels_last and tensor.kind == "planar" and name in self._features
                 array = backend.device.empty(

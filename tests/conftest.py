@@ -2,6 +2,8 @@ from pathlib import Path
 
 import pytest
 
+from export.build import Options, build
+from export.sources import Spec, open_source
 from kernels.driver import gpu_count, open_gpu
 from tests.support import networks
 from tests.support.rig import Rig, simulate
@@ -30,6 +32,12 @@ def shared():
 def tiny(tmp_path_factory):
     """A VS-LFAFE of three stages, with its bundle."""
     return networks.built(networks.tiny_vslfafe(), tmp_path_factory.mktemp("tiny") / "bundle")
+
+
+@pytest.fixture(scope="session")
+def small_int8(tmp_path_factory):
+    source, path = open_source(Spec("vslfafe-small")), tmp_path_factory.mktemp("int8") / "bundle"
+    return networks.Made(path, source, build(source, path, Options("int8", fine_tuning_steps=0)))
 
 
 @pytest.fixture(scope="session")

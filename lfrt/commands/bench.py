@@ -99,10 +99,9 @@ def _engines(
 ) -> Iterator[Engine]:
     """What was named must start. Of the rest, whatever does."""
     place = device or ("cuda" if gpu_count() or backend == "tensorrt" else "cpu")
-    on_cpu = [bundle.manifest.precision or "fp32"]  # a CPU gains nothing from FP16
-    precisions = (
-        [precision] if precision else on_cpu if place == "cpu" else bundle.manifest.precisions
-    )
+    # A CPU would only compute FP16 in FP32.
+    held = [p for p in bundle.manifest.precisions if place != "cpu" or p != "fp16"]
+    precisions = [precision] if precision else held
     started = False
     for name in [backend] if backend else BACKENDS:
         for each in precisions:

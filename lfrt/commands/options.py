@@ -22,7 +22,8 @@ Model = Annotated[
 Backend = Annotated[str, typer.Option(help="auto, tensorrt, torch, openvino or onnxruntime.")]
 Device = Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N. Default: the fastest.")]
 Precision = Annotated[
-    str | None, typer.Option(help="fp32 or fp16. Default: the fastest that passed its gate.")
+    str | None,
+    typer.Option(help="fp32, fp16, bf16 or int8. Default: the fastest that passed its gate."),
 ]
 Tile = Annotated[
     int | None, typer.Option(help="Side of a tile's interior. It never changes the picture.")

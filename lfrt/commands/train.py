@@ -20,7 +20,7 @@ from lfcore import terminal
 from lfcore.atomic import refuse_existing
 from lfcore.crops import luma_of, truth_of
 from lfcore.errors import Error
-from lfcore.files import open_views
+from lfcore.files import open_views, scenes_in
 from lfnets.patches import Patches
 from lfnets.recipes import RECIPES
 from lfnets.scenes import generate
@@ -98,7 +98,7 @@ def _read(paths: list[Path], views: int) -> dict[str, NDArray[Any]]:
     """Float16 halves the memory, and its steps are an eighth of an 8-bit one."""
     return {
         str(path): luma_of(truth_of(open_views(path), views)).astype(np.float16)
-        for path in terminal.track(paths, "Reading scenes")
+        for path in terminal.track([s for p in paths for s in scenes_in(p)], "Reading scenes")
     }
 
 

@@ -5,7 +5,9 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 from lfcore.errors import Error, OutOfMemoryError, brief
+from runtime.bundle import Bundle
 from runtime.devices.base import Device
+from runtime.devices.cuda import Cuda
 from runtime.planner import Appetite
 
 Program = Callable[[], object]
@@ -15,14 +17,17 @@ ALLOCATION_FAILURES = ("out of memory", "failed to allocate", "bad_alloc", "can'
 
 
 class Backend:
-    """Made from (bundle, precision, device). One that cannot start raises `Error`."""
+    """One that cannot start raises `Error`."""
 
     name: str
     channels_last = False  # how it likes the features between stages
     appetite = Appetite()
 
-    def __init__(self, precision: str, device: Device) -> None:
+    def __init__(self, bundle: Bundle, precision: str, device: Device) -> None:
         self.precision, self.device = precision, device
+        variant = bundle.manifest.variant(precision, isinstance(device, Cuda))
+        self.half = variant.endswith("fp16")  # the features between stages are then float16
+        self.models = bundle.stages(variant)
 
     def bound(self, stages: Sequence[Tensors]) -> AbstractContextManager[list[Program]]:
         """A program for each stage, which reads and writes these very arrays."""

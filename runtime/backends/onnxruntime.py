@@ -48,11 +48,13 @@ class OnnxRuntime(Backend):
     appetite = Appetite(slack=1.5)
 
     def __init__(self, bundle: Bundle, precision: str, device: Device) -> None:
-        super().__init__(precision, device)
+        super().__init__(bundle, precision, device)
+        if precision == "bf16":
+            raise Error("ONNX Runtime does not run BF16. Install the openvino extra, or use fp32.")
         self._gpu = device.gpu.index if isinstance(device, Cuda) else None
         provider = [_cuda_provider(device)] if isinstance(device, Cuda) else []
         with self.failures_as_errors():
-            self._sessions = [open_session(stage, *provider) for stage in bundle.stages(precision)]
+            self._sessions = [open_session(stage, *provider) for stage in self.models]
         if provider and any(s.get_providers()[0] != CUDA_PROVIDER for s in self._sessions):
             raise Error(
                 "ONNX Runtime's CUDA provider did not start. Install the CUDA and cuDNN libraries "

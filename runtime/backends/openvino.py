@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from functools import cache, partial
 from typing import Any
 
-from lfcore.errors import require
+from lfcore.errors import Error, require
 from runtime.backends.base import Backend, Program, Tensors
 from runtime.bundle import Bundle
 from runtime.devices.base import Device
@@ -30,19 +30,23 @@ def import_openvino() -> Any:
 
 class OpenVino(Backend):
     name = "openvino"
+    channels_last = True
     appetite = Appetite(slack=1, stages_share_memory=False)
 
     def __init__(self, bundle: Bundle, precision: str, device: Device) -> None:
-        super().__init__(precision, device)
+        super().__init__(bundle, precision, device)
         self._ov = import_openvino()
         with self.failures_as_errors():
             self._core = self._ov.Core()
-            self._models = [self._core.read_model(stage) for stage in bundle.stages(precision)]
+            abilities = self._core.get_property("CPU", "OPTIMIZATION_CAPABILITIES")
+            if precision == "bf16" and "BF16" not in abilities:
+                raise Error("This CPU has no BF16 instructions. Use fp32.")
+            self._networks = [self._core.read_model(stage) for stage in self.models]
 
     @contextmanager
     def bound(self, stages: Sequence[Tensors]) -> Iterator[list[Program]]:
         with self.failures_as_errors():
-            requests = [self._request(*pair) for pair in zip(self._models, stages, strict=True)]
+            requests = [self._request(*pair) for pair in zip(self._networks, stages, strict=True)]
         programs: list[Program] = [partial(self._run, request) for request in requests]
         del requests
         try:
@@ -52,22 +56,46 @@ class OpenVino(Backend):
 
     def _request(self, model: Any, tensors: Tensors) -> Any:
         sized = model.clone()
-        names = {name for port in sized.inputs for name in port.names}
-        sized.reshape({name: list(array.shape) for name, array in tensors.items() if name in names})
+        inputs = {name for port in sized.inputs for name in port.names}
+        sized.reshape(
+            {name: list(array.shape) for name, array in tensors.items() if name in inputs}
+        )
+        self._regroup_without_reordering(sized)
+        arrays, ends = dict(tensors), self._ov.preprocess.PrePostProcessor(sized)
+        for name, array in tensors.items():
+            if not array.flags.c_contiguous:
+                end = ends.input(name) if name in inputs else ends.output(name)
+                end.model().set_layout(self._ov.Layout("NCHW"))
+                end.tensor().set_layout(self._ov.Layout("NHWC"))
+                arrays[name] = array.transpose(0, 2, 3, 1)
         settings = {
             "PERFORMANCE_HINT": "LATENCY",
-            # Left alone, it would compute FP32 graphs in BF16 wherever the CPU can.
-            "INFERENCE_PRECISION_HINT": "f32",
+            # Left alone, it would compute everything in BF16. "dynamic" keeps the graph's types.
+            "INFERENCE_PRECISION_HINT": "dynamic" if self.precision == "bf16" else "f32",
             "ENABLE_CPU_PINNING": False,  # the cores belong to the calling program
         }
-        request = self._core.compile_model(sized, "CPU", settings).create_infer_request()
-        for name, array in tensors.items():
+        request = self._core.compile_model(ends.build(), "CPU", settings).create_infer_request()
+        for name, array in arrays.items():
             request.set_tensor(name, self._ov.Tensor(array, shared_memory=True))
         return request
+
+    def _regroup_without_reordering(self, model: Any) -> None:
+        """Its convolutions are channels-last, where a reshape between views and channels takes
+        two slow reorderings. A split and a concatenation take one copy."""
+        operators = self._ov.opset13
+        for node in model.get_ordered_ops():
+            if node.get_type_name() != "Reshape" or node.get_output_partial_shape(0).is_dynamic:
+                continue
+            before, after = list(node.get_input_shape(0)), list(node.get_output_shape(0))
+            regroups = len(before) == 4 and before[2:] == after[2:] and before[0] != after[0]
+            if regroups and 1 in (before[0], after[0]) and min(before[1], after[1]) >= 16:
+                axis = int(before[0] == 1)
+                parts = operators.split(node.input_value(0), axis, max(before[0], after[0]))
+                node.output(0).replace(operators.concat(parts.outputs(), 1 - axis).output(0))
 
     def _run(self, request: Any) -> None:
         with self.failures_as_errors():
             request.infer(share_outputs=True)
 
     def close(self) -> None:
-        self._models.clear()
+        self._networks.clear()

@@ -21,13 +21,13 @@ class TensorRT(Backend):
     device: Cuda
 
     def __init__(self, bundle: Bundle, precision: str, device: Cuda) -> None:
-        super().__init__(precision, device)
+        super().__init__(bundle, precision, device)
         self._library = builder.library()
         self.appetite = Appetite(largest_window=builder.largest_window(bundle.manifest))
         self._engines = []
         with self.failures_as_errors():
             self._runtime = self._library.trt.Runtime(self._library.logger)
-            for stage, model in enumerate(bundle.stages(precision)):
+            for stage, model in enumerate(self.models):
                 key = builder.key_for_gpu(bundle.manifest, stage, model, device.gpu)
                 data = cache.lookup(bundle.path / ENGINES, key, builder.SUFFIX) or cache.cached(
                     key, builder.SUFFIX, partial(builder.build_for, key, model)

@@ -27,7 +27,7 @@ def assert_runs_like_its_source(path, source, sizes=((13, 22), (35, 18)), tiles=
 def test_a_bundle_holds_what_the_runtime_needs_and_no_path_of_this_machine(tiny):
     manifest = open_bundle(tiny.path).manifest
     assert [stage.reach for stage in manifest.stages] == [7, 6, 0]
-    assert (manifest.colour, manifest.precisions) == ("bt601-studio", ["fp32", "fp16"])
+    assert (manifest.colour, manifest.precisions[:2]) == ("bt601-studio", ["fp32", "fp16"])
     assert {path.suffix for path in tiny.path.iterdir()} == {".json", ".onnx", ".npy"}
     assert not any(b"vslfafe.py" in path.read_bytes() for path in tiny.path.iterdir())
     report = json.loads((tiny.path / "parity.json").read_text())
@@ -75,7 +75,10 @@ def test_spatial_enlargement(tmp_path):
     made = built(network, tmp_path / "b", layout="stack", views_in=3, views_out=3, scale=3)
     assert_runs_like_its_source(made.path, made.source)
     frame = pixels(19, 23, side=3)
-    with lfrt.load(made.path) as whole, lfrt.load(made.path, tile=4) as tiled:
+    with (
+        lfrt.load(made.path, precision="fp32") as whole,
+        lfrt.load(made.path, precision="fp32", tile=4) as tiled,
+    ):
         assert whole(frame).shape == (3, 3, 57, 69, 3)
         assert np.abs(whole(frame).astype(int) - tiled(frame)).max() <= 1
 
@@ -131,7 +134,7 @@ def test_an_overflow_on_saturated_frames_fails_fp16_and_names_the_layer(tmp_path
         built(overflowing(4200), tmp_path / "b", Options("fp16", max_loss=3), layout="stack")
     assert not list(tmp_path.iterdir())
     made = built(overflowing(4200), tmp_path / "b", layout="stack")
-    assert made.built.manifest.precisions == ["fp32"]
+    assert "fp16" not in made.built.manifest.precisions
 
 
 def test_an_overflow_at_run_time_is_never_hidden_in_pixels(tmp_path):
@@ -143,13 +146,15 @@ def test_an_overflow_at_run_time_is_never_hidden_in_pixels(tmp_path):
 
 
 def test_real_scenes_gate_fp16_by_the_decibels_lost(tmp_path):
-    lfrt.write(tmp_path / "scene.npy", generate(0, 60, 60))
-    network = Lambda(lambda x, a, b: b(a(x).relu()), nn.Conv2d(4, 8, 1), nn.Conv2d(8, 49, 1))
-    options = Options("fp16", [tmp_path / "scene.npy"], max_loss=1)
+    lfrt.write(tmp_path / "scene.npy", generate(0, 60, 60, max_disparity=0.1))
+    layers = nn.Conv2d(4, 8, 1), nn.Conv2d(8, 49, 1)
+    network = Lambda(lambda x, a, b: x[:, :1] + 0.01 * b(a(x).relu()), *layers)
+    options = Options("fp16", [tmp_path / "scene.npy"])
     check = built(network, tmp_path / "a", options, layout="stack").built.checks["fp16"][-1]
+    assert (check.case, check.gate) == ("scene.npy, 60x60", "loss ≤ 0.02 dB")
     assert 0 < abs(check.loss_db) < 0.01
     with pytest.raises(Error, match="most error comes from layers"):
-        built(network, tmp_path / "b", Options("fp16", max_loss=1e-9), layout="stack")
+        built(network, tmp_path / "b", Options("fp16", max_loss=1e-12), layout="stack")
 
 
 @pytest.mark.parametrize(

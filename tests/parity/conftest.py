@@ -7,7 +7,13 @@ PLACES = [
     *(pytest.param((name, "cpu"), id=f"{name}-cpu") for name in ON_CPU),
     *(pytest.param((name, "cuda"), id=f"{name}-cuda", marks=pytest.mark.gpu) for name in ON_GPU),
 ]
-NOT_INSTALLED = ("does not import", "has no CUDA provider", "sees no GPU")
+NOT_INSTALLED = (
+    "does not import",
+    "has no CUDA provider",
+    "sees no GPU",
+    "does not run BF16",
+    "no BF16 instr",
+)
 
 
 @pytest.fixture(params=PLACES)

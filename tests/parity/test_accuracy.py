@@ -49,13 +49,16 @@ def test_the_shipped_models_in_fp32(load, name):
 
 
 @pytest.mark.parametrize("name", shipped_names())
-def test_the_shipped_models_in_fp16(load, name):
+@pytest.mark.parametrize("precision", ["fp16", "bf16"])
+def test_the_shipped_models_in_narrow_floats(load, name, precision):
+    if precision not in open_bundle(name).manifest.precisions:
+        pytest.skip(f"{name} misses the gate of {precision}, and ships without it")
     truth = luma_of(generate((1, 1), 40, 44))
     views = truth[::6, ::6]
     reference = open_source(Spec(name))(views)
-    with load(name, precision="fp16") as engine:
+    with load(name, precision=precision) as engine:
         result = engine(views)
-    assert psnr(result, reference) >= 63
+    assert psnr(result, reference) >= (63 if precision == "fp16" else 55)
     assert mean_psnr(reference, truth, 2, 4) - mean_psnr(result, truth, 2, 4) <= 0.02
 
 
@@ -85,3 +88,18 @@ def test_the_torch_back_end_never_reads_its_device(name):
             program = interpreter.Specialised(interpreter.parse(model), tensors)
             program()
         assert all(a.is_meta for _, args, _ in program._calls for a in args if torch.is_tensor(a))
+
+
+def test_int8(load, small_int8):
+    truth = luma_of(generate((1, 3), 80, 90))
+    views = truth[::6, ::6]
+    ramp = np.tile(np.linspace(0, 1, 256, dtype=np.float32)[:, None], (2, 2, 16, 1, 3))
+    with load(small_int8.path, tile=40) as engine, load(small_int8.path, precision="fp32") as exact:
+        assert engine.precision == "int8"
+        assert (
+            mean_psnr(small_int8.source(views), truth, 2) - mean_psnr(engine(views), truth, 2)
+            <= 0.1
+        )
+        ours, theirs = engine(ramp), exact(ramp)
+    assert 0 < abs(ours.mean() - theirs.mean()) <= 1 / 255
+    assert abs(ours[3, 3].max() - theirs[3, 3].max()) <= 2 / 255

@@ -20,7 +20,7 @@ STEREO = [(3, 0), (3, 6)]
 
 @pytest.fixture(scope="module")
 def expected(tiny):
-    with lfrt.load(tiny.path, device="cpu") as engine:
+    with lfrt.load(tiny.path, backend="onnxruntime", device="cpu") as engine:
         yield engine
 
 

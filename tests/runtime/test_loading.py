@@ -92,7 +92,7 @@ def test_auto_takes_the_fastest_and_says_when_it_cannot(simulated, caplog):
         assert (engine.backend, engine.precision) == ("tensorrt", "fp16")
     simulated.trt.__version__ = "8.5.2"
     with lfrt.load("vslfafe-small") as engine:
-        assert (engine.device, engine.precision) == ("cpu", "fp32")
+        assert (engine.device, engine.precision) in (("cpu", "fp32"), ("cpu", "bf16"))
     assert "8.5.2 is not supported. Install 10.3 or later, up to 11.x" in caplog.text
 
 

@@ -41,6 +41,17 @@ def test_every_shipped_stage_builds_with_fp16_convolutions(name):
     assert types.total() - types["Half"] <= 1  # the bilinear blend stays in FP32
 
 
+def test_every_convolution_meant_for_int8_is_int8(small_int8):
+    bundle = open_bundle(small_int8.path)
+    stages = range(len(bundle.manifest.stages))
+    types = Counter(kind for i in stages for kind in convolution_types(bundle, "int8_fp16", i))
+    assert types["Int8"] == len(small_int8.built.calibration.layers) > 15
+
+
+def test_a_bf16_engine():
+    assert set(convolution_types(open_bundle("vslfafe-small"), "bf16", 1)) <= {"BFloat16", "Float"}
+
+
 def test_an_fp32_engine_has_no_fp16_in_it(tiny):
     assert set(convolution_types(open_bundle(tiny.path), "fp32", 0)) == {"Float"}
 

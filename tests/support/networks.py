@@ -52,7 +52,7 @@ def source_of(network, **geometry):
     return Source("network", network, Geometry(**geometry))
 
 
-def built(network, path, options=Options(max_loss=1), **geometry):  # noqa: B008
+def built(network, path, options=Options(max_loss=3), **geometry):  # noqa: B008
     source = source_of(network, **geometry)
     result = build(source, path, options)
     return Made(path, replace(source, geometry=result.manifest.geometry), result)

@@ -22,14 +22,13 @@ class Torch(Backend):
     appetite = Appetite(slack=2.5)
 
     def __init__(self, bundle: Bundle, precision: str, device: Device) -> None:
-        super().__init__(precision, device)
+        super().__init__(bundle, precision, device)
         self._stream = None
         if isinstance(device, Cuda):
             if not torch.cuda.is_available():
                 raise Error(f"PyTorch {torch.__version__} sees no GPU. Install a CUDA build of it.")
             self._stream = torch.cuda.ExternalStream(device.stream, device.gpu.index)
-        self._models = bundle.stages(precision)
-        self._graphs = [interpreter.parse(model) for model in self._models]
+        self._graphs = [interpreter.parse(model) for model in self.models]
 
     @contextmanager
     def _settings(self) -> Iterator[None]:
@@ -67,7 +66,7 @@ class Torch(Backend):
             return interpreter.Specialised(graph, tensors)
         gpu = torch.cuda.get_device_name(stream.device)
         graph = tuning.fastest_graph(
-            graph, self._models[stage], tensors, gpu, partial(_time, stream)
+            graph, self.models[stage], tensors, gpu, partial(_time, stream)
         )
         return Captured(interpreter.Specialised(graph, tensors), stream, pool)
 

@@ -50,7 +50,10 @@ def parse(model: bytes) -> Graph:
 
 def _plain(value: Any) -> Any:
     if isinstance(value, onnx.TensorProto):
-        return torch.tensor(numpy_helper.to_array(value))
+        array = numpy_helper.to_array(value)
+        if value.data_type == onnx.TensorProto.BFLOAT16:
+            return torch.tensor(array.astype("float32")).bfloat16()
+        return torch.tensor(array)
     return value.decode() if isinstance(value, bytes) else value
 
 
@@ -111,11 +114,16 @@ class Specialised:
         results = [results] if isinstance(results, Tensor) else results
         return dict(zip(step.outputs, results, strict=True))
 
-    def __call__(self) -> None:
-        live = self._inputs()
+    def evaluate(self, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """The outputs for other inputs of the same shapes."""
+        live = dict(inputs)
         for step, arguments, spent in self._calls:
             live.update(self._apply(step, arguments, live))
             for name in spent:
                 del live[name]
+        return live
+
+    def __call__(self) -> None:
+        results = self.evaluate(self._inputs())
         for name in self._outputs:
-            self._tensors[name].copy_(live[name])
+            self._tensors[name].copy_(results[name])

@@ -10,7 +10,14 @@ from torch.nn import functional
 
 Ints = list[int]
 
-DTYPES = {1: torch.float32, 6: torch.int32, 7: torch.int64, 9: torch.bool, 10: torch.float16}
+DTYPES = {
+    1: torch.float32,
+    6: torch.int32,
+    7: torch.int64,
+    9: torch.bool,
+    10: torch.float16,
+    16: torch.bfloat16,
+}
 
 # These inputs steer an operator. They come as Python values, so no run reads them from a GPU.
 STEERING = {
@@ -198,6 +205,17 @@ def gemm(a: Tensor, b: Tensor, c: Tensor | None = None, **attributes: Any) -> Te
     return product if c is None else torch.add(product, c, alpha=attributes.get("beta", 1))
 
 
+def quantise(x: Tensor, scale: Tensor, zero: Tensor) -> Tensor:
+    """PyTorch has no INT8 convolution on a GPU, so these give INT8's picture and not its speed."""
+    _only(zero_point=((zero.dtype, scale.ndim), (torch.int8, 0)))
+    return ((x / scale).round() + zero).clamp(-128, 127).to(torch.int8)
+
+
+def dequantise(x: Tensor, scale: Tensor, zero: Tensor, axis: int = 1) -> Tensor:
+    shape = [-1] + [1] * (x.ndim - 1 - axis % x.ndim)
+    return (x.to(scale.dtype) - zero.view(shape)) * scale.view(shape)
+
+
 def constant_of_shape(shape: Ints, value: Tensor | None = None) -> Tensor:
     return (torch.zeros(()) if value is None else value.reshape(())).expand(shape)
 
@@ -220,6 +238,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "ConstantOfShape": constant_of_shape,
     "Conv": conv,
     "DepthToSpace": depth_to_space,
+    "DequantizeLinear": dequantise,
     "Div": divide,
     "Elu": lambda x, alpha=1.0: functional.elu(x, alpha),
     "Equal": torch.eq,
@@ -241,6 +260,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "PRelu": lambda x, slope: torch.where(x < 0, x * slope, x),
     "Pad": pad,
     "Pow": lambda x, power: torch.pow(x, power).to(x.dtype),
+    "QuantizeLinear": quantise,
     "Range": torch.arange,
     "ReduceMax": functools.partial(reduce, torch.amax),
     "ReduceMean": functools.partial(reduce, torch.mean),

@@ -1,0 +1,1 @@
+"""INT8: ranges, rounding, sensitivity, fine-tuning and Q/DQ placement."""

@@ -1,0 +1,179 @@
+"""A converted network's stages in each precision, added only once they pass their gate."""
+
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+from numpy.typing import NDArray
+
+from calibration.qdq import with_qdq
+from calibration.search import Calibration
+from export.cases import Case, generated_case, ramp_case, stored_cases
+from export.convert import CHECKED_SIZE, Converted
+from export.graph import Graph
+from export.half import narrowing
+from export.int8 import calibrated
+from export.module_layout import graph_inputs
+from export.parity import Starter, tiled_check, whole_checks
+from export.scenes import Scenes
+from export.stages import split_into_stages
+from lfcore.errors import Error
+from runtime.bundle import write_bundle
+from runtime.gates import Check, fidelity_floor
+from runtime.loading import start
+from runtime.manifest import Manifest, stage_file
+
+BACK_END_SPREAD_DB = 3  # each rounds in its own order
+NO_FLOOR = -999.0
+
+
+class GateError(Error):
+    """A precision loses too much."""
+
+    def __init__(self, precision: str, check: Check, cause: str) -> None:
+        lost = check.loss_db
+        measured = f"{check.fidelity_db:.1f} dB" if lost is None else f"{lost:.3f} dB lost"
+        super().__init__(
+            f"{precision.upper()} misses its gate of {check.gate} on {check.case} "
+            f"({measured}): {cause}."
+        )
+
+
+class Precisions:
+    """It starts with FP32."""
+
+    def __init__(
+        self, converted: Converted, gating: Scenes, named: str | None, max_loss: float | None
+    ) -> None:
+        self._converted, self._source = converted, converted.source
+        self._gating, self._max_loss = gating, max_loss
+        self._stored = stored_cases(self._source)
+        self._staged = split_into_stages(converted.graph, converted.geometry, converted.probe)
+        self.references = [case.reference for case in self._stored]
+        self.files: dict[str, bytes] = {}
+        self.checks: dict[str, list[Check]] = {}
+        self.notes: list[str] = []
+        self.manifest = Manifest(
+            self._source.name,
+            converted.geometry,
+            self._staged.tensors,
+            self._staged.stages,
+            self._staged.stride,
+            precisions=["fp32"],
+            precision=named,
+            random_weights=self._source.random_weights,
+            rewrites=dict(converted.rewrites),
+        )
+        self._add_stages("fp32", self._staged.graphs)
+        self._check_fp32()
+
+    def _add_stages(self, variant: str, graphs: Sequence[Graph]) -> None:
+        signatures = self._staged.signatures(half=variant == "fp16")
+        for index, graph in enumerate(graphs):
+            self.files[stage_file(variant, index)] = graph.to_proto(signatures).SerializeToString()
+
+    @contextmanager
+    def _trial(self, precision: str) -> Iterator[Starter]:
+        """Engines on the stages so far."""
+        with tempfile.TemporaryDirectory() as folder:
+            bundle = write_bundle(Path(folder), self.manifest, self.files, [])
+            yield partial(start, bundle, "onnxruntime", None, precision)
+
+    def _check_fp32(self) -> None:
+        cases = [*self._stored, generated_case(self._source, CHECKED_SIZE)]
+        with self._trial("fp32") as starter:
+            checks = self.checks["fp32"] = whole_checks(starter, cases)
+            if missed := next((check for check in checks if not check.passed), None):
+                raise Error(
+                    f"The FP32 graph differs from {self._source.name} by {missed.error:.1e} of the "
+                    f"range on {missed.case}. Look for randomness, or for a layer that magnifies "
+                    "rounding."
+                )
+            tileable = self.manifest.tileable
+            tiled = tiled_check(starter, self._source, self.manifest) if tileable else None
+        if tiled and tiled.passed:
+            checks.append(tiled)
+            return
+        stages = [replace(stage, reach=None) for stage in self.manifest.stages]
+        self.manifest = replace(self.manifest, stages=stages)
+        self.notes.append(
+            "Tiles would change this network's result, so it runs on the whole frame."
+        )
+
+    @cached_property
+    def _gate_cases(self) -> list[Case]:
+        scene, *flat = self._stored
+        if self._source.random_weights:
+            return [scene]
+        return [*flat, ramp_case(self._source), *self._gating.gate_cases(self.manifest.flops())]
+
+    def _admit(
+        self,
+        precision: str,
+        run: Callable[[NDArray[Any]], NDArray[Any]],
+        blame: Callable[[Case], str],
+    ) -> None:
+        checks, untrained = [], self._source.random_weights
+        for case in self._gate_cases:
+            check = case.gate(run(case.reference.views), precision, self._max_loss)
+            if not (check.passed or untrained):
+                raise GateError(precision, check, blame(case))
+            checks.append(replace(check, gate="none", passed=True) if untrained else check)
+        # The gate may have gone by ground truth, which a bundle does not hold. So another machine
+        # must come as close to PyTorch as this one did.
+        reached = min(c.compare(run(c.reference.views), None).fidelity_db for c in self._stored)
+        floor = min(
+            fidelity_floor(precision, self._max_loss), round(reached - BACK_END_SPREAD_DB, 1)
+        )
+        self.checks[precision] = checks
+        self.manifest = replace(
+            self.manifest,
+            precisions=[*self.manifest.precisions, precision],
+            floors={**self.manifest.floors, precision: NO_FLOOR if untrained else floor},
+        )
+
+    def add_narrow_float(self, precision: str) -> None:
+        converted, graph = self._converted, self._converted.graph
+        choice = narrowing(graph, converted.probe(*CHECKED_SIZE, 2), precision)
+
+        def blame(case: Case) -> str:
+            corner = case.reference.views[:, :, :48, :48]
+            return choice.blame(graph, graph_inputs(corner, converted.geometry, 2))
+
+        self._admit(precision, partial(converted.run, graph=choice.simulated(graph)), blame)
+        if precision == "fp16":
+            tensors = {
+                n: replace(t, half=n in choice.narrow) for n, t in self._staged.tensors.items()
+            }
+            self._staged = replace(self._staged, tensors=tensors)
+            self.manifest = replace(self.manifest, tensors=tensors)
+        # NumPy has no BF16 to hold features between stages.
+        self._add_stages(
+            precision, [choice.typed(g, precision == "bf16") for g in self._staged.graphs]
+        )
+
+    def add_int8(
+        self, scenes: Scenes, steps: int | None, progress: Callable[[str], object]
+    ) -> Calibration:
+        found = calibrated(
+            self._converted,
+            scenes,
+            self._gate_cases,
+            flops=self.manifest.flops(),
+            max_loss=self._max_loss,
+            steps=steps,
+            progress=progress,
+        )
+        for on_gpu, around in ((False, "fp32"), (True, self.manifest.precisions[-1])):
+            for index in range(len(self.manifest.stages)):
+                stage = with_qdq(self.files[stage_file(around, index)], found.layers)
+                self.files[stage_file(self.manifest.variant("int8", on_gpu), index)] = stage
+        worst = ", ".join([row.module for row in found.ranking if row.int8][:3])
+        progress("Checking INT8 against the source")
+        with self._trial("int8") as starter, starter(None) as engine:
+            self._admit("int8", engine, lambda _: f"most error comes from {worst}")
+        return found

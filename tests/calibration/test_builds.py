@@ -1,0 +1,94 @@
+import json
+
+import pytest
+from torch import nn
+
+import lfrt
+from export import scenes
+from export.build import Options, build
+from export.sources import Spec, open_source
+from lfcore.errors import Error
+from lfnets.scenes import generate
+from tests.support.networks import Lambda, built, source_of
+
+
+def network():
+    def forward(x, first, a, b, last):
+        return x[:, :1] + 0.02 * last(b(a(first(x).relu()).relu()).relu())
+
+    inner = (nn.Conv2d(16, 16, 3, padding=1) for _ in "ab")
+    return Lambda(forward, nn.Conv2d(4, 16, 1), *inner, nn.Conv2d(16, 49, 1))
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    """Scenes with ground truth and without."""
+    folder = tmp_path_factory.mktemp("scenes")
+    for seed in range(4):
+        scene = generate(seed, 56, 56, max_disparity=0.05)
+        lfrt.write(folder / f"scene{seed}", scene[::6, ::6] if seed > 1 else scene)
+    return folder
+
+
+def int8(path, folder, **options):
+    settings = Options("int8", [folder], **{"fine_tuning_steps": 0, **options})
+    return built(network(), path, settings, layout="stack").built
+
+
+def test_the_worst_layers_went_back_to_float_and_no_more(small_int8):
+    found = small_int8.built.calibration
+    flags = [row.int8 for row in found.ranking]
+    assert flags == sorted(flags)
+    assert 0 < sum(flags) < len(flags)
+    assert found.method == min(found.method_errors, key=found.method_errors.get)
+    assert all(check.passed for check in small_int8.built.checks["int8"])
+
+
+def test_scenes_that_calibrate_never_gate(tmp_path, folder):
+    checks = int8(tmp_path / "b", folder).checks["int8"]
+    report = json.loads((tmp_path / "b/calibration.json").read_text())
+    assert report["calibrated_on"] == ["scene1", "scene2"]
+    gates = {check.case.split(",")[0]: check.gate for check in checks[3:]}
+    assert gates == {"scene0": "loss ≤ 0.1 dB", "scene3": "≥ 56.0 dB"}
+
+
+def test_a_seed_reproduces_the_stages_and_other_data_changes_them(tmp_path, folder):
+    runs = [(folder, 0), (folder, 0), (folder, 1), (folder / "scene0", 0)]
+    stages = [
+        int8(tmp_path / str(index), path, seed=seed).manifest.files["int8_stage0.onnx"]
+        for index, (path, seed) in enumerate(runs)
+    ]
+    assert stages[0] == stages[1]
+    assert len(set(stages)) == 3
+
+
+def test_a_budget_that_cannot_be_met_fails(tmp_path, folder):
+    with pytest.raises(Error, match="no faster than float"):
+        int8(tmp_path / "b", folder, max_loss=1e-7, fine_tuning_steps=3)
+    assert not list(tmp_path.iterdir())
+
+
+def test_the_amount_read_does_not_grow_with_the_data(folder, monkeypatch):
+    opened, open_views = [], scenes.open_views
+    monkeypatch.setattr(scenes, "open_views", lambda path: opened.append(path) or open_views(path))
+    many = scenes.Scenes(source_of(network(), layout="stack"), [folder / "scene2"] * 5000)
+    assert len(many.crops(24)) + len(many.gate_cases(1e6)) == 24 + scenes.GATE_SCENES
+    assert len(opened) == scenes.CALIBRATION_SCENES + scenes.GATE_SCENES
+
+
+def test_a_cpu_that_gets_a_precision_wrong_does_not_use_it(monkeypatch):
+    from runtime.backends.openvino import OpenVino
+
+    def run(backend, request):
+        request.infer()
+        for tensor in request.output_tensors:
+            tensor.data[...] *= 1.01 if backend.precision == "bf16" else 1
+
+    monkeypatch.setattr(OpenVino, "_run", run)
+    with lfrt.load("vslfafe-small", device="cpu") as engine:
+        assert (engine.backend, engine.precision) == ("openvino", "fp32")
+
+
+@pytest.mark.slow
+def test_guided_in_int8(tmp_path):
+    assert build(open_source(Spec("guided")), tmp_path / "b", Options("int8")).calibration.layers
