@@ -17,7 +17,7 @@ from runtime.gates import Check, budget_db, fidelity_floor, judge
 from runtime.manifest import Geometry
 
 STORED_SIZE = (17, 23)
-LEAST_SCORE_DB = 25  # a result further from the truth would hide any error
+LEAST_SCORE_DB = 25
 SEED = 2**31  # far from the seeds of training
 
 
@@ -86,5 +86,12 @@ def case_of(
         raise Error(
             f"{source.name} itself makes NaN or infinity from a {name} frame. Mend the network."
         )
-    case = Case(name, Reference(views, np.ascontiguousarray(dense)), truth)
-    return case if (case.score() or 0) >= LEAST_SCORE_DB else replace(case, truth=None)
+    return Case(name, Reference(views, np.ascontiguousarray(dense)), truth)
+
+
+def with_useful_truth(cases: list[Case]) -> list[Case]:
+    """A network that is far from the truth on most scenes would hide any error against it."""
+    scores = [score for case in cases if (score := case.score()) is not None]
+    if scores and np.median(scores) < LEAST_SCORE_DB:
+        return [replace(case, truth=None) for case in cases]
+    return cases

@@ -7,7 +7,7 @@ import numpy as np
 from calibration.search import OBSERVED_SAMPLES, Calibration, calibrate
 from calibration.sensitivity import Sample
 from calibration.simulator import Simulator
-from export.cases import Case
+from export.cases import Case, with_useful_truth
 from export.convert import Converted
 from export.module_layout import dense_views, graph_inputs
 from export.scenes import Scenes
@@ -40,7 +40,7 @@ def calibrated(
     )
     if steps is None:
         steps = FINE_TUNING_STEPS if flops <= FINE_TUNING_FLOPS else 0
-    crops = scenes.crops(FINE_TUNING_CROPS if steps else OBSERVED_SAMPLES)
+    crops = with_useful_truth(scenes.crops(FINE_TUNING_CROPS if steps else OBSERVED_SAMPLES))
     samples = [
         Sample(
             graph_inputs(case.reference.views, geometry, CALIBRATED_VIEWS),

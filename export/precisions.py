@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from calibration.qdq import with_qdq
 from calibration.search import Calibration
-from export.cases import Case, generated_case, ramp_case, stored_cases
+from export.cases import Case, generated_case, ramp_case, stored_cases, with_useful_truth
 from export.convert import CHECKED_SIZE, Converted
 from export.graph import Graph
 from export.half import narrowing
@@ -109,7 +109,8 @@ class Precisions:
         scene, *flat = self._stored
         if self._source.random_weights:
             return [scene]
-        return [*flat, ramp_case(self._source), *self._gating.gate_cases(self.manifest.flops())]
+        scenes = with_useful_truth(self._gating.gate_cases(self.manifest.flops()))
+        return [*flat, ramp_case(self._source), *scenes]
 
     def _admit(
         self,

@@ -1,0 +1,57 @@
+"""A model on dense scenes: Y PSNR, chroma PSNR, and what each reduced precision loses.
+
+FP16 is simulated with every layer rounded, since a CPU would compute it in FP32.
+"""
+
+import argparse
+from pathlib import Path
+
+import numpy as np
+
+import lfrt
+from export.convert import convert
+from export.half import narrowing
+from export.sources import Spec, open_source
+from lfcore.colour import RGB_TO_YCBCR, to_unit
+from lfcore.crops import luma_of, truth_of
+from lfcore.files import open_views
+from lfcore.metrics import mean_psnr
+from lfrt.commands.evaluate import blend
+from runtime.bundle import open_bundle
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("model", help="a shipped name")
+parser.add_argument("scenes", nargs="+", type=Path)
+parser.add_argument("--int8", help="an INT8 bundle of the same model")
+options = parser.parse_args()
+converted = convert(open_source(Spec(options.model)))
+rounding = narrowing(converted.graph, converted.probe(16, 16, 2), "fp16").simulated(converted.graph)
+exact = lfrt.load(options.model, precision="fp32")
+reduced = {"fp16": lambda views: converted.run(views, rounding)}
+if "bf16" in open_bundle(options.model).manifest.precisions:
+    reduced["bf16"] = lfrt.load(options.model, precision="bf16")
+if options.int8:
+    reduced["int8"] = lfrt.load(options.int8)
+
+
+def chroma_psnr(result, truth):
+    planes = [
+        (to_unit(result) @ row + 0.5, to_unit(truth) @ row + 0.5)
+        for row in np.float32(RGB_TO_YCBCR[1:])
+    ]
+    return " ".join(f"{mean_psnr(*pair, 2):.2f}" for pair in planes)
+
+
+for path in options.scenes:
+    colour = truth_of(open_views(path), 7)
+    truth, cameras = luma_of(colour), colour[::6, ::6]
+    score = mean_psnr(exact(truth[::6, ::6]), truth, 2)
+    lost = {
+        name: score - mean_psnr(run(truth[::6, ::6]), truth, 2) for name, run in reduced.items()
+    }
+    print(
+        f"{path.name:10} Y {score:.2f}  Cb Cr {chroma_psnr(exact(to_unit(cameras)), colour)}",
+        f" blended {chroma_psnr(blend(to_unit(cameras), 7), colour)}  lost:",
+        *(f"{name} {loss:.4f}" for name, loss in lost.items()),
+        flush=True,
+    )
