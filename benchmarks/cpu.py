@@ -12,9 +12,11 @@ from lfrt import timing
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("runs", nargs="+", help="each as MODEL:BACKEND:PRECISION")
+parser.add_argument("--baseline", default="vslfafe", help="or distgasr")
+options = parser.parse_args()
 frame = np.random.default_rng(0).integers(256, size=(2, 2, 512, 512, 3), dtype=np.uint8)
-runs = [run.rsplit(":", 2) for run in parser.parse_args().runs]
-source = open_source(Spec("vslfafe", random_weights=True))
+runs = [run.rsplit(":", 2) for run in options.runs]
+source = open_source(Spec(options.baseline, random_weights=True))
 baseline = timing.paper_protocol(source, luma_of(frame), "cpu")["ms"]
 print(f"literal PyTorch with the paper's tiling: {baseline / 1000:.1f} s", flush=True)
 for model, backend, precision in runs:

@@ -11,14 +11,13 @@ from export.cases import generated_case, generated_views
 from export.graph import Graph, Values
 from export.module_layout import dense_views, graph_inputs
 from export.rewrite import rewrite
-from export.rewrite.emit import KEPT
 from export.sources import Source
 from export.trace import trace
 from lfcore.errors import Error, brief
-from runtime.manifest import DENSE, Geometry
+from runtime.manifest import DENSE, KEPT, Geometry
 
 # Primes, so that no side can be mistaken for a count of channels or views.
-TRACED_SIZE, CHECKED_SIZE = (23, 29), (41, 31)
+QUICK_SIZE, TRACED_SIZE, CHECKED_SIZE = (7, 11), (23, 29), (41, 31)
 TRACED_VIEWS = 5
 MULTIPLES = (1, 2, 4, 8, 16, 32)
 MAX_FIXED_PIXELS = 64 * 64  # every tensor of the traced size is held at once
@@ -46,23 +45,21 @@ class Converted:
 
 def convert(source: Source) -> Converted:
     source = _with_working_sizes(source)
-    geometry = source.geometry
-    views = generated_views(geometry, source.fixed_size or TRACED_SIZE)
-    inputs = graph_inputs(views, geometry, TRACED_VIEWS)
-    case = generated_case(source, CHECKED_SIZE)
     if isinstance(source.network, Graph):
-        converted = Converted(source, *rewrite(source.network, geometry, inputs))
-        kept = [rule for rule in converted.rewrites if rule.startswith(KEPT)]
-        if source.fixed_size and kept:
-            raise Error(
-                f"{source.name} takes one size only, and has an operator {kept[0]}. "
-                "Export it with dynamic sides."
-            )
-        return converted
-    # A trace at one size is quicker and takes more code. The rewrites usually free it of that size.
-    for any_size in [True] if geometry.positional else [False, True]:
-        traced = trace(source.network, geometry, inputs, any_size=any_size)
-        converted = Converted(source, *rewrite(traced, geometry, inputs))
+        return _from_onnx(source, source.network)
+    case = generated_case(source, CHECKED_SIZE)
+    # A trace at one small size is quickest, and takes per-pixel loops. The rewrites usually free
+    # it of that size.
+    fixed = [] if source.geometry.positional else [(QUICK_SIZE, False), (TRACED_SIZE, False)]
+    for size, any_size in [*fixed, (TRACED_SIZE, True)]:
+        inputs = _example(source, size)
+        try:
+            traced = trace(source.network, source.geometry, inputs, any_size=any_size)
+        except Error:
+            if size == QUICK_SIZE:
+                continue
+            raise
+        converted = Converted(source, *rewrite(traced, source.geometry, inputs))
         try:
             check = case.compare(converted.run(case.reference.views), None)
             if check.passed:
@@ -74,6 +71,22 @@ def convert(source: Source) -> Converted:
         f"The trace of {source.name} does not hold at another frame size: {fault}. Look for "
         "randomness, state, or a size that the code turns into a plain number."
     )
+
+
+def _example(source: Source, size: tuple[int, int]) -> Values:
+    return graph_inputs(generated_views(source.geometry, size), source.geometry, TRACED_VIEWS)
+
+
+def _from_onnx(source: Source, graph: Graph) -> Converted:
+    inputs = _example(source, source.fixed_size or TRACED_SIZE)
+    converted = Converted(source, *rewrite(graph, source.geometry, inputs))
+    kept = [rule for rule in converted.rewrites if rule.startswith(KEPT)]
+    if source.fixed_size and kept:
+        raise Error(
+            f"{source.name} takes one size only, and has an operator {kept[0]}. "
+            "Export it with dynamic sides."
+        )
+    return converted
 
 
 def _with_working_sizes(source: Source) -> Source:

@@ -1,6 +1,7 @@
 """A plain form of an ONNX graph: a list of nodes, with NumPy constants and no metadata."""
 
 import itertools
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -12,6 +13,7 @@ from numpy.typing import NDArray
 from onnx import helper, numpy_helper
 
 from lfcore.errors import Error, brief
+from runtime.bundle import EXTERNAL_DATA_KEY
 
 OPSET = 20
 IR_VERSION = 9
@@ -200,11 +202,16 @@ def move(node: Node, values: Values, data: Mapping[str, NDArray[Any]]) -> list[N
     return evaluate(node, arguments)
 
 
+def _harmless(name: str) -> str:
+    """The runtime refuses a stage that has ONNX's word for data in another file."""
+    return name.replace(EXTERNAL_DATA_KEY, EXTERNAL_DATA_KEY.title())
+
+
 def from_proto(model: onnx.ModelProto) -> Graph:
     """Tensors get a prefix, so that no name of the user's can meet one of ours."""
 
     def own(names: Iterable[str]) -> list[str]:
-        return [name and f"traced.{name}" for name in names]
+        return [name and f"traced.{_harmless(name)}" for name in names]
 
     source = onnx.shape_inference.infer_shapes(model).graph
     types = {tensor.name: tensor.data_type for tensor in source.initializer}
@@ -218,6 +225,7 @@ def from_proto(model: onnx.ModelProto) -> Graph:
     for node in source.node:
         scopes = {entry.key: entry.value for entry in node.metadata_props}.get("namespace", "")
         module = (["", *(scope.split(":")[0] for scope in scopes.split("/"))])[-2]
+        module = _harmless(re.sub(r"^module(\.|$)", "", module))
         attributes = {a.name: helper.get_attribute_value(a) for a in node.attribute}
         if node.domain or any(isinstance(a, onnx.GraphProto) for a in attributes.values()):
             raise Error(

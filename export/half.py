@@ -1,6 +1,6 @@
 """FP16 and BF16: which tensors take them, their graphs, and a simulation that rounds each layer."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, replace
 from functools import cache
 
@@ -13,6 +13,7 @@ from runtime.manifest import VIEWS
 TYPES = {"fp16": TensorProto.FLOAT16, "bf16": TensorProto.BFLOAT16}
 WEIGHTED = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 SETS_ITS_TYPE = ("Cast", "CastLike")
+SAFE_MAGNITUDE = 65504 / 2  # other pictures may give larger values
 FEW_CHANNELS = 8
 BLAMED_LAYERS = 3
 
@@ -81,9 +82,25 @@ class Narrowing:
         ]
         return replace(node, inputs=inputs)
 
+    def without_overflow(
+        self, graph: Graph, frames: Iterable[Values]
+    ) -> tuple["Narrowing", list[str]]:
+        """Whatever makes or reads values near FP16's largest goes back to FP32."""
+        large = set()
+        for inputs in frames:
+            values = graph.probe(inputs)
+            large |= {n for n in self.floats if np.abs(values[n]).max(initial=0) > SAFE_MAGNITUDE}
+        nodes = [
+            n for n in graph.nodes if n.output in self.narrow and large & {*n.inputs, *n.outputs}
+        ]
+        narrow = self.narrow.difference(*(node.outputs for node in nodes))
+        return replace(self, narrow=narrow), list(
+            dict.fromkeys(n.module or n.output for n in nodes)
+        )
+
     def blame(self, graph: Graph, inputs: Values) -> str:
         """The layer that overflows, or else those that add the most error."""
-        exact, rounded = graph.probe(inputs), self.simulated(graph).probe(inputs)
+        exact, rounded = graph.probe(inputs), self.simulated(graph).run(inputs, sorted(self.narrow))
         errors: dict[str, float] = {}
         added: dict[str, float] = {}
         for node in graph.nodes:

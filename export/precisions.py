@@ -99,9 +99,14 @@ class Precisions:
             checks.append(tiled)
             return
         stages = [replace(stage, reach=None) for stage in self.manifest.stages]
-        self.manifest = replace(self.manifest, stages=stages)
+        whole = replace(self.manifest, stages=stages)
+        self.manifest = whole.inexactly_tiled()
+        with self._trial("fp32") as starter:
+            fidelity = tiled_check(starter, self._source, self.manifest).fidelity_db
+        self.manifest = replace(whole, tiling_db=round(fidelity, 1))
         self.notes.append(
-            "Tiles would change this network's result, so it runs on the whole frame."
+            f"Tiles would change this network's result ({fidelity:.1f} dB against the whole frame, "
+            "in small ones), so it runs on the whole frame."
         )
 
     @cached_property
@@ -140,6 +145,14 @@ class Precisions:
     def add_narrow_float(self, precision: str) -> None:
         converted, graph = self._converted, self._converted.graph
         choice = narrowing(graph, converted.probe(*CHECKED_SIZE, 2), precision)
+        if precision == "fp16":
+            corners = (case.reference.views[:, :, :48, :48] for case in self._gate_cases)
+            frames = (graph_inputs(views, converted.geometry, 2) for views in corners)
+            choice, widened = choice.without_overflow(graph, frames)
+            if widened:
+                self.notes.append(
+                    f"FP16 would overflow, so these stay in FP32: {', '.join(widened)}."
+                )
 
         def blame(case: Case) -> str:
             corner = case.reference.views[:, :, :48, :48]

@@ -15,6 +15,7 @@ from export.cases import SEED, Case, case_of
 from export.sources import Source
 from lfcore.crops import cameras_of, luma_of, truth_of
 from lfcore.files import open_views, scenes_in
+from lfcore.intake import in_order
 from lfcore.layouts import captured
 from lfnets.scenes import generate
 
@@ -77,8 +78,8 @@ class Scenes:
     def _read(self, path: Path) -> NDArray[Any]:
         geometry, stored = self.source.geometry, open_views(path)
         if min(stored.grid) >= geometry.views_out:
-            return truth_of(stored, geometry.views_out)
-        return cameras_of(stored, geometry.views_in, geometry.views_out)
+            return in_order(truth_of(stored, geometry.views_out), path)
+        return in_order(cameras_of(stored, geometry.views_in, geometry.views_out), path)
 
     def _generated(self, seed: tuple[int, ...], side: int) -> Case:
         full = max([GENERATED_SIDE, *(self.source.fixed_size or ())])

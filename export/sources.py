@@ -1,9 +1,6 @@
 """The model that a user names, as something that can be run and traced."""
 
-import importlib
-import importlib.util
-import sys
-from collections.abc import Callable
+import re
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -24,6 +21,7 @@ from export.module_layout import (
     result_shape,
     to_module_layout,
 )
+from export.research_code import Adapted, find_factory, make_module, takes_options
 from lfcore.errors import Error, brief
 from lfcore.layouts import captured_indices
 from lfnets import catalogue
@@ -141,48 +139,26 @@ def _geometry(spec: Spec, default: Geometry) -> Geometry:
 
 
 def _users_module(spec: Spec) -> Source:
-    where, _, name = spec.model.rpartition(":")
-    try:
-        with torch.random.fork_rng(devices=[]):
-            torch.manual_seed(0)
-            network = _factory(where, name)()
-    except Exception as error:  # the user's code may raise anything
-        raise Error(
-            f"Cannot make {spec.model} ({type(error).__name__}: {brief(error)}). "
-            "NAME must return the network when it is called with no arguments."
-        ) from error
-    if not isinstance(network, nn.Module):
-        raise Error(
-            f"{spec.model} returns a {type(network).__name__}. It must return an nn.Module."
-        )
-    while isinstance(network, nn.DataParallel | nn.parallel.DistributedDataParallel):
-        network = network.module
-    network = getattr(network, "_orig_mod", network)
+    factory = find_factory(spec.model)
+    geometry = _geometry(spec, _basiclfsr_default(spec) if takes_options(factory) else Geometry())
+    network = make_module(spec.model, factory, geometry)
     if spec.weights:
         load_weights(
             network, read_weights(spec.weights, trusted=spec.trust_checkpoint), spec.weights
         )
-    label = f"{Path(where).name}:{name}"
-    return Source(
-        label, network.cpu().float().eval(), _geometry(spec, Geometry()), spec.random_weights
-    )
+    adapted = Adapted(network.cpu().float(), geometry).eval()
+    return Source(Path(spec.model).name, adapted, geometry, spec.random_weights)
 
 
-def _factory(where: str, name: str) -> Callable[[], Any]:
-    """As with `python FILE.py` or `python -m`, the module may import what lies beside it."""
-    file = Path(where).resolve()
-    is_file = where.endswith(".py")
-    sys.path.insert(0, str(file.parent if is_file else Path.cwd()))
-    found = (
-        importlib.util.spec_from_file_location(f"lfrt_user_{file.stem}", file) if is_file else None
-    )
-    if found and found.loader:
-        module = sys.modules[found.name] = importlib.util.module_from_spec(found)
-        found.loader.exec_module(module)
-    else:
-        module = importlib.import_module(where)
-    factory: Callable[[], Any] = getattr(module, name)
-    return factory
+def _basiclfsr_default(spec: Spec) -> Geometry:
+    """Its checkpoints record the views and the scale only in their names."""
+    if named := re.search(r"_(\d+)x\1_(\d+)x_", spec.weights.name if spec.weights else ""):
+        return Geometry(int(named[1]), int(named[1]), int(named[2]))
+    if not (spec.scale or spec.views):
+        raise Error(
+            f"{spec.model} takes BasicLFSR's `args`. Say what for, as in --views 5:5 --scale 4."
+        )
+    return Geometry(5, 5)
 
 
 def _onnx_file(spec: Spec, path: Path) -> Source:

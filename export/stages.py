@@ -49,15 +49,19 @@ def split_into_stages(graph: Graph, geometry: Geometry, probe: Prober) -> Staged
     full_size = {name for name, tensor in tensors.items() if tensor.reduction == 1}
     means = [node for node in graph.nodes if _is_frame_mean(node, few, full_size)]
     parts = _cut(graph, means, full_size)
-    reaches, stride = _reaches(parts, means, full_size, geometry, probe)
+    pairs = _pair_values(graph, few, many)
+    reaches: list[int | None] = [None] * len(parts)
+    stride = 1
+    if not pairs:  # a long probe of global attention would not fit in memory
+        reaches, stride = _reaches(parts, means, full_size, geometry, probe)
     if geometry.positional:
         parts[-1:] = _shared_and_own(parts[-1], set(tensors))
         reaches.append(None if reaches[-1] is None else 0)
     stages = []
     for part, reach in zip(parts, reaches, strict=True):
-        costs = _costs(part, many, MANY_VIEWS if POSITIONS in part.inputs else 1)
+        work, live, widest = _costs(part, many, MANY_VIEWS if POSITIONS in part.inputs else 1)
         _sum_over_share(part, means)
-        stages.append(Stage(part.inputs, part.outputs, reach, *costs))
+        stages.append(Stage(part.inputs, part.outputs, reach, work, live, widest, pairs))
     tensors |= {node.output: replace(tensors[node.inputs[0]], kind="mean") for node in means}
     tensors |= {SHARE: Tensor("planar", 1, 1), POSITIONS: Tensor("positions", None, 2)}
     used = dict.fromkeys(
@@ -66,6 +70,17 @@ def split_into_stages(graph: Graph, geometry: Geometry, probe: Prober) -> Staged
     return Staged(
         parts, stages, {name: tensors[name] for name in used}, math.lcm(stride, geometry.multiple)
     )
+
+
+def _pair_values(graph: Graph, few: Values, many: Values) -> float:
+    """For each pair of pixels, the values of tensors that grow with the square of their number."""
+    small, large = (values[VIEWS][0, 0].size for values in (few, many))
+    quadratic = [
+        many[name].size / large**2
+        for name in graph.dependants([VIEWS])
+        if many[name].size * small**2 == few[name].size * large**2
+    ]
+    return 2 * max(quadratic, default=0)  # a product and its softmax
 
 
 def _planar(name: str, few: Values, many: Values) -> Tensor | None:

@@ -1,5 +1,8 @@
 """The views that a command takes from a stored grid."""
 
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -7,10 +10,18 @@ from numpy.typing import NDArray
 
 from lfcore.colour import PIXEL_DTYPES, luma, to_unit
 from lfcore.errors import Error
-from lfcore.files import Stored
 from lfcore.layouts import captured_indices
 
 FLOAT_OVERSHOOT = 16  # past this, floats are surely not on the scale of 0 to 1
+
+
+@dataclass(frozen=True)
+class Stored:
+    """A light field whose views are decoded only when they are asked for."""
+
+    path: Path
+    grid: tuple[int, int]
+    take: Callable[[Sequence[int], Sequence[int]], NDArray[Any]]  # view rows, view columns
 
 
 def cameras_of(stored: Stored, views_in: int, views_out: int) -> NDArray[Any]:

@@ -1,18 +1,15 @@
-"""Light fields on disk: folders of views, single images and `.npy` arrays."""
+"""Light fields from disk: folders of views, single images and array files."""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
-from lfcore import images, naming
-from lfcore.atomic import staged
-from lfcore.colour import from_unit
+from lfcore import containers, images, limits, naming
+from lfcore.crops import Stored
 from lfcore.errors import Error, brief
 from lfcore.layouts import to_views
 
@@ -20,58 +17,93 @@ ImageLayout = Literal["mosaic", "macpi"]
 ESLF_GRID = (14, 14)
 
 
-@dataclass(frozen=True)
-class Stored:
-    """A light field whose views are decoded only when they are asked for."""
-
-    path: Path
-    grid: tuple[int, int]
-    take: Callable[[Sequence[int], Sequence[int]], NDArray[Any]]  # view rows, view columns
-
-
 def read(
     path: str | os.PathLike[str],
     *,
     layout: ImageLayout | None = None,
     grid: tuple[int, int] | None = None,
+    key: str | None = None,
 ) -> NDArray[Any]:
     """Every stored view, as (U, V, H, W, C) in the stored dtype and without alpha.
 
-    A single image needs its `layout` and `grid`. A four-axis `.npy` is luma, and stays so.
+    A single image needs its `layout` and `grid`. `key` picks among a container's arrays. Luma,
+    which is stored with no colour axis, stays (U, V, H, W).
     """
-    stored = open_views(Path(path), layout, grid)
+    stored = open_views(Path(path), layout, grid, key)
     return stored.take(range(stored.grid[0]), range(stored.grid[1]))
 
 
 def open_views(
-    path: Path, layout: ImageLayout | None = None, grid: tuple[int, int] | None = None
+    path: Path,
+    layout: str | None = None,
+    grid: tuple[int, int] | None = None,
+    key: str | None = None,
 ) -> Stored:
-    grid = None if grid is None else (grid[0], grid[1])
+    if grid is not None:
+        if np.shape(grid) != (2,) or not all(n in range(1, limits.MAX_VIEWS + 1) for n in grid):
+            raise Error(f"The grid is two numbers from 1 to {limits.MAX_VIEWS}, not {grid}.")
+        grid = int(grid[0]), int(grid[1])
     try:
         if path.is_dir():
             return _open_folder(path, grid)
-        path.stat()
+        limits.check_bytes(path, path.stat().st_size)
     except OSError as error:
         raise Error(f"Cannot read {path}: {error.strerror}. Check the path.") from error
-    if path.suffix.lower() == ".npy":
-        views = _open_array(path)
+    if path.suffix.lower() in containers.SUFFIXES:
+        views = _open_container(path, grid, key)
     elif path.suffix.lower() in images.SUFFIXES:
         views = _open_image(path, layout, grid)
     else:
-        raise Error(f"lfrt does not read {path.name}. Give a folder of views, an image or a .npy.")
-    native = views.dtype.newbyteorder("=")
-    return Stored(
-        path,
-        (views.shape[0], views.shape[1]),
-        lambda rows, columns: np.asarray(views[np.ix_(rows, columns)], native),
-    )
+        raise Error(
+            f"lfrt does not read {path.name}. Give a folder of views, an image, .npy, .mat or .h5."
+        )
+
+    def take(rows: Sequence[int], columns: Sequence[int]) -> NDArray[Any]:
+        taken = _allocate(
+            path, (len(rows), len(columns), *views.shape[2:]), views.dtype.newbyteorder("=")
+        )
+        for u, v in np.ndindex(taken.shape[:2]):
+            taken[u, v] = views[rows[u], columns[v]]
+        return taken
+
+    return Stored(path, (views.shape[0], views.shape[1]), take)
+
+
+def _allocate(source: Path, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
+    limits.check_field(source, shape, dtype.itemsize)
+    try:
+        return np.empty(shape, dtype)
+    except MemoryError as error:
+        raise Error(f"{source} does not fit in this machine's memory. Crop it.") from error
+
+
+def _open_container(path: Path, grid: tuple[int, int] | None, key: str | None) -> NDArray[Any]:
+    try:
+        views = containers.open_container(path, grid, key)
+    except Error:
+        raise
+    except Exception as error:  # a damaged header trips each library in many ways
+        raise Error(f"{path} is not a whole array file ({brief(error)}). Save it again.") from error
+    if views.dtype.kind not in "uif":
+        raise Error(f"{path} holds {views.dtype}. Save it as uint8, uint16 or float.")
+    return views[..., :3] if views.ndim == 5 else views
+
+
+def is_eslf(path: Path) -> bool:
+    return path.stem.lower().endswith("_eslf")
 
 
 def scenes_in(path: Path) -> list[Path]:
     """The light fields in a folder of them, or else the path itself."""
     entries = _visible(path) if path.is_dir() else []
-    inner = [entry for entry in entries if entry.is_dir() or entry.suffix.lower() == ".npy"]
-    pictures = [entry for entry in entries if entry.suffix.lower() in images.SUFFIXES]
+    inner = [
+        entry
+        for entry in entries
+        if entry.is_dir() or entry.suffix.lower() in containers.SUFFIXES or is_eslf(entry)
+    ]
+    pictures = [
+        entry for entry in entries if entry.suffix.lower() in images.SUFFIXES and entry not in inner
+    ]
     return inner if inner and len(pictures) < 4 else [path]
 
 
@@ -84,10 +116,12 @@ def _open_folder(folder: Path, grid: tuple[int, int] | None) -> Stored:
         folder, (f for f in _visible(folder) if f.suffix.lower() in images.SUFFIXES), grid
     )
 
+    limits.check_field(folder, (len(files), len(files[0]), 1, 1), 1)
+
     def take(rows: Sequence[int], columns: Sequence[int]) -> NDArray[Any]:
         first_file = files[rows[0]][columns[0]]
         first = images.read_image(first_file)
-        views = np.empty((len(rows), len(columns), *first.shape), first.dtype)
+        views = _allocate(folder, (len(rows), len(columns), *first.shape), first.dtype)
         for u, v in np.ndindex(views.shape[:2]):
             file = files[rows[u]][columns[v]]
             view = images.read_image(file) if u or v else first
@@ -108,20 +142,8 @@ def _describe(image: NDArray[Any]) -> str:
     return f"{image.shape[1]}x{image.shape[0]} {image.dtype}"
 
 
-def _open_array(path: Path) -> NDArray[Any]:
-    try:
-        views: NDArray[Any] = np.lib.format.open_memmap(path, "r")
-    except Exception as error:  # a damaged header trips NumPy's parser in many ways
-        raise Error(f"{path} is not a whole array ({brief(error)}). Save it again.") from error
-    if views.shape[4:] not in ((), (1,), (3,), (4,)) or views.ndim < 4 or not views.size:
-        raise Error(
-            f"{path} has shape {views.shape}. Save it as (U, V, H, W, C), or (U, V, H, W) for luma."
-        )
-    return views[..., :3] if views.ndim == 5 else views
-
-
 def _open_image(path: Path, layout: str | None, grid: tuple[int, int] | None) -> NDArray[Any]:
-    if path.stem.lower().endswith("_eslf"):
+    if is_eslf(path):
         layout, grid = layout or "macpi", grid or ESLF_GRID
     if layout not in ("mosaic", "macpi") or grid is None:
         raise Error(
@@ -129,43 +151,3 @@ def _open_image(path: Path, layout: str | None, grid: tuple[int, int] | None) ->
             "as in --layout macpi --grid 7x7."
         )
     return to_views(images.read_image(path), "mosaic" if layout == "mosaic" else "macpi", grid)
-
-
-def write(path: str | os.PathLike[str], views: NDArray[Any]) -> None:
-    """Write (U, V, H, W[, C]) as a `.npy` file or as a folder of `view_UU_VV.png`.
-
-    Floats become 16-bit in a PNG. The output appears whole or not at all, and replaces nothing.
-    """
-    views = np.asarray(views)
-    if views.shape[4:] not in ((), (1,), (3,)) or views.ndim < 4 or not views.size:
-        raise Error(f"Cannot write shape {views.shape}. Pass (U, V, H, W, C) or (U, V, H, W).")
-    if views.ndim == 4 and views.shape[3] == 3:
-        raise Error(
-            f"Shape {views.shape} looks like a list of colour views. Pass views[None], for one row."
-        )
-    write_as(Path(path), views, {(u, v): views[u, v] for u, v in np.ndindex(views.shape[:2])})
-
-
-def write_as(
-    path: Path, array: NDArray[Any], views: Mapping[tuple[float, float], NDArray[Any]]
-) -> None:
-    """Write `array` if the path names a `.npy` file, and otherwise each of `views` by position."""
-    if array.dtype.kind != "f" and array.dtype not in (np.uint8, np.uint16):
-        raise Error(f"Cannot write {array.dtype} pixels. Convert them to uint8, uint16 or float.")
-    with staged(path) as scratch:
-        if path.suffix.lower() == ".npy":
-            with scratch.open("wb") as file:
-                np.save(file, array)
-            return
-        scratch.mkdir()
-        names = [scratch / f"view_{u:02g}_{v:02g}.png" for u, v in views]
-        with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
-            list(pool.map(_write_view, names, views.values()))
-
-
-def _write_view(path: Path, view: NDArray[Any]) -> None:
-    if view.dtype.kind == "f":
-        if not np.isfinite(view).all():
-            raise Error(f"{path.name} holds NaN or infinity, which a PNG cannot. Write a .npy.")
-        view = from_unit(view.astype(np.float32), np.dtype(np.uint16))
-    images.write_png(path, view)

@@ -7,16 +7,17 @@ from pathlib import Path
 import torch
 
 from lfcore.errors import Error
-from lfnets import guided, vslfafe
+from lfnets import distgasr, guided, vslfafe
 from lfnets.checkpoints import Weights, load_weights, plain_name, read_weights
 
 SHIPPED = Path(__file__).parent / "weights"
 
-Network = vslfafe.VSLFAFE | guided.Guided
-Config = vslfafe.Config | guided.Config
+Network = vslfafe.VSLFAFE | guided.Guided | distgasr.DistgASR
+Config = vslfafe.Config | guided.Config | distgasr.Config
 
 NETWORKS: dict[str, Config] = {
     "guided": guided.Config(),
+    "distgasr": distgasr.Config(),
     "vslfafe": vslfafe.Config(),
     "vslfafe-small": vslfafe.Config(
         channels=16,
@@ -41,14 +42,15 @@ def make(config: Config, seed: int = 0) -> Network:
         torch.manual_seed(seed)
         if isinstance(config, guided.Config):
             return guided.Guided(config).eval()
+        if isinstance(config, distgasr.Config):
+            return distgasr.DistgASR(config).eval()
         return vslfafe.VSLFAFE(config).eval()
 
 
 def from_checkpoint(path: Path, *, trusted: bool = False) -> Network:
     weights = {plain_name(k): v for k, v in read_weights(path, trusted=trusted).items()}
     try:
-        is_guided = any(key.startswith("volume.") for key in weights)
-        network = make(_guided_config(weights) if is_guided else _vslfafe_config(weights))
+        network = make(_config(weights))
     except (KeyError, IndexError, ValueError) as error:
         raise Error(
             f"{path} is not a checkpoint of one of lfrt's networks: it lacks {error}. "
@@ -61,6 +63,24 @@ def from_checkpoint(path: Path, *, trusted: bool = False) -> Network:
 def _children(weights: Weights, prefix: str) -> int:
     return len(
         {key.removeprefix(prefix).split(".")[0] for key in weights if key.startswith(prefix)}
+    )
+
+
+def _config(weights: Weights) -> Config:
+    if _children(weights, "volume."):
+        return _guided_config(weights)
+    return (
+        _distgasr_config(weights) if _children(weights, "DistgGroup.") else _vslfafe_config(weights)
+    )
+
+
+def _distgasr_config(weights: Weights) -> distgasr.Config:
+    channels = len(weights["init_conv.weight"])
+    return distgasr.Config(
+        channels=channels,
+        groups=_children(weights, "DistgGroup.Group."),
+        blocks=_children(weights, "DistgGroup.Group.0.Blocks."),
+        views_out=math.isqrt(len(weights["UpSample.2.weight"]) // channels),
     )
 
 

@@ -18,6 +18,7 @@ from lfnets.guided import Guided
 from lfnets.patches import Patches
 from lfnets.recipes import Recipe
 from lfnets.stacked import StackedForward
+from lfnets.vslfafe import VSLFAFE
 
 STATE_VERSION = 1
 # The first and last layers are too narrow to gain from orthogonal steps.
@@ -35,6 +36,10 @@ def checked_device(name: str | None) -> str:
     return name
 
 
+def _mosaic(views: Tensor) -> Tensor:
+    return views.transpose(2, 3).flatten(3).flatten(1, 2)[:, None]
+
+
 class Trainer:
     def __init__(self, network: Network, recipe: Recipe, patches: Patches, device: str) -> None:
         self.recipe, self.patches, self.device = recipe, patches, torch.device(device)
@@ -42,7 +47,7 @@ class Trainer:
         self.step = 0
         self.epoch_steps = max(1, patches.count // recipe.batch)
         self.total_steps = recipe.total_steps(self.epoch_steps)
-        self._stacked = None if isinstance(network, Guided) else StackedForward(network)
+        self._stacked = StackedForward(network) if isinstance(network, VSLFAFE) else None
         self._captured = captured_indices(config.views_in, config.views_out)
         self._identity = {
             "network": asdict(config),
@@ -97,7 +102,10 @@ class Trainer:
         cameras = truth[:, self._captured][:, :, self._captured].flatten(1, 2)
         if self._stacked:
             return self._stacked(cameras) - truth.flatten(1, 2)
-        assert isinstance(self.network, Guided)
+        if not isinstance(self.network, Guided):  # a mosaic in, and a mosaic out
+            given = _mosaic(truth[:, self._captured][:, :, self._captured])
+            made: Tensor = self.network(given)
+            return made - _mosaic(truth)
         grid = np.ndindex(truth.shape[1:3])
         novel = [place for place in grid if not set(place) <= set(self._captured)]
         rng = np.random.default_rng((self.patches.seed, self.step, 1))

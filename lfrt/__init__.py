@@ -6,7 +6,8 @@ with lfrt.load() as engine:
 """
 
 from lfcore.errors import Error
-from lfcore.files import read, write
+from lfcore.files import read
+from lfcore.writing import write
 from runtime.engine import Engine
 from runtime.loading import load
 from runtime.stats import Stats

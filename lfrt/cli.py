@@ -2,7 +2,7 @@
 
 from export.build_engine import build_engine
 from lfcore import terminal
-from lfrt.commands import bench, demo, doctor, evaluate, run, train, verify
+from lfrt.commands import bench, demo, doctor, evaluate, inspect, run, train, verify
 
 app = terminal.new_app(no_args_is_help=True, help="Fast, checked engines for light-field networks.")
 app.command("run")(run.run)
@@ -10,6 +10,7 @@ app.command("eval")(evaluate.evaluate)
 app.command("build")(build_engine)
 app.command("verify")(verify.verify)
 app.command("bench")(bench.bench)
+app.command("inspect")(inspect.inspect)
 app.command("train")(train.train)
 app.command("demo")(demo.demo)
 app.command("doctor")(doctor.doctor)

@@ -17,6 +17,7 @@ from runtime.manifest import Manifest, parse_manifest, stage_file
 MANIFEST = "manifest.json"
 ENGINES = "engines"
 SHIPPED = Path(__file__).parent / "bundles"
+EXTERNAL_DATA_KEY = "location"
 DEFAULT_MODEL = "guided"
 
 
@@ -35,6 +36,10 @@ class Bundle:
     def read(self, name: str) -> bytes:
         file = self.path / name
         try:
+            if file.exists() and not (
+                file.is_file() and file.resolve().parent == self.path.resolve()
+            ):
+                raise Error(f"{file} leads outside the bundle. Copy the bundle without links.")
             data = file.read_bytes()
         except OSError as error:
             raise Error(
@@ -42,6 +47,8 @@ class Bundle:
             ) from error
         if hashlib.sha256(data).hexdigest() != self.manifest.files.get(name):
             raise Error(f"{file} is torn or changed. Copy or build the bundle again.")
+        if name.endswith(".onnx") and EXTERNAL_DATA_KEY.encode() in data:
+            raise Error(f"{file} takes data from outside the bundle. Build the bundle again.")
         return data
 
     def stages(self, variant: str) -> list[bytes]:

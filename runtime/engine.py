@@ -7,7 +7,7 @@ from types import TracebackType
 from typing import Any, Literal, Self
 
 import numpy as np
-from numpy.typing import DTypeLike
+from numpy.typing import DTypeLike, NDArray
 
 from kernels.pixels import Space
 from lfcore.errors import Error
@@ -135,6 +135,12 @@ class Engine:
         for _ in range(LANES if self._device.staged_copies else 1):
             self(black, select=select, disparity=disparity)
         self._recorder.reset()
+
+    def inner_tensors(self, frames: Any, select: Any) -> dict[str, NDArray[Any]]:
+        """For `lfrt verify`: the stages' buffers after a frame, even one that went to NaN."""
+        with self._device.current():
+            self._executor.run(self._intake.request(frames, select, None, None, False))
+            return self._executor.buffers()
 
     @property
     def stats(self) -> Stats:

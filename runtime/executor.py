@@ -2,6 +2,9 @@
 
 import threading
 from collections.abc import Callable
+from typing import Any
+
+from numpy.typing import NDArray
 
 from lfcore.errors import Error, OutOfMemoryError, brief
 from runtime.backends.base import Backend
@@ -94,6 +97,13 @@ class Executor:
         ready, self._ready = self._ready, None
         if ready:
             ready[1].close()
+
+    def buffers(self) -> dict[str, NDArray[Any]]:
+        with self._lock:
+            assert self._ready
+            return {
+                name: self._device.read(array) for name, array in self._ready[1].buffers.items()
+            }
 
     def collect(self) -> None:
         """Never waits: a frame under way is counted the next time."""

@@ -5,7 +5,9 @@ import logging
 import os
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from numbers import Integral
+from typing import Any
 
 from kernels.driver import gpu_count
 from kernels.pixels import Space
@@ -17,6 +19,7 @@ from runtime.devices.cuda import Cuda
 from runtime.devices.host import Host
 from runtime.engine import Engine
 from runtime.gates import Check, judge
+from runtime.planner import inexact_remedy
 
 log = logging.getLogger("lfrt")
 
@@ -47,13 +50,12 @@ def load(
     tile: int | None = None,
     memory_limit: int | str | None = None,
     channel_order: str = "rgb",
+    accept_tiling_error: bool = False,
 ) -> Engine:
     """Start a bundle, a shipped model or the default one. `str(engine)` says what was chosen.
 
     A back end, device or precision that is named and cannot start is an error.
     """
-    if backend != "auto" and backend not in BACKENDS:
-        raise Error(f"There is no back end {backend!r}. Choose from auto, {', '.join(BACKENDS)}.")
     if str(channel_order).lower() not in ("rgb", "bgr"):
         raise Error(f"channel_order is 'rgb' or 'bgr', not {channel_order!r}.")
     if tile is not None and (not isinstance(tile, Integral) or tile < 1):
@@ -62,14 +64,26 @@ def load(
     limit = None if memory_limit is None else parse_bytes(memory_limit)
     bundle = open_bundle(model)
     manifest = bundle.manifest
+    if accept_tiling_error and not manifest.tileable:
+        bundle = replace(bundle, manifest=manifest.inexactly_tiled())
+    elif tile and not manifest.tileable:
+        raise Error(f"{manifest.name} runs on whole frames. {inexact_remedy(manifest)}")
+    return choose_engine(
+        bundle, backend, device, precision, tile=tile, memory_limit=limit, channel_order=order
+    )
+
+
+def choose_engine(
+    bundle: Bundle, backend: str, device: str | None, precision: str | None, **settings: Any
+) -> Engine:
+    """The fastest that starts, among those that were not ruled out by name."""
+    manifest = bundle.manifest
+    if backend != "auto" and backend not in BACKENDS:
+        raise Error(f"There is no back end {backend!r}. Choose from auto, {', '.join(BACKENDS)}.")
     if precision not in (None, *manifest.precisions):
         raise Error(
             f"{manifest.name} holds {', '.join(manifest.precisions)}, not {precision}. "
             "Choose one of those, or build it again with --precision."
-        )
-    if tile and not manifest.tileable:
-        raise Error(
-            f"{manifest.name} cannot be tiled exactly, so it runs whole. Leave out the tile."
         )
     if manifest.random_weights:
         log.warning(
@@ -83,7 +97,7 @@ def load(
         worthwhile = FASTEST_FIRST["gpu" if gpu is not None else name]
         for each in [named] if named else [p for p in worthwhile if p in manifest.precisions]:
             try:
-                engine = start(bundle, name, gpu, each, tile, limit, order)
+                engine = start(bundle, name, gpu, each, **settings)
             except Error as error:
                 failures.append(str(error))
                 continue
@@ -120,6 +134,7 @@ def start(
     tile: int | None = None,
     memory_limit: int | None = None,
     channel_order: Space = "rgb",
+    checked: bool = True,
 ) -> Engine:
     """Exactly this back end. On a GPU or below FP32, it must first reproduce the references."""
     module, name = BACKENDS[backend]
@@ -133,7 +148,7 @@ def start(
     engine = Engine(
         bundle.manifest, started, tile=tile, memory_limit=memory_limit, channel_order=channel_order
     )
-    if gpu is not None or precision != "fp32":
+    if checked and (gpu is not None or precision != "fp32"):
         try:
             _verify(engine, bundle)
         except BaseException:

@@ -3,13 +3,15 @@
 import hashlib
 import json
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal
 
 from lfcore.colour import CONVENTION
 from lfcore.errors import Error
 
 FORMAT = 1
+KEPT = "kept as traced: "  # starts the entries of `rewrites` that say what was not rewritten
+INEXACT_MARGIN = 8  # for a network with no finite reach, as BasicLFSR has it
 
 # The tensors that the runtime feeds to the stages and takes from them.
 VIEWS = "views"  # (IN², planes, H, W)
@@ -65,6 +67,7 @@ class Stage:
     multiply_adds: float
     live_values: float  # the most that exist at once
     widest_values: float  # in any one tensor
+    pair_values: float = 0  # alive for each pair of pixels, as in global attention
 
 
 @dataclass(frozen=True)
@@ -78,6 +81,7 @@ class Manifest:
     precision: str | None = None  # named at build time, and so kept
     # For each reduced precision, the PSNR at which a machine must reproduce the references.
     floors: dict[str, float] = field(default_factory=dict)
+    tiling_db: float | None = None  # if it cannot be tiled exactly: small tiles against the whole
     random_weights: bool = False
     colour: str = CONVENTION
     rewrites: dict[str, int] = field(default_factory=dict)
@@ -93,6 +97,9 @@ class Manifest:
     @property
     def tileable(self) -> bool:
         return all(stage.reach is not None for stage in self.stages)
+
+    def inexactly_tiled(self) -> "Manifest":
+        return replace(self, stages=[replace(s, reach=INEXACT_MARGIN) for s in self.stages])
 
     def variant(self, precision: str, on_gpu: bool) -> str:
         """The stages to run. Around its integers, INT8 uses FP16 on a GPU if FP16 passed."""

@@ -116,15 +116,22 @@ def plan_tiles(manifest: Manifest, demand: Demand, memory_limit: int) -> Plan:
     needed = min(layout.memory(layout.smallest()) for layout in layouts) / (1 - RESERVED_SHARE)
     needed += min(needed, RESERVED_BYTES)
     if not any(layout.runnable(layout.smallest()) for layout in layouts):
-        remedy = "Use a smaller tile." if manifest.tileable else "Use smaller frames."
+        remedy = "Use a smaller tile." if manifest.tileable else inexact_remedy(manifest)
         raise Error(f"This back end cannot take {frame} of {manifest.name} in one piece. {remedy}")
-    why = (
-        " in these tiles" if demand.tile else "" if manifest.tileable else ", which it cannot tile"
-    )
+    why = " in these tiles" if demand.tile else ""
     raise Error(
         f"{manifest.name} needs {format_bytes(needed * 1.001)} for {frame}{why}, over the memory "
         f"limit of {format_bytes(memory_limit)}. Raise the limit"
-        f"{', or use a smaller tile' if demand.tile else ''}."
+        f"{', or use a smaller tile' if demand.tile else ''}. {inexact_remedy(manifest)}"
+    )
+
+
+def inexact_remedy(manifest: Manifest) -> str:
+    if manifest.tileable:
+        return ""
+    return (
+        f"It cannot be tiled exactly: small tiles came to {manifest.tiling_db} dB of the whole "
+        "frame. To tile it all the same, pass --accept-tiling-error."
     )
 
 
@@ -191,7 +198,9 @@ class _Layout:
 
     def memory(self, window: tuple[int, int]) -> int:
         kept = 0 if window == self.frame else self.kept_bytes
-        return int(kept + window[0] * window[1] * self.pixel_bytes)
+        pixels = window[0] * window[1]
+        pairs = 4 * max(stage.pair_values for stage in self.manifest.stages) * pixels**2
+        return int(kept + pixels * self.pixel_bytes + pairs * self.demand.appetite.slack)
 
     def windows(self, budget: float) -> Iterator[tuple[int, int]]:
         """For each height, the widest window that fits."""

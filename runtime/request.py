@@ -11,11 +11,10 @@ from kernels.arrays import DeviceArray
 from kernels.pixels import Colour, Space, colour_for
 from lfcore.colour import PIXEL_DTYPES
 from lfcore.errors import Error
+from lfcore.limits import MAX_SIDE
 from runtime.interop import Array, empty_like, stream_handle, view_of
 from runtime.manifest import DENSE, DISPARITY, Manifest
 from runtime.selection import Selection, select_views
-
-MAX_SIDE = 16384
 
 
 @dataclass(frozen=True)

@@ -33,20 +33,20 @@ class Workspace:
 
             consumed = {name for stage in manifest.stages for name in stage.inputs}
             self._features = consumed - {VIEWS, SHARE, POSITIONS}
-            self._buffers = {name: buffer(name, plan.window) for name in manifest.tensors}
+            self.buffers = {name: buffer(name, plan.window) for name in manifest.tensors}
             self._kept = {name: buffer(name, plan.frame) for name in plan.kept}
             means = [name for name, tensor in manifest.tensors.items() if tensor.kind == "mean"]
             self._totals = {
-                name: self._buffers[name] if self._whole else buffer(name, (1, 1)) for name in means
+                name: self.buffers[name] if self._whole else buffer(name, (1, 1)) for name in means
             }
-            for array in [*self._buffers.values(), *self._totals.values()]:
+            for array in [*self.buffers.values(), *self._totals.values()]:
                 if array.dtype == np.float32:  # a back end may try its stages on them
                     self._ops.fill(array, 0)
-            if SHARE in self._buffers:
-                self._ops.fill(self._buffers[SHARE], 1 / (plan.frame[0] * plan.frame[1]))
+            if SHARE in self.buffers:
+                self._ops.fill(self.buffers[SHARE], 1 / (plan.frame[0] * plan.frame[1]))
             tensors = [
-                {name: self._totals.get(name, self._buffers[name]) for name in stage.inputs}
-                | {name: self._buffers[name] for name in stage.outputs}
+                {name: self._totals.get(name, self.buffers[name]) for name in stage.inputs}
+                | {name: self.buffers[name] for name in stage.outputs}
                 for stage in manifest.stages
             ]
             self._programs = resources.enter_context(backend.bound(tensors))
@@ -80,25 +80,23 @@ class Workspace:
         needed = {name for stage in stages for name in self.manifest.stages[stage].inputs}
         if VIEWS in needed or first:
             self._ops.gather(
-                job.frame(tile.window, tile.window), self._buffers[VIEWS], job.bad_input
+                job.frame(tile.window, tile.window), self.buffers[VIEWS], job.bad_input
             )
         if self._whole:
             return
         for name in needed & self._kept.keys():
-            self._ops.copy(self._kept[name][:, :, *tile.window], self._buffers[name])
+            self._ops.copy(self._kept[name][:, :, *tile.window], self.buffers[name])
         if SHARE in needed:
-            share, (height, width) = self._buffers[SHARE], self.plan.frame
+            share, (height, width) = self.buffers[SHARE], self.plan.frame
             self._ops.fill(share, 0)
             self._ops.fill(share[:, :, *tile.interior.within(tile.window)], 1 / (height * width))
 
     def _store(self, stage: int, tile: Tile, first: bool) -> None:
         for name in self.manifest.stages[stage].outputs:
             if name in self._totals:
-                (self._ops.copy if first else self._ops.add)(
-                    self._buffers[name], self._totals[name]
-                )
+                (self._ops.copy if first else self._ops.add)(self.buffers[name], self._totals[name])
             elif name in self._kept:
-                interior = self._buffers[name][:, :, *tile.interior.within(tile.window)]
+                interior = self.buffers[name][:, :, *tile.interior.within(tile.window)]
                 self._ops.copy(interior, self._kept[name][:, :, *tile.interior])
 
     def _finish(self, request: Request, tile: Tile, job: Job, positions: Any) -> None:
@@ -108,15 +106,15 @@ class Workspace:
             return
         frame = job.frame(tile.window, interior)
         targets = [(p, job.targets(p, interior.scaled(p.scale))) for p in request.products]
-        count = len(self._buffers[DENSE])
+        count = len(self.buffers[DENSE])
         for group in range(1 if positions is None else len(positions)):
             with phase(job, f"stage {len(self._programs) - 1}"):
                 if positions is not None:
-                    self._ops.copy(positions[group], self._buffers[POSITIONS])
+                    self._ops.copy(positions[group], self.buffers[POSITIONS])
                 self._programs[-1]()
             with phase(job, "out"):
                 for product, parts in targets:
-                    planes = self._buffers[product.tensor][:, :, *interior.within(tile.window)]
+                    planes = self.buffers[product.tensor][:, :, *interior.within(tile.window)]
                     seen = frame._replace(colour=product.colour)
                     for slots, target in _made_by(parts, range(group * count, (group + 1) * count)):
                         self._ops.scatter(seen, planes, slots, target, job.bad_output)

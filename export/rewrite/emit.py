@@ -14,10 +14,9 @@ from export.rewrite.lift import AFTER_KEPT
 from export.rewrite.places import Ids
 from export.rewrite.program import Adopted, Conv, Input, Layer, Mean, Pointwise, Program
 from export.rewrite.store import Store
-from runtime.manifest import DENSE, DISPARITY, POSITIONS, UNMATCHED, VIEWS
+from runtime.manifest import DENSE, DISPARITY, KEPT, POSITIONS, UNMATCHED, VIEWS
 
 ACCUMULATED = "concat → 1x1, accumulated in place"
-KEPT = "kept as traced: "
 
 
 def to_onnx(program: Program) -> tuple[Graph, Counter[str]]:

@@ -1,10 +1,12 @@
 """Chains of 1x1s become one.
 
 Before: a 1x1 whose only reader is another 1x1, with nothing between them but data movement.
+If it has no bias, the reader may have any kernel.
 After: the product of their matrices, where that takes fewer multiply-adds.
 This is what removes the OUT²·C-channel tensor of an upsampling head.
 """
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -25,19 +27,37 @@ def _fold_one(program: Program) -> bool:
     readers = program.readers()
     for first in reversed(program.layers):  # from the end, where a network narrows
         second = next(iter(readers[first])) if len(readers[first]) == 1 else None
-        if (
-            isinstance(first, Conv)
-            and isinstance(second, Conv)
-            and first.is_matrix
-            and second.is_matrix
-        ):
+        if not (isinstance(first, Conv) and isinstance(second, Conv) and first.is_matrix):
+            continue
+        if second.is_matrix:
             free = program.is_framewide(second.outputs)  # it runs once a frame, not once a pixel
             folded = _row_by_row(first, second) or _all_rows_together(first, second, free)
-            if folded:
-                program.layers[program.layers.index(second)] = folded
-                program.layers.remove(first)
-                return True
+        else:
+            folded = _into_kernel(first, second)
+        if folded:
+            program.layers[program.layers.index(second)] = folded
+            program.layers.remove(first)
+            return True
     return False
+
+
+def _into_kernel(first: Conv, second: Conv) -> Conv | None:
+    """A bias would leak into the second's zero padding, so the first must have none."""
+    plain = len(first.inputs) == 1 and second.groups == 1 and not first.bias.any()
+    cost = first.inputs.size * second.outputs.size * second.weight[0, 0].size
+    if (
+        not (plain and np.isin(second.inputs, first.outputs).all())
+        or cost > first.cost + second.cost
+    ):
+        return None
+    order = np.argsort(first.outputs[0])
+    rows = order[np.searchsorted(first.outputs[0], second.inputs, sorter=order)]
+    weight = np.einsum("ocyx,rci->roiyx", second.weight, first.weight[rows, :, 0, 0], optimize=True)
+    bias = np.tile(second.bias, len(rows))
+    flat = weight.reshape(-1, *weight.shape[2:])
+    return replace(
+        second, outputs=second.outputs.reshape(1, -1), inputs=first.inputs, weight=flat, bias=bias
+    )
 
 
 def _product(

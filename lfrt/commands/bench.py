@@ -13,13 +13,13 @@ from kernels.driver import gpu_count
 from lfcore import terminal
 from lfcore.crops import luma_of
 from lfcore.errors import Error
+from lfcore.limits import MAX_SIDE
 from lfcore.units import parse_pair
 from lfrt import timing
 from lfrt.commands import options
 from runtime.bundle import Bundle, open_bundle
 from runtime.engine import Engine
 from runtime.loading import BACKENDS, load, reference_checks
-from runtime.request import MAX_SIDE
 
 SECONDS_EACH = 2
 

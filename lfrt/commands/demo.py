@@ -12,9 +12,9 @@ from export.build_engine import print_build, require_exporter
 from lfcore import terminal
 from lfcore.atomic import refuse_existing, staged
 from lfcore.crops import luma_of
-from lfcore.files import write
 from lfcore.layouts import captured
 from lfcore.metrics import mean_psnr
+from lfcore.writing import write
 from lfrt import timing
 from lfrt.commands import bench
 from lfrt.commands.evaluate import blend

@@ -8,9 +8,9 @@ import typer
 from numpy.typing import NDArray
 
 from lfcore import metrics, terminal
-from lfcore.crops import luma_of, truth_of
+from lfcore.crops import Stored, luma_of, truth_of
 from lfcore.errors import Error
-from lfcore.files import Stored
+from lfcore.intake import in_order
 from lfcore.layouts import blend_weights, captured
 from lfrt.commands import options
 from lfrt.commands.run import reconstruct
@@ -36,13 +36,16 @@ def evaluate(
     tiling: options.Tiling = "exact",
     layout: options.Layout = None,
     grid: options.Grid = None,
+    key: options.Key = None,
+    orientation: options.Orientation = "auto",
+    accept_tiling_error: options.Inexact = False,
     as_json: options.Json = False,
 ) -> None:
     """Rebuild each scene from its cameras' views, and score the new views on luma.
 
     A border of 22 pixels is left out. Example: lfrt eval scenes/* --json
     """
-    stored = [options.open_input(path, layout, grid) for path in scenes]
+    stored = [options.open_input(path, layout, grid, key) for path in scenes]
     with load(
         model,
         backend=backend,
@@ -50,9 +53,12 @@ def evaluate(
         precision=precision,
         tile=tile,
         memory_limit=memory_limit,
+        accept_tiling_error=accept_tiling_error,
     ) as engine:
-        rows = [score(engine, scene, tiling) for scene in terminal.track(stored, "Scoring")]
-    mean = {key: float(np.mean([row[key] for row in rows])) for key in COLUMNS}
+        rows = [
+            score(engine, scene, tiling, orientation) for scene in terminal.track(stored, "Scoring")
+        ]
+    mean = {name: float(np.mean([row[name] for row in rows])) for name in COLUMNS}
     if as_json:
         options.print_json(
             {**options.describe(engine), "tiling": tiling, "scenes": rows, "mean": mean}
@@ -62,17 +68,17 @@ def evaluate(
     terminal.print_table(
         ("scene", *(title for title, _ in COLUMNS.values())),
         [
-            (row["scene"], *(format(row[key], form) for key, (_, form) in COLUMNS.items()))
+            (row["scene"], *(format(row[name], form) for name, (_, form) in COLUMNS.items()))
             for row in [*rows, {"scene": "mean", **mean}]
         ],
     )
 
 
-def score(engine: Engine, stored: Stored, tiling: str) -> dict[str, Any]:
+def score(engine: Engine, stored: Stored, tiling: str, orientation: str) -> dict[str, Any]:
     geometry = engine.manifest.geometry
     if geometry.scale > 1 or geometry.views_in == geometry.views_out:
         raise Error("`lfrt eval` scores only models that add views at one size. Use `lfrt verify`.")
-    truth = luma_of(truth_of(stored, geometry.views_out))
+    truth = luma_of(in_order(truth_of(stored, geometry.views_out), stored.path, orientation))
     least = 2 * metrics.BORDER + metrics.SSIM_WINDOW
     if min(truth.shape[2:]) < least:
         raise Error(

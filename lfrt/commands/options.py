@@ -8,7 +8,9 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 import typer
 
 from export.build_engine import require_exporter
-from lfcore.files import ImageLayout, Stored, open_views
+from lfcore.crops import Stored
+from lfcore.files import ImageLayout, open_views
+from lfcore.orientation import ORIENTATIONS
 from lfcore.units import parse_pair
 from runtime.bundle import DEFAULT_MODEL, Bundle
 from runtime.engine import Engine
@@ -37,11 +39,16 @@ Tiling = Annotated[
 ]
 Layout = Annotated[ImageLayout | None, typer.Option(help="Of an input that is a single image.")]
 Grid = Annotated[str | None, typer.Option(help="Views of the input, as ROWSxCOLUMNS.")]
+Key = Annotated[str | None, typer.Option(help="Which array of a .mat or .h5 file.")]
+Orientation = Annotated[str, typer.Option(help=f"auto, {', '.join(ORIENTATIONS)}.")]
+Inexact = Annotated[
+    bool, typer.Option("--accept-tiling-error", help="Tile a network that cannot be tiled exactly.")
+]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
-def open_input(path: Path, layout: ImageLayout | None, grid: str | None) -> Stored:
-    return open_views(path, layout, parse_pair(grid, "--grid", "7x7") if grid else None)
+def open_input(path: Path, layout: str | None, grid: str | None, key: str | None) -> Stored:
+    return open_views(path, layout, parse_pair(grid, "--grid", "7x7") if grid else None, key)
 
 
 def print_json(content: Any) -> None:

@@ -6,15 +6,15 @@ from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
-import numpy as np
 import typer
 from numpy.typing import NDArray
 
-from lfcore import terminal
+from lfcore import terminal, writing
 from lfcore.atomic import refuse_existing
 from lfcore.crops import cameras_of
 from lfcore.errors import Error
-from lfcore.files import write_as
+from lfcore.files import ImageLayout
+from lfcore.intake import orientation_of
 from lfcore.paper_tiling import run_paper_tiles
 from lfrt.commands import options
 from runtime.engine import Engine
@@ -27,9 +27,12 @@ CONFIDENT_MISMATCH = 0.4
 
 def run(
     source: Annotated[
-        Path, typer.Argument(metavar="INPUT", help="A folder of views, an image or a .npy.")
+        Path,
+        typer.Argument(metavar="INPUT", help="A folder of views, an image, .npy, .mat or .h5."),
     ],
-    output: Annotated[Path, typer.Option("--output", "-o", help="A new folder, or a .npy file.")],
+    output: Annotated[
+        Path, typer.Option("--output", "-o", help="A new folder, image, .npy, .mat or .h5.")
+    ],
     more: Annotated[list[str] | None, typer.Argument(hidden=True)] = None,
     model: options.Model = None,
     backend: options.Backend = "auto",
@@ -46,6 +49,15 @@ def run(
     ] = False,
     layout: options.Layout = None,
     grid: options.Grid = None,
+    key: options.Key = None,
+    orientation: options.Orientation = "auto",
+    accept_tiling_error: options.Inexact = False,
+    output_layout: Annotated[
+        ImageLayout | None, typer.Option(help="Of an output that is a single image.")
+    ] = None,
+    image_format: Annotated[
+        str, typer.Option(help="Of a folder's views: png, tif, bmp or jpg.")
+    ] = "png",
 ) -> None:
     """Make the dense grid of views from the cameras' views.
 
@@ -55,7 +67,8 @@ def run(
         raise Error(f"{more[0]} is one argument too many. Name one input.")
     wanted = [_position(text) for text in [*select, *(more or [])]] if select else None
     refuse_existing(output)
-    stored = options.open_input(source, layout, grid)
+    writing.check_output(output, output_layout, image_format)
+    stored = options.open_input(source, layout, grid, key)
     with load(
         model,
         backend=backend,
@@ -63,6 +76,7 @@ def run(
         precision=precision,
         tile=tile,
         memory_limit=memory_limit,
+        accept_tiling_error=accept_tiling_error,
     ) as engine:
         geometry = engine.manifest.geometry
         cameras = cameras_of(stored, geometry.views_in, geometry.views_out)
@@ -76,21 +90,23 @@ def run(
                 f"The input has {stored.grid[0]}x{stored.grid[1]} views: taking the {which} of its "
                 f"central {geometry.views_out}x{geometry.views_out}."
             )
+        order = orientation_of(cameras, source, orientation)
+        positions = wanted and [order.position(each, geometry.views_out) for each in wanted]
         terminal.out.print(f"Running {engine}")
         started = time.perf_counter()
         with terminal.aside.status("Reconstructing"):
-            dense = reconstruct(engine, cameras, tiling, wanted)
+            dense = reconstruct(engine, order.apply(cameras), tiling, positions)
         seconds = time.perf_counter() - started
     if tiling == "exact":
         _check_match(source, engine.stats, force)
-    positions = wanted or list(np.ndindex(dense.shape[:2]))
-    views = dict(
-        zip(positions, dense if wanted else dense.reshape(-1, *dense.shape[2:]), strict=True)
-    )
-    write_as(output, dense, views)
-    height, width = next(iter(views.values())).shape[:2]
+    dense = dense[None] if wanted else order.undo(dense)
+    if wanted and not writing.is_one_file(output):
+        writing.write_folder(output, dict(zip(wanted, dense[0], strict=True)), image_format)
+    else:
+        writing.write(output, dense, layout=output_layout, image_format=image_format)
+    rows, columns, height, width = dense.shape[:4]
     terminal.out.print(
-        f"Wrote {len(views)} views of {width}x{height} to {output} ({seconds:.2f} s to make them)."
+        f"Wrote {rows * columns} views of {width}x{height} to {output}, made in {seconds:.2f} s."
     )
 
 

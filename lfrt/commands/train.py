@@ -3,9 +3,10 @@
 import signal
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from statistics import fmean
 from typing import TYPE_CHECKING, Annotated, Any
@@ -18,12 +19,14 @@ from rich.progress import MofNCompleteColumn, Progress
 from export.build_engine import require_exporter
 from lfcore import terminal
 from lfcore.atomic import refuse_existing
-from lfcore.crops import luma_of, truth_of
+from lfcore.crops import Stored, luma_of, truth_of
 from lfcore.errors import Error
-from lfcore.files import open_views, scenes_in
+from lfcore.files import scenes_in
+from lfcore.intake import in_order
 from lfnets.patches import Patches
 from lfnets.recipes import RECIPES
 from lfnets.scenes import generate
+from lfrt.commands import options
 
 if TYPE_CHECKING:
     from lfnets.training import Trainer
@@ -34,7 +37,9 @@ SAVE_SECONDS = 30
 
 
 def train(
-    output: Annotated[Path, typer.Option("--output", "-o", help="The run's folder.")],
+    output: Annotated[Path, typer.Option("--output", "-o", help="The run's folder.")] = Path(
+        "trained"
+    ),
     scenes: Annotated[
         list[Path] | None, typer.Argument(help="Dense light fields. Default: generated ones.")
     ] = None,
@@ -59,6 +64,10 @@ def train(
         str | None, typer.Option(help="cpu, cuda or cuda:N. Default: a GPU if there is one.")
     ] = None,
     threads: Annotated[int | None, typer.Option(min=1, help="CPU threads. Default: all.")] = None,
+    layout: options.Layout = None,
+    grid: options.Grid = None,
+    key: options.Key = None,
+    orientation: options.Orientation = "auto",
 ) -> None:
     """Train a network. The same command resumes a run exactly where it stopped.
 
@@ -81,7 +90,12 @@ def train(
     place = training.checked_device(device)
     views = module.config.views_out
     luma = (
-        _read(scenes, views)
+        _read(
+            scenes,
+            views,
+            partial(options.open_input, layout=layout, grid=grid, key=key),
+            orientation,
+        )
         if scenes
         else _generate(generated, max(GENERATED_SIDE, settings.patch), views, seed)
     )
@@ -94,10 +108,14 @@ def train(
     terminal.out.print(f"Wrote {output / WEIGHTS}. Next: lfrt build {output / WEIGHTS} -o BUNDLE")
 
 
-def _read(paths: list[Path], views: int) -> dict[str, NDArray[Any]]:
+def _read(
+    paths: list[Path], views: int, opener: Callable[[Path], Stored], orientation: str
+) -> dict[str, NDArray[Any]]:
     """Float16 halves the memory, and its steps are an eighth of an 8-bit one."""
     return {
-        str(path): luma_of(truth_of(open_views(path), views)).astype(np.float16)
+        str(path): luma_of(in_order(truth_of(opener(path), views), path, orientation)).astype(
+            np.float16
+        )
         for path in terminal.track([s for p in paths for s in scenes_in(p)], "Reading scenes")
     }
 

@@ -1,8 +1,8 @@
 """`lfrt verify`: a bundle's engine against PyTorch."""
 
+import re
 from dataclasses import asdict
-from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -13,7 +13,10 @@ from lfrt.commands import options
 from runtime.bundle import Bundle, open_bundle
 from runtime.engine import Engine
 from runtime.gates import CHECK_COLUMNS, Check
-from runtime.loading import load, reference_checks
+from runtime.loading import choose_engine, reference_checks
+
+if TYPE_CHECKING:
+    from export.sources import Source
 
 SIZES = ((37, 53), (64, 45))
 
@@ -40,11 +43,13 @@ def verify(
     if weights and not source:
         raise Error("--weights goes with --source. Name the network that they belong to.")
     bundle = open_bundle(model)
-    with load(model, backend=backend, device=device, precision=precision) as engine:
+    with choose_engine(bundle, backend, device, precision, checked=False) as engine:
         checks = reference_checks(engine, bundle)
-    if source:
-        checks += against_source(bundle, engine, source, weights, trust_checkpoint)
+    module = options.source_of(bundle, source, weights, trust_checkpoint) if source else None
+    if module:
+        checks += against_source(bundle, engine, module)
     missed = [check for check in checks if not check.passed]
+    where = _locate(bundle, engine, module) if missed and module else ""
     if as_json:
         options.print_json(
             {**options.describe(engine), "passed": not missed, "checks": list(map(asdict, checks))}
@@ -54,23 +59,28 @@ def verify(
         terminal.print_table(CHECK_COLUMNS, [check.row() for check in checks])
     if missed:
         raise Error(
-            f"{len(missed)} of {len(checks)} checks missed. Build the bundle again from this "
-            "source, or use a higher precision."
+            f"{len(missed)} of {len(checks)} checks missed. {where} Build the bundle again from "
+            "its source, or use a higher precision."
         )
 
 
-def against_source(
-    bundle: Bundle, like: Engine, model: str, weights: Path | None = None, trusted: bool = False
-) -> list[Check]:
-    source = options.source_of(bundle, model, weights, trusted)
+def _locate(bundle: Bundle, like: Engine, source: "Source") -> str:
+    from export.convert import convert
+    from export.divergence import first_divergence
+
+    gpu = re.match(r"cuda:(\d+)", like.device)
+    return first_divergence(
+        bundle, convert(source), like.backend, int(gpu[1]) if gpu else None, like.precision
+    )
+
+
+def against_source(bundle: Bundle, like: Engine, source: "Source") -> list[Check]:
     from export.cases import generated_case
     from export.parity import tiled_check, whole_checks
 
     def start(tile: int | None) -> Engine:
         device = like.device.split()[0]
-        return load(
-            bundle.path, backend=like.backend, device=device, precision=like.precision, tile=tile
-        )
+        return choose_engine(bundle, like.backend, device, like.precision, tile=tile, checked=False)
 
     checks = whole_checks(start, [generated_case(source, size) for size in SIZES])
     if bundle.manifest.tileable:

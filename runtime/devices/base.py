@@ -69,6 +69,9 @@ class Device(Protocol):
 
     def free(self, array: Any) -> None: ...
 
+    def read(self, array: Any) -> NDArray[Any]:
+        """A copy on the host."""
+
     def wait(self) -> None: ...
 
     def begin(

@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
-from numpy.typing import DTypeLike
+from numpy.typing import DTypeLike, NDArray
 
-from kernels.arrays import DeviceArray
+from kernels.arrays import DeviceArray, array_at
 from kernels.driver import open_gpu, release
 from kernels.launcher import Launcher
 from lfcore.errors import Error
@@ -43,6 +43,12 @@ class Cuda:
     def free(self, array: DeviceArray) -> None:
         self.wait()
         release(array)
+
+    def read(self, array: DeviceArray) -> NDArray[Any]:
+        pinned = self.gpu.empty(array.shape, array.dtype, pinned=True)
+        self.ops.copy(array, pinned)
+        self.wait()
+        return array_at(pinned.pointer, array.shape, array.dtype).copy()
 
     def wait(self) -> None:
         self.gpu.call("cuStreamSynchronize", self.stream)

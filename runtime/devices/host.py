@@ -75,6 +75,9 @@ class Host:
     ) -> HostJob:
         return HostJob(request, record)
 
+    def read(self, array: NDArray[Any]) -> NDArray[Any]:
+        return array.copy()
+
     def free(self, array: Any) -> None:
         """NumPy frees it."""
 

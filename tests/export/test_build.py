@@ -39,7 +39,7 @@ def test_someone_elses_file_with_data_parallel_weights(tmp_path, name):
     network = lively(foreign_vslfafe.Net())
     torch.save({"state_dict": nn.DataParallel(network).state_dict()}, tmp_path / "net.pth")
     source = open_source(Spec(f"{foreign_vslfafe.__file__}:{name}", tmp_path / "net.pth"))
-    torch.testing.assert_close(source.network.state_dict(), network.state_dict())
+    torch.testing.assert_close(source.network.module.state_dict(), network.state_dict())
     build(source, tmp_path / "bundle", Options("fp32"))
     assert_runs_like_its_source(tmp_path / "bundle", source)
 
@@ -60,7 +60,7 @@ def test_an_onnx_file_comes_to_take_any_size(tmp_path, dynamic):
     )
     build(open_source(Spec(str(tmp_path / "net.onnx"))), tmp_path / "bundle", Options("fp32"))
     reference = open_source(Spec("tests.support.foreign_vslfafe:Net"))
-    reference.network.load_state_dict(network.state_dict())
+    reference.network.module.load_state_dict(network.state_dict())
     assert_runs_like_its_source(tmp_path / "bundle", reference)
 
 
@@ -115,7 +115,7 @@ def test_a_network_that_knows_where_a_pixel_is_runs_whole(tmp_path):
     assert_runs_like_its_source(made.path, made.source, tiles=[None])
     with pytest.raises(Error, match="cannot be tiled"):
         lfrt.load(made.path, tile=8)
-    with pytest.raises(Error, match="which it cannot tile"):
+    with pytest.raises(Error, match=r"dB of the whole frame.*--accept-tiling-error"):
         lfrt.load(made.path, memory_limit="100KB")(luma(200, 200))
 
 
@@ -129,7 +129,16 @@ def overflowing(gain):
     return network
 
 
-def test_an_overflow_on_saturated_frames_fails_fp16_and_names_the_layer(tmp_path):
+def test_a_layer_that_would_overflow_stays_in_fp32(tmp_path):
+    made = built(overflowing(9000), tmp_path / "b", Options("fp16"), layout="stack")
+    assert "stay in FP32: layers.1, " in made.built.notes[0]
+    white = np.ones((2, 2, 5, 6), np.float32)
+    with lfrt.load(made.path, backend="torch", device="cpu") as engine:
+        np.testing.assert_allclose(engine(white), made.source(white), 1e-3)
+
+
+def test_an_overflow_that_was_not_mended_fails_the_gate(tmp_path, monkeypatch):
+    monkeypatch.setattr("export.half.SAFE_MAGNITUDE", np.inf)
     with pytest.raises(Error, match=r"saturated.*layers\.1 \(Conv\) overflows.*--precision fp32"):
         built(overflowing(4200), tmp_path / "b", Options("fp16", max_loss=3), layout="stack")
     assert not list(tmp_path.iterdir())
@@ -138,11 +147,11 @@ def test_an_overflow_on_saturated_frames_fails_fp16_and_names_the_layer(tmp_path
 
 
 def test_an_overflow_at_run_time_is_never_hidden_in_pixels(tmp_path):
-    made = built(overflowing(3000), tmp_path / "b", Options("fp16", max_loss=3), layout="stack")
+    made = built(overflowing(2000), tmp_path / "b", Options("fp16", max_loss=3), layout="stack")
     with lfrt.load(made.path, backend="torch", device="cpu") as engine:
         assert engine.precision == "fp16"
         with pytest.raises(Error, match="NaN or infinity from a finite frame in fp16"):
-            engine(np.full((2, 2, 5, 6, 3), 3, np.float32))
+            engine(np.full((2, 2, 5, 6, 3), 4, np.float32))
 
 
 def test_real_scenes_gate_fp16_by_the_decibels_lost(tmp_path):

@@ -8,6 +8,7 @@ from torch.nn import functional as F  # noqa: N812
 from export.convert import convert
 from export.rewrite import activations, emit, fold, merge
 from export.stages import split_into_stages
+from runtime.manifest import KEPT
 from tests.support import foreign_vslfafe
 from tests.support.networks import Lambda, error, lively, luma, source_of, tiny_vslfafe
 
@@ -33,7 +34,7 @@ def operators(converted):
 
 
 def kept(converted):
-    return [rule.removeprefix(emit.KEPT) for rule in converted.rewrites if emit.KEPT in rule]
+    return [rule.removeprefix(KEPT) for rule in converted.rewrites if KEPT in rule]
 
 
 def weights(converted):

@@ -3,6 +3,7 @@ import shutil
 import subprocess
 import sys
 from dataclasses import replace
+from pathlib import Path
 
 import onnxruntime
 import pytest
@@ -10,6 +11,7 @@ import pytest
 import lfrt
 from kernels.driver import gpu_count
 from runtime.bundle import open_bundle
+from runtime.loading import reference_checks
 
 
 def edit_manifest(change):
@@ -43,6 +45,14 @@ def test_a_damaged_bundle(tiny, tmp_path, damage, message):
     damage(shutil.copytree(tiny.path, tmp_path / "bundle"))
     with pytest.raises(lfrt.Error, match=message):
         lfrt.load(tmp_path / "bundle")
+
+
+def test_a_bundle_of_format_1_still_opens_whole():
+    """It was written by the first release, and must never be rebuilt."""
+    bundle = open_bundle(Path(__file__).parent / "format1")
+    assert bundle.manifest.precisions == ["fp32", "fp16", "bf16"]
+    with lfrt.load(bundle.path, precision="fp32", tile=4) as engine:
+        assert [check.passed for check in reference_checks(engine, bundle)] == [True] * 3
 
 
 def test_a_manifest_survives_other_line_endings(tiny, tmp_path):

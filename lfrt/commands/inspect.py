@@ -1,0 +1,139 @@
+"""`lfrt inspect`: what a bundle, a checkpoint, an ONNX file or a light field holds."""
+
+from collections import Counter
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated, Any
+
+import numpy as np
+import typer
+
+from export.build_engine import Trust, Weights, require_exporter
+from lfcore import containers, images, terminal
+from lfcore.crops import Stored, cameras_of, luma_of
+from lfcore.errors import Error
+from lfcore.orientation import ORIENTATIONS, measure
+from lfcore.units import parse_pair
+from lfrt.commands import options
+from runtime.bundle import ENGINES, MANIFEST, Bundle, open_bundle, shipped_names
+from runtime.manifest import KEPT, Manifest
+
+Facts = dict[str, Any]
+COLOURS: dict[tuple[int, ...], str] = {(): "luma", (1,): "grey", (3,): "RGB"}
+
+
+def inspect(
+    thing: Annotated[
+        str, typer.Argument(help="A bundle, a model as `lfrt build` names it, or a light field.")
+    ],
+    weights: Weights = None,
+    layout: Annotated[
+        str | None, typer.Option(help="Of a single image, or of a network's input.")
+    ] = None,
+    views: Annotated[str | None, typer.Option(help="Of a network, as IN:OUT.")] = None,
+    scale: Annotated[int | None, typer.Option(help="Of a network.")] = None,
+    grid: options.Grid = None,
+    key: options.Key = None,
+    trust_checkpoint: Trust = False,
+    as_json: options.Json = False,
+) -> None:
+    """Say what a file or folder holds.
+
+    Example: lfrt inspect net.pth
+    """
+    path = Path(thing)
+    if (path / MANIFEST).is_file() or (thing in shipped_names() and not path.exists()):
+        facts = _bundle(open_bundle(thing))
+    elif path.is_dir() or path.suffix.lower() in (*containers.SUFFIXES, *images.SUFFIXES):
+        facts = _light_field(options.open_input(path, layout, grid, key))
+    else:
+        require_exporter()
+        from export.sources import Spec
+
+        grids = parse_pair(views, "--views", "2:7") if views else None
+        facts = _model(
+            Spec(thing, weights, layout, grids, scale, trust_checkpoint=trust_checkpoint)
+        )
+    if as_json:
+        options.print_json(facts)
+        return
+    for name, value in facts.items():
+        terminal.out.print(f"{name.replace('_', ' ')}:{_shown(value)}")
+
+
+def _shown(value: Any) -> str:
+    if isinstance(value, dict):
+        return "".join(f"\n  {name}: {each}" for name, each in value.items()) or " none"
+    return f" {', '.join(map(str, value)) or 'none'}" if isinstance(value, list) else f" {value}"
+
+
+def _light_field(stored: Stored) -> Facts:
+    view = stored.take([0], [0])[0, 0]
+    side = min(7, *stored.grid)
+    found = measure(luma_of(cameras_of(stored, 2, side))) if side > 1 else "as-stored"
+    return {
+        "kind": "light field",
+        "views": list(stored.grid),
+        "height": view.shape[0],
+        "width": view.shape[1],
+        "pixels": f"{view.dtype} {COLOURS[view.shape[2:]]}",
+        "orientation": ORIENTATIONS[found].finding or "nothing shows it to be wrong",
+    }
+
+
+def _bundle(bundle: Bundle) -> Facts:
+    return {
+        "kind": "bundle",
+        **_graph(bundle.manifest),
+        "precisions": bundle.manifest.precisions,
+        "tensorrt_engines": len(list((bundle.path / ENGINES).glob("*.engine"))),
+    }
+
+
+def _graph(manifest: Manifest) -> Facts:
+    rewrites = manifest.rewrites.items()
+    return {
+        "name": manifest.label,
+        "geometry": asdict(manifest.geometry),
+        "reach_of_each_stage": [stage.reach for stage in manifest.stages]
+        if manifest.tileable
+        else "unbounded",
+        "means_over_the_frame": sum(t.kind == "mean" for t in manifest.tensors.values()),
+        "mflop_for_each_pixel_position": round(manifest.flops() / 1e6, 3),
+        "rewritten": {rule: count for rule, count in rewrites if not rule.startswith(KEPT)},
+        "kept_as_traced": {
+            rule.removeprefix(KEPT): n for rule, n in rewrites if rule.startswith(KEPT)
+        },
+    }
+
+
+def _model(spec: Any) -> Facts:
+    from export.convert import convert
+    from export.precisions import Precisions
+    from export.scenes import Scenes
+    from export.sources import open_source
+    from lfnets.checkpoints import read_weights
+
+    path, facts = Path(spec.model), dict[str, Any](kind="model")
+    is_checkpoint = path.is_file() and path.suffix.lower() not in (".onnx", ".py")
+    if is_checkpoint:
+        weights = read_weights(path, trusted=spec.trust_checkpoint)
+        shapes = Counter("x".join(map(str, w.shape)) for w in weights.values() if w.ndim > 1)
+        count = int(np.sum([weight.numel() for weight in weights.values()]))
+        facts = {
+            "kind": "checkpoint",
+            "tensors": len(weights),
+            "values": count,
+            "weight_shapes": dict(shapes),
+        }
+    try:
+        source = open_source(spec)
+    except Error as error:
+        if not is_checkpoint:
+            raise
+        return {**facts, "architecture": f"unknown. {error}"}
+    if config := getattr(source.network, "config", None):
+        facts |= {"architecture": type(source.network).__name__, "sizes": asdict(config)}
+    with terminal.aside.status("Tracing"):
+        converted = convert(source)
+        return facts | _graph(Precisions(converted, Scenes(source, []), None, None).manifest)

@@ -1,0 +1,60 @@
+"""Assertions for your own test suite. They need the `export` extra.
+
+def test_engine():
+    lfrt.testing.assert_parity("bundle/", my_module)
+    lfrt.testing.assert_faster("bundle/", my_module, times=4)
+"""
+
+import os
+from typing import Any
+
+import numpy as np
+from torch import nn
+
+from export.cases import generated_views
+from export.research_code import Adapted
+from export.sources import Source
+from lfrt import timing
+from lfrt.commands.verify import against_source
+from runtime.bundle import Bundle, open_bundle
+from runtime.gates import Check
+from runtime.loading import load
+
+
+def _source(bundle: Bundle, module: nn.Module) -> Source:
+    geometry = bundle.manifest.geometry
+    network = module if geometry.positional else Adapted(module, geometry)
+    return Source(type(module).__name__, network.eval(), geometry)
+
+
+def assert_parity(
+    bundle: str | os.PathLike[str], module: nn.Module, **settings: Any
+) -> list[Check]:
+    """The engine matches the module at odd sizes, whole and tiled. `settings` go to `lfrt.load`."""
+    __tracebackhide__ = True
+    opened = open_bundle(bundle)
+    with load(bundle, **settings) as engine:
+        checks = against_source(opened, engine, _source(opened, module))
+    if missed := ["  ".join(check.row()) for check in checks if not check.passed]:
+        raise AssertionError("\n".join([f"{engine} differs from the module:", *missed]))
+    return checks
+
+
+def assert_faster(
+    bundle: str | os.PathLike[str],
+    module: nn.Module,
+    times: float = 1,
+    size: tuple[int, int] = (128, 128),
+    **settings: Any,
+) -> float:
+    """The engine is this many times as fast as the module with the paper's tiling, in this run."""
+    __tracebackhide__ = True
+    source = _source(open_bundle(bundle), module)
+    views = generated_views(source.geometry, size)
+    with load(bundle, **settings) as engine:
+        engine.warm_up(size, dtype=np.float32, channels=None)
+        ours = float(np.median(timing.milliseconds(lambda: engine(views), 0.5, least=3)))
+    ratio: float = timing.paper_protocol(source, views, engine.device)["ms"] / ours
+    if ratio < times:
+        raise AssertionError(f"{engine} is {ratio:.2f} times as fast as the module, not {times}.")
+    return ratio

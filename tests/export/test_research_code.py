@@ -1,0 +1,188 @@
+"""Networks as researchers bring them."""
+
+import json
+import shutil
+from dataclasses import replace
+
+import numpy as np
+import onnx
+import pytest
+import torch
+from torch import nn
+
+import lfrt
+from export.build import Options, build
+from export.rewrite import fold
+from export.sources import Spec, open_source
+from lfnets import catalogue
+from lfnets.distgasr import Config, DistgASR
+from lfrt import testing
+from runtime.bundle import open_bundle, write_bundle
+from tests.export.test_build import assert_runs_like_its_source
+from tests.export.test_rewrites import kept, operators, reaches, rewritten, weights
+from tests.support.commands import run_lfrt
+from tests.support.networks import Lambda, built, error, lively, luma, tiny_vslfafe
+
+
+def test_distgasr_has_the_published_keys(tmp_path):
+    state = DistgASR().state_dict()
+    assert (len(state), sum(w.numel() for w in state.values())) == (121, 2_675_840)
+    assert state["DistgGroup.Group.3.Blocks.3.EPIConv.0.weight"].shape == (64, 64, 1, 4)
+    assert state["UpSample.2.weight"].shape == (3136, 64, 1, 1)
+    torch.save({"epoch": 70, "state_dict": state}, tmp_path / "DistgASR_HCI_2x2-7x7.pth.tar")
+    assert catalogue.from_checkpoint(tmp_path / "DistgASR_HCI_2x2-7x7.pth.tar").config == Config()
+
+
+def test_distgasr_loses_its_loops_shuffles_and_wide_head():
+    converted = rewritten(lively(DistgASR(Config(4, 1, 1))))
+    assert not kept(converted)
+    assert not {"Slice", "Transpose", "DepthToSpace"} & set(operators(converted))
+    assert (weights(converted)[-1], converted.rewrites[fold.RULE] > 0) == ((49, 4, 3, 3), True)
+    assert reaches(converted) == [5]
+
+
+def test_alternating_filters_and_3d_convolutions_through_einops():
+    rearrange = pytest.importorskip("einops").rearrange
+
+    def forward(x, spatial, angular, across):
+        x = spatial(rearrange(x, "n c (u h) (v w) -> (n u v) c h w", u=3, v=3)).relu()
+        h = x.shape[2]
+        x = angular(rearrange(x, "(n u v) c h w -> (n h w) c u v", u=3, v=3)).relu()
+        x = across(rearrange(x, "(n h w) c u v -> n c (u v) h w", n=1, h=h))
+        return rearrange(x, "n u v h w -> n 1 (u h) (v w)")
+
+    layers = (
+        nn.Conv2d(1, 2, 3, 1, 2, 2),
+        nn.Conv2d(2, 2, 3, 1, 1),
+        nn.Conv3d(2, 3, (5, 3, 3), (2, 1, 1), (0, 1, 1)),
+    )
+    converted = rewritten(Lambda(forward, *layers), views_in=3, views_out=3)
+    assert (kept(converted), reaches(converted)) == ([], [3])
+    assert "Transpose" not in operators(converted)
+
+
+BASICLFSR_MODEL = """
+import torch
+from torch import nn
+from option_file import args as parsed_on_import
+from .blocks_file import to_views
+
+class get_model(nn.Module):
+    def __init__(self, args):
+        super().__init__()
+        args.scratch = self.scale = args.scale_factor
+        self.conv = nn.Conv2d(1, self.scale**2, 3, padding=1).cuda()
+
+    def forward(self, x, Lr_info):
+        a = Lr_info[0]
+        views = to_views(x, a).to("cuda:0") + torch.ones(1, device="cuda") - torch.ones(1).cuda()
+        large = nn.functional.pixel_shuffle(self.conv(views), self.scale)
+        large = large.view(a, a, *large.shape[2:])
+        return large.transpose(1, 2).flatten(2).flatten(0, 1)[None, None]
+"""
+
+
+def test_basiclfsrs_convention_works_as_it_is(tmp_path, monkeypatch):
+    models = tmp_path / "model/SR"
+    models.mkdir(parents=True)
+    (models / "Net.py").write_text(BASICLFSR_MODEL)
+    (models / "blocks_file.py").write_text(
+        "def to_views(x, a):\n"
+        "    return x.view(a, -1, a, x.shape[3] // a).transpose(1, 2).flatten(0, 1)[:, None]"
+    )
+    (tmp_path / "option_file.py").write_text(
+        "import argparse\nargs = argparse.ArgumentParser().parse_args()"
+    )
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path / "unused")  # so that sys.path is restored
+    state = {f"conv.{k}": v for k, v in nn.Conv2d(1, 16, 3).state_dict().items()}
+    checkpoint = tmp_path / "Net_5x5_4x_epoch_50_model.pth"
+    with monkeypatch.context() as patch:
+        patch.setattr(torch.serialization, "location_tag", lambda storage: "cuda:0")
+        torch.save({"epoch": 50, "state_dict": state}, checkpoint)
+    source = open_source(Spec("model/SR/Net.py:get_model", checkpoint))
+    manifest = build(source, tmp_path / "b", Options("fp32")).manifest
+    assert (manifest.geometry.views_in, manifest.geometry.scale, manifest.tileable) == (5, 4, True)
+    assert_runs_like_its_source(tmp_path / "b", source)
+    with pytest.raises(lfrt.Error, match="--scale"):
+        open_source(Spec("model/SR/Net.py:get_model"))
+
+
+def test_global_attention_runs_whole_or_with_the_users_consent(tmp_path):
+    def forward(x):
+        tokens = x.flatten(2).transpose(1, 2)
+        attended = (tokens @ tokens.transpose(1, 2)).softmax(2) @ tokens
+        return attended.transpose(1, 2).reshape(x.shape)
+
+    made = built(Lambda(forward), tmp_path / "b", Options("fp32"), layout="stack", views_out=2)
+    views = luma(70, 80)
+    assert error(lfrt.load(made.path)(views), made.source(views)) < 1e-4
+    with pytest.raises(lfrt.Error, match=r"needs [\d.]+MB.* [\d.]+ dB of the whole"):
+        lfrt.load(made.path, memory_limit="100MB")(views)
+    tiled = lfrt.load(made.path, memory_limit="100MB", accept_tiling_error=True)(views)
+    assert 0 < np.abs(tiled - made.source(views)).max() < 0.5
+
+
+@pytest.mark.parametrize("where", ["cpu", "simulated"])
+def test_verify_names_the_first_layer_that_differs(capsys, tiny, tmp_path, request, where):
+    if where == "simulated":
+        request.getfixturevalue(where)
+    state = tiny_vslfafe().state_dict()
+    for key in ("body.layers.1.attention.layers.0.2.weight", "upsample.0.weight"):
+        state[key] *= 1.5
+    torch.save(state, tmp_path / "changed.pth")
+    err = run_lfrt(
+        capsys, "verify", tiny.path, "--source", tmp_path / "changed.pth", "--precision", "fp32"
+    ).err
+    assert "first leaves the source at body.layers.1.attention.layers.0.2," in err
+
+
+def test_the_pytest_helpers(tiny, monkeypatch):
+    assert testing.assert_parity(tiny.path, tiny_vslfafe(), precision="fp32")
+    with pytest.raises(AssertionError, match="MISSED"):
+        testing.assert_parity(tiny.path, tiny_vslfafe(seed=1))
+    monkeypatch.setattr("lfrt.timing.milliseconds", lambda call, *_, **__: [2.0])
+    assert testing.assert_faster(tiny.path, tiny_vslfafe(), size=(8, 8)) == 1
+    with pytest.raises(AssertionError, match="not 3"):
+        testing.assert_faster(tiny.path, tiny_vslfafe(), times=3, size=(8, 8))
+
+
+def test_inspect(capsys, tiny, tmp_path):
+    def facts(thing):
+        return json.loads(run_lfrt(capsys, "inspect", thing, "--json").out)
+
+    torch.save(tiny_vslfafe().state_dict(), tmp_path / "ours.pth")
+    torch.save({"conv.weight": torch.ones(8, 1, 3, 3)}, tmp_path / "theirs.pth")
+    lfrt.write(tmp_path / "field.mat", luma(5, 6, side=7))
+    ours, bundle = facts(tmp_path / "ours.pth"), facts(tiny.path)
+    assert (ours["architecture"], ours["sizes"]["channels"]) == ("VSLFAFE", 4)
+    assert ours["reach_of_each_stage"] == bundle["reach_of_each_stage"] == [7, 6, 0]
+    assert (bundle["means_over_the_frame"], bundle["rewritten"]["flip removed"]) == (2, 24)
+    assert facts(tmp_path / "theirs.pth")["weight_shapes"] == {"8x1x3x3": 1}
+    assert facts(tmp_path / "field.mat")["pixels"] == "float32 luma"
+    assert "kept as traced:" in run_lfrt(capsys, "inspect", "guided").out
+
+
+def test_a_bundle_cannot_reach_outside_its_folder(tiny, tmp_path):
+    linked = shutil.copytree(tiny.path, tmp_path / "linked")
+    (linked / "parity.json").unlink()
+    (linked / "parity.json").symlink_to(tiny.path / "parity.json")
+    bundle = open_bundle(tiny.path)
+    model = onnx.load_model_from_string(bundle.stages("fp32")[0])
+    onnx.external_data_helper.set_external_data(model.graph.initializer[0], "secret")
+    files = {"fp32_stage0.onnx": model.SerializeToString()}
+    write_bundle(tmp_path / "external", replace(bundle.manifest), files, [])
+    for name in ("linked", "external"):
+        with pytest.raises(lfrt.Error, match="outside the bundle"):
+            lfrt.load(tmp_path / name)
+
+
+@pytest.mark.slow
+def test_distgasr_at_the_papers_size(tmp_path):
+    result = build(
+        open_source(Spec("distgasr", random_weights=True)),
+        tmp_path / "b",
+        Options("fp16", targets=["sm89"]),
+    )
+    assert max(check.error for check in result.checks["fp32"]) < 1e-4
+    assert list((tmp_path / "b/engines").glob("*.engine"))
