@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import Any
 
-import cv2
 import numpy as np
 from numpy.typing import NDArray
 
@@ -21,6 +20,8 @@ def psnr(result: NDArray[Any], truth: NDArray[Any], peak: float = 1.0) -> float:
 
 def ssim(result: NDArray[Any], truth: NDArray[Any], data_ranges: Sequence[float]) -> list[float]:
     """Wang et al.'s SSIM: a Gaussian window of sigma 1.5, and population covariance."""
+
+    import cv2  # here, since the runtime imports this module and must start quickly
 
     def local_mean(image: NDArray[Any]) -> NDArray[Any]:
         edge = SSIM_WINDOW // 2

@@ -5,12 +5,26 @@ with lfrt.load() as engine:
     lfrt.write("out/", engine(views[::6, ::6]))
 """
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from lfcore.errors import Error
-from lfcore.files import read
-from lfcore.writing import write
 from runtime.engine import Engine
 from runtime.loading import load
 from runtime.stats import Stats
 
+if TYPE_CHECKING:
+    from lfcore.files import read
+    from lfcore.writing import write
+
 __all__ = ["Engine", "Error", "Stats", "load", "read", "write"]
 __version__ = "0.1.0"
+
+# A camera loop needs neither, and their image libraries are slow to import.
+_ON_FIRST_USE = {"read": "lfcore.files", "write": "lfcore.writing"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _ON_FIRST_USE:
+        raise AttributeError(f"module 'lfrt' has no attribute {name!r}")
+    return getattr(importlib.import_module(_ON_FIRST_USE[name]), name)

@@ -10,12 +10,10 @@ from lfcore.errors import Error, OutOfMemoryError, brief
 from runtime.backends.base import Backend
 from runtime.devices.base import Job, Report
 from runtime.manifest import Manifest
-from runtime.planner import Demand, Plan, plan_tiles
+from runtime.planner import Demand, Plan, plan_tiles, smaller_plan
 from runtime.request import Request
 from runtime.stats import Recorder
 from runtime.workspace import Workspace
-
-RETRY_SHARE = 0.75  # of the failed plan's memory, as the next one's limit
 
 
 class Executor:
@@ -70,14 +68,13 @@ class Executor:
             self._recorder.count("retries")
 
     def _smaller(self, plan: Plan, demand: Demand, cause: str) -> Plan:
-        try:
-            return plan_tiles(self._manifest, demand, int(plan.memory * RETRY_SHARE))
-        except Error as error:
-            remedy = "Use a smaller tile" if self._tile else "Free some memory"
-            raise OutOfMemoryError(
-                f"Memory ran out on {plan.window[1]}x{plan.window[0]} tiles ({cause}). "
-                f"{remedy}, or select fewer views."
-            ) from error
+        if smaller := smaller_plan(self._manifest, demand, plan):
+            return smaller
+        remedy = "Use a smaller tile" if self._tile else "Free some memory"
+        raise OutOfMemoryError(
+            f"Memory ran out on {plan.window[1]}x{plan.window[0]} tiles ({cause}). "
+            f"{remedy}, or select fewer views."
+        )
 
     def _attempt(self, request: Request, demand: Demand, plan: Plan) -> Job:
         if self._ready is None:

@@ -6,6 +6,7 @@ The outputs of the first `kept` stages are stored for the whole frame. Later one
 
 import bisect
 import itertools
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -96,22 +97,36 @@ def spans(size: int, window: int, margin: int, stride: int) -> Iterator[tuple[sl
         start = stop
 
 
+def _layouts(manifest: Manifest, demand: Demand) -> list["_Layout"]:
+    positional, views = manifest.geometry.positional, demand.views
+    busy = max(1, demand.group_pixels // (demand.height * demand.width))
+    sizes = range(1, (min(MAX_GROUP, busy) if positional else 1) + 1)
+    groups = {math.ceil(views / math.ceil(views / size)) for size in sizes}  # as even as can be
+    passes = range(len(manifest.stages) - positional)
+    return [_Layout(manifest, demand, kept, group) for kept in passes for group in groups]
+
+
+def _least_work(layouts: list["_Layout"], budget: float) -> Plan | None:
+    options = [(layout, window) for layout in layouts for window in layout.windows(budget)]
+    if not options:
+        return None
+    layout, window = min(options, key=lambda option: option[0].work(option[1]))
+    return layout.plan(window)
+
+
+def smaller_plan(manifest: Manifest, demand: Demand, failed: Plan) -> Plan | None:
+    """What to try after memory ran out, down to the smallest plan that there is."""
+    layouts = _layouts(manifest, demand)
+    least = min(layout.memory(layout.smallest()) for layout in layouts)
+    return _least_work(layouts, max(least, failed.memory / 2)) if least < failed.memory else None
+
+
 def plan_tiles(manifest: Manifest, demand: Demand, memory_limit: int) -> Plan:
     """The plan that does the least work within the limit."""
-    positional = manifest.geometry.positional
-    largest = (
-        min(MAX_GROUP, demand.group_pixels // (demand.height * demand.width)) if positional else 1
-    )
-    groups = {
-        -(-demand.views // -(-demand.views // size)) for size in range(1, max(1, largest) + 1)
-    }
-    passes = range(len(manifest.stages) - positional)
-    layouts = [_Layout(manifest, demand, kept, group) for kept in passes for group in groups]
+    layouts = _layouts(manifest, demand)
     budget = (1 - RESERVED_SHARE) * max(memory_limit - RESERVED_BYTES, memory_limit / 2)
-    options = [(layout, window) for layout in layouts for window in layout.windows(budget)]
-    if options:
-        layout, window = min(options, key=lambda option: option[0].work(option[1]))
-        return layout.plan(window)
+    if plan := _least_work(layouts, budget):
+        return plan
     frame = f"{demand.width}x{demand.height} views"
     needed = min(layout.memory(layout.smallest()) for layout in layouts) / (1 - RESERVED_SHARE)
     needed += min(needed, RESERVED_BYTES)

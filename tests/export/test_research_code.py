@@ -128,7 +128,10 @@ def test_verify_names_the_first_layer_that_differs(capsys, tiny, tmp_path, reque
     if where == "simulated":
         request.getfixturevalue(where)
     state = tiny_vslfafe().state_dict()
-    for key in ("body.layers.1.attention.layers.0.2.weight", "upsample.0.weight"):
+    for key in (
+        "body.layers.1.attention.layers.0.2.weight",
+        "body.layers.1.attention.gate.3.weight",
+    ):
         state[key] *= 1.5
     torch.save(state, tmp_path / "changed.pth")
     err = run_lfrt(

@@ -179,7 +179,7 @@ def test_closing_during_calls(rig, tiny, expected):
 
 
 def test_memory_stays_under_the_limit_as_frames_grow(rig, tiny):
-    limit = 3_000_000 if rig.simulation else 500_000_000
+    limit = 6_000_000 if rig.simulation else 500_000_000
     with rig.load(tiny.path, memory_limit=limit) as engine:
         free = rig.free_memory()
         for side in (40, 160) if rig.simulation else (500, 2000):
