@@ -4,6 +4,7 @@ FP16 is simulated with every layer rounded, since a CPU would compute it in FP32
 """
 
 import argparse
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -23,11 +24,13 @@ parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("model", help="a shipped name")
 parser.add_argument("scenes", nargs="+", type=Path)
 parser.add_argument("--int8", help="an INT8 bundle of the same model")
+parser.add_argument("--fp16", action="store_true", help="simulate FP16 too, which is slow")
 options = parser.parse_args()
-converted = convert(open_source(Spec(options.model)))
-rounding = narrowing(converted.graph, converted.probe(16, 16, 2), "fp16").simulated(converted.graph)
-exact = lfrt.load(options.model, precision="fp32")
-reduced = {"fp16": lambda views: converted.run(views, rounding)}
+exact, reduced = lfrt.load(options.model, precision="fp32"), {}
+if options.fp16:
+    converted = convert(open_source(Spec(options.model)))
+    choice = narrowing(converted.graph, converted.probe(16, 16, 2), "fp16")
+    reduced["fp16"] = partial(converted.run, graph=choice.simulated(converted.graph))
 if "bf16" in open_bundle(options.model).manifest.precisions:
     reduced["bf16"] = lfrt.load(options.model, precision="bf16")
 if options.int8:

@@ -14,8 +14,8 @@ from export.scenes import Scenes
 from lfcore.errors import Error
 from runtime.gates import ASSUMED_SCORE_DB, budget_db
 
-# The search keeps this much of the budget in hand, for scenes that it never saw.
-MARGIN = 0.7
+# The share of the budget that the search may spend. The rest is for scenes that it never saw.
+MARGIN = 0.6
 BEST_SCORE_DB = 47  # a flat crop would otherwise outweigh all the others
 CALIBRATED_VIEWS = 6  # of a positional model, in each crop
 FINE_TUNING_CROPS = 64
