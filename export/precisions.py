@@ -23,7 +23,7 @@ from export.scenes import Scenes
 from export.stages import split_into_stages
 from lfcore.errors import Error
 from runtime.bundle import write_bundle
-from runtime.gates import Check, fidelity_floor
+from runtime.gates import Check, budget_db, fidelity_floor
 from runtime.loading import start
 from runtime.manifest import Manifest, stage_file
 
@@ -36,7 +36,9 @@ class GateError(Error):
 
     def __init__(self, precision: str, check: Check, cause: str) -> None:
         lost = check.loss_db
-        measured = f"{check.fidelity_db:.1f} dB" if lost is None else f"{lost:.3f} dB lost"
+        measured = (
+            f"{check.fidelity_db:.1f} dB" if lost is None else f"its score moves by {-lost:+.3f} dB"
+        )
         super().__init__(
             f"{precision.upper()} misses its gate of {check.gate} on {check.case} "
             f"({measured}): {cause}."
@@ -126,7 +128,10 @@ class Precisions:
         checks, untrained = [], self._source.random_weights
         for case in self._gate_cases:
             check = case.gate(run(case.reference.views), precision, self._max_loss)
-            if not (check.passed or untrained):
+            # What nobody asked for must not move a score either way: a gain here is luck.
+            steady = abs(check.loss_db or 0) <= budget_db(precision, self._max_loss)
+            passed = check.passed and (steady or precision == self.manifest.precision)
+            if not (passed or untrained):
                 raise GateError(precision, check, blame(case))
             checks.append(replace(check, gate="none", passed=True) if untrained else check)
         # The gate may have gone by ground truth, which a bundle does not hold. So another machine
