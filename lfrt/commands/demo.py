@@ -18,16 +18,17 @@ from lfcore.writing import write
 from lfrt import timing
 from lfrt.commands import bench
 from lfrt.commands.evaluate import blend
-from runtime.bundle import DEFAULT_MODEL, open_bundle
+from runtime.bundle import open_bundle
 from runtime.loading import load
 
 SEED = (1, 7)  # no network was trained on it
 FRAME_MILLISECONDS = 70
+QUICK_MODEL = "vslfafe-small"  # `guided` takes minutes to trace and to time in PyTorch
 
 
 def demo(
     output: Annotated[Path, typer.Option("--output", "-o", help="A new folder.")] = Path("demo"),
-    model: Annotated[str, typer.Option(help="A shipped name.")] = DEFAULT_MODEL,
+    model: Annotated[str, typer.Option(help="A shipped name.")] = QUICK_MODEL,
     size: Annotated[int, typer.Option(min=64, max=2048, help="Side of each view.")] = 256,
 ) -> None:
     """Build an engine from shipped weights and reconstruct a generated scene with it.
