@@ -36,6 +36,12 @@ def from_unit(pixels: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
     return pixels.astype(dtype)
 
 
+def ycbcr(pixels: NDArray[Any]) -> NDArray[np.float32]:
+    """(..., 3) RGB or (..., 1) grey pixels to (..., 3)."""
+    rgb = np.broadcast_to(to_unit(pixels), (*pixels.shape[:-1], 3))
+    return np.asarray(rgb @ RGB_TO_YCBCR.T.astype(np.float32) + YCBCR_OFFSET, np.float32)
+
+
 def luma(pixels: NDArray[Any]) -> NDArray[np.float32]:
     """(..., 3) RGB or (..., 1) grey pixels to (...) luma. Grey counts as R = G = B."""
     weights = RGB_TO_YCBCR[0] if pixels.shape[-1] == 3 else RGB_TO_YCBCR[0].sum(keepdims=True)

@@ -58,6 +58,12 @@ def captured_indices(views_in: int, views_out: int) -> list[int]:
     return list(range(0, views_out, (views_out - 1) // (views_in - 1)))
 
 
+def blend(cameras: NDArray[Any], side: int) -> NDArray[Any]:
+    """The plainest dense grid: each view is a bilinear blend of the cameras' views."""
+    flat = cameras.reshape(len(cameras) ** 2, -1)
+    return np.reshape(blend_weights(len(cameras), side) @ flat, (side, side, *cameras.shape[2:]))
+
+
 def blend_weights(views_in: int, views_out: int) -> NDArray[np.float32]:
     """(OUT², IN²) weights that interpolate every view bilinearly from the captured ones."""
     cameras = captured_indices(views_in, views_out)

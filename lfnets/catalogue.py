@@ -1,5 +1,6 @@
 """Our networks by name, and from their weights alone."""
 
+import logging
 import math
 from functools import partial
 from pathlib import Path
@@ -7,13 +8,13 @@ from pathlib import Path
 import torch
 
 from lfcore.errors import Error
-from lfnets import distgasr, guided, vslfafe
+from lfnets import distgasr, guided, lfttsr, vslfafe
 from lfnets.checkpoints import Weights, load_weights, plain_name, read_weights
 
 SHIPPED = Path(__file__).parent / "weights"
 
-Network = vslfafe.VSLFAFE | guided.Guided | distgasr.DistgASR
-Config = vslfafe.Config | guided.Config | distgasr.Config
+Network = vslfafe.VSLFAFE | guided.Guided | distgasr.DistgASR | lfttsr.LFTTSR
+Config = vslfafe.Config | guided.Config | distgasr.Config | lfttsr.Config
 
 NETWORKS: dict[str, Config] = {
     "guided": guided.Config(),
@@ -28,6 +29,11 @@ NETWORKS: dict[str, Config] = {
         over_blend=True,
     ),
     **{f"vslfafe-{name}": config for name, config in vslfafe.ABLATIONS.items()},
+    "lfttsr": lfttsr.Config(),
+    "lfttsr-slim": lfttsr.Config((8, 8, 8), (2, 2), (1, 1, 1, 1)),
+    "lfttsr-small": lfttsr.Config(
+        (32, 24, 32), (3, 6), (1,), packed=True, radius=lfttsr.PACKED_RADIUS
+    ),
 }
 
 
@@ -44,11 +50,20 @@ def make(config: Config, seed: int = 0) -> Network:
             return guided.Guided(config).eval()
         if isinstance(config, distgasr.Config):
             return distgasr.DistgASR(config).eval()
+        if isinstance(config, lfttsr.Config):
+            return lfttsr.LFTTSR(config).eval()
         return vslfafe.VSLFAFE(config).eval()
 
 
 def from_checkpoint(path: Path, *, trusted: bool = False) -> Network:
     weights = {plain_name(k): v for k, v in read_weights(path, trusted=trusted).items()}
+    if _children(weights, "MainNet."):
+        weights = _around_ttsr(weights)
+        logging.getLogger("lfrt").warning(
+            "%s holds TTSR alone, so AHQRG and LFREFINE pass their input on. "
+            "`lfrt train --from` trains them.",
+            path,
+        )
     try:
         network = make(_config(weights))
     except (KeyError, IndexError, ValueError) as error:
@@ -60,6 +75,15 @@ def from_checkpoint(path: Path, *, trusted: bool = False) -> Network:
     return network
 
 
+def _around_ttsr(published: Weights) -> Weights:
+    """A published TTSR checkpoint, between an untrained AHQRG and LFREFINE."""
+    others = make(lfttsr.Config())
+    assert isinstance(others, lfttsr.LFTTSR)
+    others.zero_residuals()
+    weights = {k: v for k, v in others.state_dict().items() if not k.startswith("ttsr.")}
+    return weights | {f"ttsr.{k}": v for k, v in published.items() if not k.startswith("LTE_copy.")}
+
+
 def _children(weights: Weights, prefix: str) -> int:
     return len(
         {key.removeprefix(prefix).split(".")[0] for key in weights if key.startswith(prefix)}
@@ -67,10 +91,35 @@ def _children(weights: Weights, prefix: str) -> int:
 
 
 def _config(weights: Weights) -> Config:
+    if _children(weights, "ahqrg."):
+        return _lfttsr_config(weights)
     if _children(weights, "volume."):
         return _guided_config(weights)
     return (
         _distgasr_config(weights) if _children(weights, "DistgGroup.") else _vslfafe_config(weights)
+    )
+
+
+def _lfttsr_config(weights: Weights) -> lfttsr.Config:
+    count = partial(_children, weights)
+
+    def widths(blending: str, ttsr: str) -> tuple[int, int, int]:
+        layers = (f"ahqrg.{blending}", f"ttsr.{ttsr}", f"lfrefine.{blending}")
+        first, second, third = (len(weights[f"{layer}.weight"]) for layer in layers)
+        return first, second, third
+
+    if count("ahqrg.filters."):
+        return lfttsr.Config(
+            widths("shallow", "shallow"),
+            (count("ahqrg.filters."), count("lfrefine.filters.")),
+            (count("ttsr.blocks."),),
+            packed=True,
+            radius=lfttsr.PACKED_RADIUS,
+        )
+    return lfttsr.Config(
+        widths("lf_conv0.0", "MainNet.SFE.conv_head"),
+        (count("ahqrg.lf_altblock."), count("lfrefine.lf_altblock.")),
+        tuple(count(f"ttsr.MainNet.{name}.") for name in ("SFE.RBs", "RB11", "RB21", "RB31")),
     )
 
 

@@ -11,7 +11,7 @@ class Recipe:
     batch: int = 4
     patch: int = 64
     # "rms" is each patch's own. "root" is its square root, nearer to PSNR: easy patches count too.
-    loss: Literal["l1", "rms", "root"] = "l1"
+    loss: Literal["l1", "charbonnier", "rms", "root"] = "l1"
     learning_rate: float = 2e-4
     schedule: Literal["step", "linear"] = "step"
     epochs: int = 40
@@ -30,35 +30,33 @@ class Recipe:
         muon_rate = self.muon_rate and self.muon_rate * rate / self.learning_rate
         return replace(self, learning_rate=rate, muon_rate=muon_rate)
 
-    def rate_factor(self, step: int, epoch_steps: int) -> float:
+    def rate_factor(self, step: int, total: int, epoch_steps: int) -> float:
         if self.schedule == "step":
             return 0.65 ** (step // (10 * epoch_steps))
-        total = self.total_steps(epoch_steps)
         return min((step + 1) / min(50, total), 1, (total - step) / (0.7 * total))
 
 
-GUIDED = Recipe(
-    loss="root",
+# What a small network needs to converge in twenty minutes on one core.
+QUICK = Recipe(
+    patch=40,
+    loss="rms",
     learning_rate=1e-3,
     schedule="linear",
-    steps=22_000,
-    muon_rate=0.002,
+    steps=8000,
+    muon_rate=0.01,
     bfloat16=True,
-    views=2,
-    gradient_limit=0.05,
+)
+GUIDED = replace(
+    QUICK, patch=64, loss="root", steps=22_000, muon_rate=0.002, views=2, gradient_limit=0.05
 )
 RECIPES = {
     "paper": Recipe(),
-    # What a small network needs to converge in twenty minutes on one core.
-    "quick": Recipe(
-        patch=40,
-        loss="rms",
-        learning_rate=1e-3,
-        schedule="linear",
-        steps=8000,
-        muon_rate=0.01,
-        bfloat16=True,
-    ),
+    "quick": QUICK,
     "guided": GUIDED,
     "fine-tune": replace(GUIDED, steps=1000).at_rate(2e-4),
+    # The second paper gives no recipe, so this follows the blending module that it cites.
+    "lfttsr": Recipe(
+        batch=1, patch=96, loss="charbonnier", learning_rate=1e-4, schedule="linear", epochs=1000
+    ),
+    "lfttsr-small": replace(QUICK, patch=64, steps=34_000, muon_rate=0.005, views=8),
 }

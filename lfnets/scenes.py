@@ -73,6 +73,15 @@ def generate(
     return scene
 
 
+def generate_fine(seed: tuple[int, ...], side: int, views: int) -> NDArray[np.uint8]:
+    """Drawn larger and then shrunk, for the pixel-sized detail that super-resolution must learn."""
+    drawn = int(side * np.random.default_rng((*seed, 1)).uniform(1.15, 2))
+    large = generate(seed, drawn, drawn, views, MAX_DISPARITY * drawn / side)
+    return np.array(
+        [[cv2.resize(v, (side, side), interpolation=cv2.INTER_AREA) for v in row] for row in large]
+    )
+
+
 def _layers(rng: np.random.Generator, height: int, width: int, limit: float) -> list[Layer]:
     """From the backdrop to the nearest object."""
     side = max(height, width)

@@ -8,6 +8,7 @@ from torch import nn
 from lfcore.errors import Error
 from lfnets import catalogue
 from lfnets.guided import Guided
+from lfnets.lfttsr import LFTTSR
 from lfnets.recipes import RECIPES, Recipe
 from lfnets.vslfafe import VSLFAFE, Config
 
@@ -34,6 +35,9 @@ def starting_point(
     network = (
         initialised(config, seed) if isinstance(config, Config) else catalogue.make(config, seed)
     )
+    if isinstance(network, LFTTSR):
+        network.zero_residuals()
+        return network, RECIPES[recipe or ("lfttsr-small" if network.config.packed else "lfttsr")]
     usual = (
         "guided" if isinstance(network, Guided) else "quick" if name == "vslfafe-small" else "paper"
     )

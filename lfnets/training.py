@@ -5,24 +5,21 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from safetensors.torch import save
-from torch import Tensor, nn
+from torch import nn
 
 from lfcore.atomic import staged
 from lfcore.errors import Error, brief
-from lfcore.layouts import captured_indices
 from lfnets.catalogue import Network
-from lfnets.guided import Guided
+from lfnets.lfttsr import LFTTSR
+from lfnets.objectives import LargerViews, NewViews
 from lfnets.patches import Patches
 from lfnets.recipes import Recipe
-from lfnets.stacked import StackedForward
-from lfnets.vslfafe import VSLFAFE
 
 STATE_VERSION = 1
 # The first and last layers are too narrow to gain from orthogonal steps.
-NOT_HIDDEN = ("shallow", "upsample.1", "reconstruct", "head", "hints")
+NOT_HIDDEN = ("shallow", "upsample.1", "reconstruct", "head", "hints", "collapse.4", "extractor")
 
 
 def checked_device(name: str | None) -> str:
@@ -36,19 +33,18 @@ def checked_device(name: str | None) -> str:
     return name
 
 
-def _mosaic(views: Tensor) -> Tensor:
-    return views.transpose(2, 3).flatten(3).flatten(1, 2)[:, None]
-
-
 class Trainer:
     def __init__(self, network: Network, recipe: Recipe, patches: Patches, device: str) -> None:
         self.recipe, self.patches, self.device = recipe, patches, torch.device(device)
-        self.network, config = network.to(self.device), network.config
+        self.network, config = network.to(self.device).train(), network.config
         self.step = 0
         self.epoch_steps = max(1, patches.count // recipe.batch)
         self.total_steps = recipe.total_steps(self.epoch_steps)
-        self._stacked = StackedForward(network) if isinstance(network, VSLFAFE) else None
-        self._captured = captured_indices(config.views_in, config.views_out)
+        self._objective = (
+            LargerViews(network, recipe, patches, self.total_steps)
+            if isinstance(network, LFTTSR)
+            else NewViews(network, recipe, patches, self.total_steps)
+        )
         self._identity = {
             "network": asdict(config),
             "recipe": asdict(recipe),
@@ -62,7 +58,7 @@ class Trainer:
             parameters.pop(name)
             for name, weight in list(parameters.items())
             if recipe.muon_rate
-            and weight.ndim == 4
+            and weight.ndim >= 4
             and not any(part in name for part in NOT_HIDDEN)
         ]
         # Muon takes matrices only, so it steps flat views of the kernels.
@@ -76,52 +72,23 @@ class Trainer:
 
     def advance(self) -> float:
         """Take one step and return its loss."""
-        truth = torch.from_numpy(self.patches.batch(self.step, self.recipe.batch)).to(self.device)
         self.network.zero_grad()
         with torch.backends.cudnn.flags(enabled=True, deterministic=True):
-            with torch.autocast(self.device.type, torch.bfloat16, self.recipe.bfloat16):
-                error = self._error(truth)
-            loss = self._loss(error)
+            loss = self._objective.loss(self.step, self.device)
             torch.autograd.backward(loss)
         if not loss.isfinite():
             raise Error(f"Training diverged at step {self.step}. Use a lower --learning-rate.")
         if self.recipe.gradient_limit:
             nn.utils.clip_grad_norm_(self.network.parameters(), self.recipe.gradient_limit)
         for weight, matrix in self._matrices:
-            assert weight.grad is not None
-            matrix.grad = weight.grad.flatten(1)
-        factor = self.recipe.rate_factor(self.step, self.epoch_steps)
+            matrix.grad = None if weight.grad is None else weight.grad.flatten(1)
+        stage = next(steps for steps in self._objective.stages if self.step in steps)
+        factor = self.recipe.rate_factor(self.step - stage.start, len(stage), self.epoch_steps)
         for optimiser in self._optimisers:
             optimiser.param_groups[0]["lr"] = optimiser.defaults["lr"] * factor
             optimiser.step()
         self.step += 1
         return loss.item()
-
-    def _error(self, truth: Tensor) -> Tensor:
-        """(batch, views, patch, patch)"""
-        cameras = truth[:, self._captured][:, :, self._captured].flatten(1, 2)
-        if self._stacked:
-            return self._stacked(cameras) - truth.flatten(1, 2)
-        if not isinstance(self.network, Guided):  # a mosaic in, and a mosaic out
-            given = _mosaic(truth[:, self._captured][:, :, self._captured])
-            made: Tensor = self.network(given)
-            return made - _mosaic(truth)
-        grid = np.ndindex(truth.shape[1:3])
-        novel = [place for place in grid if not set(place) <= set(self._captured)]
-        rng = np.random.default_rng((self.patches.seed, self.step, 1))
-        places = torch.tensor(
-            rng.choice(novel, (len(truth), self.recipe.views)), device=self.device
-        )
-        wanted = truth[torch.arange(len(truth))[:, None], places[..., 0], places[..., 1]]
-        return self.network.luma_at(cameras, places.float()) - wanted
-
-    def _loss(self, error: Tensor) -> Tensor:
-        if self.recipe.loss == "l1":
-            return error.abs().mean()
-        squares = error.square().mean((1, 2, 3))
-        if self.recipe.loss == "rms":
-            return (squares + 1e-8).sqrt().mean()
-        return 0.2 * (squares + 1e-6).pow(0.25).mean()
 
     def _weights(self) -> bytes:
         return save({key: value.contiguous() for key, value in self.network.state_dict().items()})

@@ -19,13 +19,14 @@ from rich.progress import MofNCompleteColumn, Progress
 from export.build_engine import require_exporter
 from lfcore import terminal
 from lfcore.atomic import refuse_existing
+from lfcore.colour import ycbcr
 from lfcore.crops import Stored, luma_of, truth_of
 from lfcore.errors import Error
 from lfcore.files import scenes_in
 from lfcore.intake import in_order
 from lfnets.patches import Patches
 from lfnets.recipes import RECIPES
-from lfnets.scenes import generate
+from lfnets.scenes import generate, generate_fine
 from lfrt.commands import options
 
 if TYPE_CHECKING:
@@ -79,6 +80,8 @@ def train(
     import torch
 
     from lfnets import starting, training
+    from lfnets.lfttsr import LFTTSR
+    from lfnets.resizing import SCALE
 
     if threads:
         torch.set_num_threads(threads)
@@ -89,17 +92,19 @@ def train(
         settings = settings.at_rate(learning_rate)
     place = training.checked_device(device)
     views = module.config.views_out
-    luma = (
-        _read(
-            scenes,
-            views,
-            partial(options.open_input, layout=layout, grid=grid, key=key),
-            orientation,
-        )
+    fine = isinstance(module, LFTTSR)
+    if fine and settings.patch % SCALE:
+        raise Error(f"This network shrinks its patches, so --patch is a multiple of {SCALE}.")
+    planes = _ycbcr if isinstance(module, LFTTSR) and module.config.planes == 3 else luma_of
+    opener = partial(options.open_input, layout=layout, grid=grid, key=key)
+    found = (
+        _read(scenes, views, opener, orientation)
         if scenes
-        else _generate(generated, max(GENERATED_SIDE, settings.patch), views, seed)
+        else _generate(generated, max(GENERATED_SIDE, settings.patch), views, seed, fine)
     )
-    trainer = training.Trainer(module, settings, Patches(luma, settings.patch, seed), place)
+    # Float16 halves the memory, and its steps are an eighth of an 8-bit one.
+    stored = {name: planes(scene).astype(np.float16) for name, scene in found}
+    trainer = training.Trainer(module, settings, Patches(stored, settings.patch, seed), place)
     if (output / STATE).is_file():
         trainer.resume(output / STATE)
         terminal.out.print(f"Resuming at step {trainer.step} of {trainer.total_steps}.")
@@ -108,25 +113,27 @@ def train(
     terminal.out.print(f"Wrote {output / WEIGHTS}. Next: lfrt build {output / WEIGHTS} -o BUNDLE")
 
 
+Named = Iterator[tuple[str, NDArray[Any]]]
+
+
 def _read(
     paths: list[Path], views: int, opener: Callable[[Path], Stored], orientation: str
-) -> dict[str, NDArray[Any]]:
-    """Float16 halves the memory, and its steps are an eighth of an 8-bit one."""
-    return {
-        str(path): luma_of(in_order(truth_of(opener(path), views), path, orientation)).astype(
-            np.float16
-        )
-        for path in terminal.track([s for p in paths for s in scenes_in(p)], "Reading scenes")
-    }
+) -> Named:
+    for path in terminal.track([s for p in paths for s in scenes_in(p)], "Reading scenes"):
+        yield str(path), in_order(truth_of(opener(path), views), path, orientation)
 
 
-def _generate(count: int, side: int, views: int, seed: int) -> dict[str, NDArray[Any]]:
-    return {
-        f"generated scene {index}": luma_of(generate((seed, index), side, side, views)).astype(
-            np.float16
-        )
-        for index in terminal.track(range(count), "Generating scenes")
-    }
+def _generate(count: int, side: int, views: int, seed: int, fine: bool) -> Named:
+    for index in terminal.track(range(count), "Generating scenes"):
+        own = (seed, index)
+        scene = generate_fine(own, side, views) if fine else generate(own, side, side, views)
+        yield f"generated scene {index}", scene
+
+
+def _ycbcr(views: NDArray[Any]) -> NDArray[Any]:
+    if views.ndim == 4:
+        raise Error("This network learns from colour, and a scene holds only luma. Leave it out.")
+    return ycbcr(views)
 
 
 def _advance_to_end(trainer: "Trainer", state: Path) -> None:
