@@ -71,6 +71,10 @@ def build_engine(
         typer.Option(min=0, help="Steps of INT8 fine-tuning, if needed. Default: 300 if cheap."),
     ] = None,
     seed: Annotated[int, typer.Option(min=0, help="Of the INT8 calibration.")] = 0,
+    search: Annotated[
+        str | None,
+        typer.Option(help="Of an lfttsr network: global, or a radius. Default: the network's own."),
+    ] = None,
     trust_checkpoint: Trust = False,
 ) -> None:
     """Trace a network, rewrite it, check it against PyTorch and write a bundle.
@@ -86,7 +90,7 @@ def build_engine(
     options = Options(precision, scenes, max_loss, targets, fine_tune, seed)
     grids = parse_pair(views, "--views", "2:7") if views else None
     source = open_source(
-        Spec(model, weights, layout, grids, scale, random_weights, trust_checkpoint)
+        Spec(model, weights, layout, grids, scale, random_weights, trust_checkpoint, search)
     )
     with terminal.aside.status("") as status:
         built = build(source, output, options, lambda step: status.update(Text(step)))
@@ -112,7 +116,9 @@ def print_build(built: "Built") -> None:
     manifest = built.manifest
     terminal.out.print(f"{manifest.label}\n")
     terminal.print_table(("times", "rewrite"), [(n, rule) for rule, n in manifest.rewrites.items()])
-    reach = " + ".join(str(stage.reach) for stage in manifest.stages)
+    reach = " + ".join(
+        "all" if stage.reach is None else str(stage.reach) for stage in manifest.stages
+    )
     tiling = f"reach {reach} pixels" if manifest.tileable else "not tiled"
     terminal.out.print(
         f"\n{len(manifest.stages)} stage(s), {tiling}, "

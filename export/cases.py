@@ -58,7 +58,8 @@ def generated_views(geometry: Geometry, size: tuple[int, int]) -> NDArray[Any]:
 
 
 def generated_case(source: Source, size: tuple[int, int]) -> Case:
-    return case_of(source, "generated", generated_views(source.geometry, source.fixed_size or size))
+    height, width = source.fixed_size or source.trial(*size)
+    return case_of(source, "generated", generated_views(source.geometry, (height, width)))
 
 
 def stored_cases(source: Source) -> list[Case]:
@@ -73,7 +74,7 @@ def stored_cases(source: Source) -> list[Case]:
 
 def ramp_case(source: Source) -> Case:
     """From black to white, where a clipped range would darken the picture."""
-    side, (height, width) = source.geometry.views_in, source.fixed_size or (16, 128)
+    side, (height, width) = source.geometry.views_in, source.fixed_size or source.trial(16, 128)
     ramp = np.linspace(16 / 255, 235 / 255, width, dtype=np.float32)
     return case_of(source, "ramp", np.tile(ramp, (side, side, height, 1)))
 

@@ -10,10 +10,14 @@ from numpy.typing import NDArray
 from export.cases import generated_case, generated_views
 from export.graph import Graph, Values
 from export.module_layout import dense_views, graph_inputs
+from export.pipeline import pipeline_stages, trace_pipeline
 from export.rewrite import rewrite
 from export.sources import Source
+from export.stages import Staged, split_into_stages
 from export.trace import trace
 from lfcore.errors import Error, brief
+from lfnets.lfttsr import LFTTSR
+from runtime.gates import TIED_FP32_DB
 from runtime.manifest import DENSE, KEPT, Geometry
 
 # Primes, so that no side can be mistaken for a count of channels or views.
@@ -33,10 +37,20 @@ class Converted:
     def geometry(self) -> Geometry:
         return self.source.geometry
 
+    @property
+    def fp32_floor(self) -> float | None:
+        """An arg-max may pick either of two near-ties, so such a graph is judged by PSNR."""
+        return TIED_FP32_DB if any(n.operator == "ArgMax" for n in self.graph.nodes) else None
+
     def probe(self, height: int, width: int, wanted: int) -> Values:
         side = self.geometry.views_in
         views = np.random.default_rng(0).random((side, side, height, width), np.float32)
         return self.graph.probe(graph_inputs(views, self.geometry, wanted))
+
+    def staged(self) -> Staged:
+        if isinstance(self.source.network, LFTTSR):
+            return pipeline_stages(self.graph, self.source.network, self.probe)
+        return split_into_stages(self.graph, self.geometry, self.probe)
 
     def run(self, views: NDArray[Any], graph: Graph | None = None) -> NDArray[Any]:
         planes = (graph or self.graph).run(graph_inputs(views, self.geometry))[DENSE]
@@ -44,6 +58,8 @@ class Converted:
 
 
 def convert(source: Source) -> Converted:
+    if isinstance(source.network, LFTTSR):
+        return Converted(source, *trace_pipeline(source.network))
     source = _with_working_sizes(source)
     if isinstance(source.network, Graph):
         return _from_onnx(source, source.network)
@@ -54,14 +70,15 @@ def convert(source: Source) -> Converted:
     for size, any_size in [*fixed, (TRACED_SIZE, True)]:
         inputs = _example(source, size)
         try:
-            traced = trace(source.network, source.geometry, inputs, any_size=any_size)
+            traced, lowered = trace(source.network, source.geometry, inputs, any_size=any_size)
         except Error:
             if size == QUICK_SIZE:
                 continue
             raise
-        converted = Converted(source, *rewrite(traced, source.geometry, inputs))
+        graph, fired = rewrite(traced, source.geometry, inputs)
+        converted = Converted(source, graph, lowered + fired)
         try:
-            check = case.compare(converted.run(case.reference.views), None)
+            check = case.compare(converted.run(case.reference.views), converted.fp32_floor)
             if check.passed:
                 return converted
             fault = f"it differs by {check.error:.1e} of the range"

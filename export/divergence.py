@@ -40,7 +40,7 @@ def first_divergence(
             name = node.name.rpartition(":")[2]
             tensor = (
                 _described(expected[name].shape, inputs["views"].shape[2])
-                if name in layers
+                if name in layers and not stage.each
                 else None
             )
             if tensor and TAP + name not in tensors:

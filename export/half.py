@@ -8,7 +8,7 @@ import numpy as np
 from onnx import TensorProto, helper
 
 from export.graph import Graph, Node, Values, reduced_axes
-from runtime.manifest import VIEWS
+from runtime.manifest import DRAFTS, REFERENCE, VIEWS
 
 TYPES = {"fp16": TensorProto.FLOAT16, "bf16": TensorProto.BFLOAT16}
 WEIGHTED = ("Conv", "ConvTranspose", "Gemm", "MatMul")
@@ -86,10 +86,16 @@ class Narrowing:
         self, graph: Graph, frames: Iterable[Values]
     ) -> tuple["Narrowing", list[str]]:
         """Whatever makes or reads values near FP16's largest goes back to FP32."""
-        large = set()
+        watched, peaks = replace(graph, nodes=[]), {}
+        for node in graph.nodes:
+            watched.nodes.append(node)
+            for name in self.floats.intersection(node.outputs):
+                peaks[name] = watched.add("ReduceMax", watched.add("Abs", name), keepdims=0)
+        weights = {n: v for n, v in graph.constants.items() if n in self.floats}
+        large = {n for n, v in weights.items() if np.abs(v).max(initial=0) > SAFE_MAGNITUDE}
         for inputs in frames:
-            values = graph.probe(inputs)
-            large |= {n for n in self.floats if np.abs(values[n]).max(initial=0) > SAFE_MAGNITUDE}
+            values = watched.run(inputs, list(peaks.values()))
+            large |= {name for name, peak in peaks.items() if values[peak] > SAFE_MAGNITUDE}
         nodes = [
             n for n in graph.nodes if n.output in self.narrow and large & {*n.inputs, *n.outputs}
         ]
@@ -119,32 +125,48 @@ class Narrowing:
 
 
 def narrowing(graph: Graph, values: Values, precision: str) -> Narrowing:
-    """The learned features go narrow. Pixels, means, coordinates and the last sums stay FP32."""
+    """Learned features go narrow. Pixels, means, coordinates, scores and last sums stay FP32."""
     floats = {name for name, value in values.items() if value.dtype == np.float32}
-    learned = graph.dependants(n.output for n in graph.nodes if n.operator in WEIGHTED)
+    layers = [n for n in graph.nodes if n.operator in WEIGHTED and not _on_pixels(n, values)]
+    weighted = {node.output for node in layers}
+    # In a pipeline, what one network hands to the next is a picture again.
+    pictures = {name for name in (REFERENCE, DRAFTS) if name in values}
+    learned = set(weighted)
     per_pixel = {VIEWS}
     for node in graph.nodes:
         pools = node.operator.endswith("Mean") and reduced_axes(node, values) == (2, 3)
         if per_pixel.intersection(node.inputs) and not pools:
             per_pixel.update(node.outputs)
-    exact = _leading_to_pixels(graph, per_pixel)
-    for node in graph.nodes:
-        if node.operator in WEIGHTED:
-            first = learned.isdisjoint(node.inputs)
-            # BF16's eight bits cannot hold a pixel, so what reads or makes pixels stays wide.
-            if precision == "bf16" and first and values[node.inputs[0]].shape[1] < FEW_CHANNELS:
-                exact.add(node.output)
-            elif precision == "fp16" and not first:
-                exact.discard(node.output)
+        if learned.intersection(node.inputs) and node.operator not in ("Shape", "Size"):
+            learned.update(set(node.outputs) - pictures)
+    exact = _leading_to(graph, {*graph.outputs, *pictures}, per_pixel - weighted)
+    for node in layers:
+        first = learned.isdisjoint(node.inputs)
+        # BF16's eight bits cannot hold a pixel, so what reads or makes pixels stays wide.
+        if precision == "bf16" and first and values[node.inputs[0]].shape[1] < FEW_CHANNELS:
+            exact.add(node.output)
+        elif precision == "fp16" and not first:
+            exact.discard(node.output)
     made = {n for node in graph.nodes if node.operator not in SETS_ITS_TYPE for n in node.outputs}
     return Narrowing(TYPES[precision], (made & floats & learned & per_pixel) - exact, floats)
 
 
-def _leading_to_pixels(graph: Graph, per_pixel: Collection[str]) -> set[str]:
-    """From the results and the sampling grids, back to the nearest layers with weights."""
-    found = {*graph.outputs, *(n.inputs[1] for n in graph.nodes if n.operator == "GridSample")}
+def _on_pixels(node: Node, values: Values) -> bool:
+    """A resize or a change of colour space, which is a convolution only in form."""
+    if node.operator != "Conv" or values[node.inputs[0]].shape[1] > 3:
+        return False
+    weight = values[node.inputs[1]]
+    resizes = weight.shape[1] == 1 and np.allclose(weight.reshape(len(weight), -1).sum(1), 1)
+    return resizes or weight.shape == (3, 3, 1, 1)
+
+
+def _leading_to(graph: Graph, results: set[str], passing: Collection[str]) -> set[str]:
+    """From results, sampling grids, norms and scores, back to the nearest layers with weights."""
+    found = results | {n.inputs[1] for n in graph.nodes if n.operator == "GridSample"}
+    if scores := {node.inputs[0] for node in graph.nodes if node.operator == "ArgMax"}:
+        norms = {node.output for node in graph.nodes if node.operator == "Reciprocal"}
+        found |= scores | norms | {n.output for n in graph.nodes if norms.intersection(n.inputs)}
     for node in reversed(graph.nodes):
-        passes_on = node.output in per_pixel and node.operator not in WEIGHTED
-        if passes_on and found.intersection(node.outputs):
+        if node.output in passing and found.intersection(node.outputs):
             found.update(node.inputs, node.outputs)
     return found

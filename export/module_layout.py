@@ -13,11 +13,12 @@ from lfcore.layouts import Layout, from_views, to_views
 from runtime.manifest import POSITIONS, VIEWS, Geometry
 
 LAYOUTS: dict[str, Layout] = {"mosaic": "mosaic", "macpi": "macpi", "stack": "stack"}
+PLANES = "planes"  # our own pipelines take (IN², planes, H, W), as the stages do
 
 
 def to_module_layout(planes: NDArray[Any], geometry: Geometry) -> NDArray[Any]:
     """The stages' input (IN², planes, H, W) as the module takes it."""
-    if geometry.positional:
+    if geometry.positional or geometry.layout == PLANES:
         return planes
     views = planes.reshape(geometry.views_in, geometry.views_in, *planes.shape[2:])
     image = from_views(views, LAYOUTS[geometry.layout])
@@ -25,20 +26,21 @@ def to_module_layout(planes: NDArray[Any], geometry: Geometry) -> NDArray[Any]:
 
 
 def from_module_layout(result: NDArray[Any], geometry: Geometry) -> NDArray[Any]:
-    """The module's result as the stages make it: (OUT², scale², H, W)."""
+    """The module's result as the stages make it: (OUT², planes·scale², H, W)."""
     if geometry.positional:
         return result
     side, scale = geometry.views_out, geometry.scale
-    image = result[0] if geometry.layout == "stack" else result[0, 0]
-    views = to_views(image, LAYOUTS[geometry.layout], (side, side))
-    rows, columns = views.shape[2] // scale, views.shape[3] // scale
-    split = views.reshape(side * side, rows, scale, columns, scale).transpose(0, 2, 4, 1, 3)
-    return split.reshape(side * side, scale * scale, rows, columns)
+    if geometry.layout != PLANES:
+        image = result[0] if geometry.layout == "stack" else result[0, 0]
+        result = to_views(image, LAYOUTS[geometry.layout], (side, side))
+    rows, columns = result.shape[2] // scale, result.shape[3] // scale
+    split = result.reshape(-1, rows, scale, columns, scale).transpose(0, 2, 4, 1, 3)
+    return split.reshape(side * side, -1, rows, columns)
 
 
 def result_shape(geometry: Geometry, height: int, width: int) -> tuple[int, ...]:
     side, rows, columns = geometry.views_out, height * geometry.scale, width * geometry.scale
-    if geometry.positional:
+    if geometry.positional or geometry.layout == PLANES:
         return side * side, geometry.planes, rows, columns
     if geometry.layout == "stack":
         return 1, side * side, rows, columns

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from export.cases import Case, generated_case, generated_views
+from export.cases import Case, case_of, generated_views
 from export.sources import Source
 from runtime.bundle import Reference
 from runtime.engine import Engine
@@ -22,18 +22,20 @@ def whole_checks(start: Starter, cases: Sequence[Case]) -> list[Check]:
 
 def _floor(engine: Engine) -> float | None:
     floor = engine.manifest.floors.get(engine.precision)
-    return None if floor is None else floor - OTHER_FRAMES_DB
+    return floor if floor is None or engine.precision == "fp32" else floor - OTHER_FRAMES_DB
 
 
 def tiled_check(start: Starter, source: Source, manifest: Manifest) -> Check:
     """On a frame that is large enough for its tiles to see different pixels."""
     margins = 2 * max(stage.reach or 0 for stage in manifest.stages) + 2 * manifest.stride
-    size = (margins + TILE + 13, margins + TILE + 19)
+    tile, *spare = source.trial(TILE, 13, 19)
+    rows, columns = (margins + tile + more for more in spare)
+    # A strip is enough for a pipeline, whose layers are the same along both axes.
+    views = generated_views(source.geometry, (rows if tile == TILE else tile, columns))
     if source.fixed_size:  # the source cannot run at this size, so the whole frame stands in
-        views = generated_views(source.geometry, size)
         with start(None) as engine:
             case = Case("generated", Reference(views, engine(views)))
     else:
-        case = generated_case(source, size)
-    with start(TILE) as engine:
+        case = case_of(source, "generated", views)
+    with start(tile) as engine:
         return case.compare(engine(case.reference.views), _floor(engine), ", tiled")

@@ -13,14 +13,13 @@ from numpy.typing import NDArray
 from calibration.qdq import with_qdq
 from calibration.search import Calibration
 from export.cases import Case, generated_case, ramp_case, stored_cases, with_useful_truth
-from export.convert import CHECKED_SIZE, Converted
+from export.convert import CHECKED_SIZE, TRACED_SIZE, Converted
 from export.graph import Graph
 from export.half import narrowing
 from export.int8 import calibrated
 from export.module_layout import graph_inputs
 from export.parity import Starter, tiled_check, whole_checks
 from export.scenes import Scenes
-from export.stages import split_into_stages
 from lfcore.errors import Error
 from runtime.bundle import write_bundle
 from runtime.gates import Check, budget_db, fidelity_floor
@@ -29,6 +28,7 @@ from runtime.manifest import Manifest, stage_file
 
 BACK_END_SPREAD_DB = 3  # each rounds in its own order
 NO_FLOOR = -999.0
+CORNER = 48  # of a frame, where every layer is looked at
 
 
 class GateError(Error):
@@ -54,7 +54,7 @@ class Precisions:
         self._converted, self._source = converted, converted.source
         self._gating, self._max_loss = gating, max_loss
         self._stored = stored_cases(self._source)
-        self._staged = split_into_stages(converted.graph, converted.geometry, converted.probe)
+        self._staged = converted.staged()
         self.references = [case.reference for case in self._stored]
         self.files: dict[str, bytes] = {}
         self.checks: dict[str, list[Check]] = {}
@@ -67,7 +67,9 @@ class Precisions:
             self._staged.stride,
             precisions=["fp32"],
             precision=named,
+            floors={"fp32": converted.fp32_floor} if converted.fp32_floor else {},
             random_weights=self._source.random_weights,
+            search=self._source.search,
             rewrites=dict(converted.rewrites),
         )
         self._add_stages("fp32", self._staged.graphs)
@@ -149,9 +151,10 @@ class Precisions:
 
     def add_narrow_float(self, precision: str) -> None:
         converted, graph = self._converted, self._converted.graph
-        choice = narrowing(graph, converted.probe(*CHECKED_SIZE, 2), precision)
+        height, width, side = self._source.trial(*TRACED_SIZE, CORNER)
+        choice = narrowing(graph, converted.probe(height, width, 2), precision)
         if precision == "fp16":
-            corners = (case.reference.views[:, :, :48, :48] for case in self._gate_cases)
+            corners = (case.reference.views[:, :, :side, :side] for case in self._gate_cases)
             frames = (graph_inputs(views, converted.geometry, 2) for views in corners)
             choice, widened = choice.without_overflow(graph, frames)
             if widened:
@@ -160,7 +163,7 @@ class Precisions:
                 )
 
         def blame(case: Case) -> str:
-            corner = case.reference.views[:, :, :48, :48]
+            corner = case.reference.views[:, :, :side, :side]
             return choice.blame(graph, graph_inputs(corner, converted.geometry, 2))
 
         self._admit(precision, partial(converted.run, graph=choice.simulated(graph)), blame)

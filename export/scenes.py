@@ -17,11 +17,13 @@ from lfcore.crops import cameras_of, luma_of, truth_of
 from lfcore.files import open_views, scenes_in
 from lfcore.intake import in_order
 from lfcore.layouts import captured
+from lfcore.resizing import shrink
 from lfnets.scenes import generate
 
 GATE_SCENES = 8
 GATE_FLOPS = 1.5e11  # for one scene, which sets how much of it is used
 LEAST_GATE_SIDE, GENERATED_SIDE = 64, 96
+MOST_SHRUNK_SIDE = 32  # of a generated scene, for a network that enlarges
 CALIBRATION_SCENES = 32
 CROP_SIDE = 48
 HELD_BACK_EVERY = 3
@@ -46,11 +48,10 @@ class Scenes:
 
     def gate_cases(self, flops: float) -> list[Case]:
         """As much of the middle of each scene as a network of this cost can afford."""
-        side = max(LEAST_GATE_SIDE, int((GATE_FLOPS / max(flops, 1)) ** 0.5))
+        side = max(*self.source.trial(LEAST_GATE_SIDE), int((GATE_FLOPS / max(flops, 1)) ** 0.5))
         if not self.paths:
-            return [
-                self._generated((SEED, 0, n), min(side, GENERATED_SIDE)) for n in range(GATE_SCENES)
-            ]
+            side = min(side, *self.source.trial(GENERATED_SIDE))
+            return [self._generated((SEED, 0, n), side) for n in range(GATE_SCENES)]
         return [
             self._cut(path.name, self._read(path), side, (0.5, 0.5))
             for path in self._some(GATE_SCENES)
@@ -58,14 +59,15 @@ class Scenes:
 
     def crops(self, count: int) -> list[Case]:
         """Taken in turn from each scene, so that any first few of them are varied."""
+        [side] = self.source.trial(CROP_SIDE)
         if not self.paths:
-            return [self._generated((SEED, 1 + self.seed, n), CROP_SIDE) for n in range(count)]
+            return [self._generated((SEED, 1 + self.seed, n), side) for n in range(count)]
         paths, rng = self._some(CALIBRATION_SCENES), np.random.default_rng(self.seed)
 
         def cut(path: Path) -> Iterator[Case]:
             views = self._read(path)
             for place in rng.random((-(-count // len(paths)), 2)):
-                yield self._cut(path.name, views, CROP_SIDE, place)
+                yield self._cut(path.name, views, side, place)
 
         return [
             case for turn in zip(*[list(cut(path)) for path in paths], strict=True) for case in turn
@@ -82,16 +84,20 @@ class Scenes:
         return in_order(cameras_of(stored, geometry.views_in, geometry.views_out), path)
 
     def _generated(self, seed: tuple[int, ...], side: int) -> Case:
-        full = max([GENERATED_SIDE, *(self.source.fixed_size or ())])
+        scale = self.source.geometry.scale
+        least = scale * min(side, MOST_SHRUNK_SIDE) if scale > 1 else GENERATED_SIDE
+        full = max([least, *(scale * each for each in self.source.fixed_size or ())])
         scene = generate(seed, full, full, self.source.geometry.views_out)
         return self._cut(f"generated scene {seed[-1]}", scene, side, (0.5, 0.5))
 
     def _cut(self, name: str, views: NDArray[Any], side: int, place: Any) -> Case:
-        geometry, sides = self.source.geometry, self.source.fixed_size or (side, side)
-        room = np.maximum(np.subtract(views.shape[2:4], sides), 0)
-        top, left = (room * place).astype(int)
+        """A network that enlarges gets the scene shrunk, which leaves the scene as its truth."""
+        geometry, scale = self.source.geometry, self.source.geometry.scale
+        size = np.array(views.shape[2:4])
+        sides = scale * np.minimum(self.source.fixed_size or (side, side), size // scale)
+        top, left = ((size - sides) * place).astype(int)
         luma = luma_of(views[:, :, top : top + sides[0], left : left + sides[1]])
-        has_truth = len(luma) > geometry.views_in and geometry.scale == 1
-        return case_of(
-            self.source, name, captured(luma, geometry.views_in), luma if has_truth else None
-        )
+        given = captured(luma, geometry.views_in)
+        given = shrink(given, scale) if scale > 1 else given
+        has_truth = len(luma) == geometry.views_out and given.shape != luma.shape
+        return case_of(self.source, name, given, luma if has_truth else None)

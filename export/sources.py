@@ -15,6 +15,7 @@ from torch import nn
 from export.graph import OPSET, Graph, from_proto
 from export.module_layout import (
     LAYOUTS,
+    PLANES,
     dense_views,
     from_module_layout,
     graph_inputs,
@@ -27,6 +28,8 @@ from lfcore.layouts import captured_indices
 from lfnets import catalogue
 from lfnets.checkpoints import load_weights, read_weights
 from lfnets.guided import Guided
+from lfnets.lfttsr import LFTTSR
+from lfnets.resizing import SCALE
 from runtime.manifest import Geometry
 
 
@@ -38,6 +41,11 @@ class Source:
     random_weights: bool = False
     fixed_size: tuple[int, int] | None = None  # the only view size that an ONNX file takes
     device: str = "cpu"
+    search: str | None = None
+
+    def trial(self, *sides: int) -> tuple[int, ...]:
+        """A trial frame's sides. A pipeline's pixel costs hundreds of times another network's."""
+        return tuple(-(-side // 3) for side in sides) if self.geometry.layout == PLANES else sides
 
     def __call__(self, luma: NDArray[Any]) -> NDArray[Any]:
         """The reference result: float luma (IN, IN, H, W) to (OUT, OUT, H·scale, W·scale)."""
@@ -86,9 +94,22 @@ class Spec:
     scale: int | None = None
     random_weights: bool = False
     trust_checkpoint: bool = False
+    search: str | None = None
 
 
 def open_source(spec: Spec) -> Source:
+    source = _opened(spec)
+    if spec.search is None:
+        return source
+    if not isinstance(source.network, LFTTSR):
+        raise Error(f"{source.name} has no search. Leave --search out.")
+    if not re.fullmatch("global|[0-8]", spec.search):
+        raise Error(f"--search is `global` or a radius of 0 to 8 pixels, not {spec.search!r}.")
+    radius = None if spec.search == "global" else int(spec.search)
+    return replace(source, network=source.network.searching(radius), search=spec.search)
+
+
+def _opened(spec: Spec) -> Source:
     path = Path(spec.model)
     if spec.random_weights and (spec.weights or path.is_file()):
         raise Error("--random-weights would throw the given weights away. Leave one of them out.")
@@ -124,6 +145,8 @@ def _ours(spec: Spec, name: str, weights: Path | None) -> Source:
     geometry = Geometry(network.config.views_in, network.config.views_out)
     if isinstance(network, Guided):
         geometry = replace(geometry, planes=3, positional=True, layout="stack")
+    if isinstance(network, LFTTSR):
+        geometry = replace(geometry, scale=SCALE, planes=network.config.planes, layout=PLANES)
     if _geometry(spec, geometry) != geometry:
         raise Error(f"{name} states its own layout, views and scale. Leave those options out.")
     return Source(name, network, geometry, spec.random_weights)
@@ -132,7 +155,9 @@ def _ours(spec: Spec, name: str, weights: Path | None) -> Source:
 def _geometry(spec: Spec, default: Geometry) -> Geometry:
     views_in, views_out = spec.views or (default.views_in, default.views_out)
     captured_indices(views_in, views_out)
-    if spec.layout not in (None, *LAYOUTS) or (spec.scale is not None and spec.scale < 1):
+    if spec.layout not in (None, default.layout, *LAYOUTS) or (
+        spec.scale is not None and spec.scale < 1
+    ):
         raise Error(f"--layout is one of {', '.join(LAYOUTS)}, and --scale is at least 1.")
     layout, scale = spec.layout or default.layout, spec.scale or default.scale
     return replace(default, views_in=views_in, views_out=views_out, layout=layout, scale=scale)

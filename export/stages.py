@@ -44,22 +44,21 @@ class Staged:
 def split_into_stages(graph: Graph, geometry: Geometry, probe: Prober) -> Staged:
     # Two probes tell the axes that follow the frame or the views wanted from those that are fixed.
     few, many = probe(25, 40, FEW_VIEWS), probe(48, 33, MANY_VIEWS)
-    described = {name: _planar(name, few, many) for name in sorted(graph.dependants([VIEWS]))}
-    tensors = {name: tensor for name, tensor in described.items() if tensor}
+    tensors = planar_tensors(graph, few, many)
     full_size = {name for name, tensor in tensors.items() if tensor.reduction == 1}
     means = [node for node in graph.nodes if _is_frame_mean(node, few, full_size)]
     parts = _cut(graph, means, full_size)
-    pairs = _pair_values(graph, few, many)
+    pairs = pair_values(graph, few, many)
     reaches: list[int | None] = [None] * len(parts)
     stride = 1
     if not pairs:  # a long probe of global attention would not fit in memory
         reaches, stride = _reaches(parts, means, full_size, geometry, probe)
     if geometry.positional:
-        parts[-1:] = _shared_and_own(parts[-1], set(tensors))
+        parts[-1:] = shared_and_own(parts[-1], set(tensors), POSITIONS)
         reaches.append(None if reaches[-1] is None else 0)
     stages = []
     for part, reach in zip(parts, reaches, strict=True):
-        work, live, widest = _costs(part, many, MANY_VIEWS if POSITIONS in part.inputs else 1)
+        work, live, widest = costs(part, many, MANY_VIEWS if POSITIONS in part.inputs else 1)
         _sum_over_share(part, means)
         stages.append(Stage(part.inputs, part.outputs, reach, work, live, widest, pairs))
     tensors |= {node.output: replace(tensors[node.inputs[0]], kind="mean") for node in means}
@@ -72,15 +71,20 @@ def split_into_stages(graph: Graph, geometry: Geometry, probe: Prober) -> Staged
     )
 
 
-def _pair_values(graph: Graph, few: Values, many: Values) -> float:
+def pair_values(graph: Graph, few: Values, many: Values) -> float:
     """For each pair of pixels, the values of tensors that grow with the square of their number."""
     small, large = (values[VIEWS][0, 0].size for values in (few, many))
     quadratic = [
         many[name].size / large**2
-        for name in graph.dependants([VIEWS])
+        for name in graph.dependants(graph.inputs)
         if many[name].size * small**2 == few[name].size * large**2
     ]
     return 2 * max(quadratic, default=0)  # a product and its softmax
+
+
+def planar_tensors(graph: Graph, few: Values, many: Values) -> dict[str, Tensor]:
+    described = {name: _planar(name, few, many) for name in sorted(graph.dependants([VIEWS]))}
+    return {name: tensor for name, tensor in described.items() if tensor}
 
 
 def _planar(name: str, few: Values, many: Values) -> Tensor | None:
@@ -96,9 +100,9 @@ def _planar(name: str, few: Values, many: Values) -> Tensor | None:
     return None
 
 
-def _shared_and_own(part: Graph, planar: set[str]) -> list[Graph]:
+def shared_and_own(part: Graph, planar: set[str], own_input: str) -> list[Graph]:
     """What all views share, and what each view needs for itself."""
-    per_view = part.dependants([POSITIONS], through_shapes=True)
+    per_view = part.dependants([own_input], through_shapes=True)
     made = [name for node in part.nodes for name in node.outputs]
     own = part.part(
         (name for name in part.outputs if name in per_view),
@@ -171,7 +175,7 @@ def _reaches(
     return [None] * len(parts), 1
 
 
-def _costs(part: Graph, values: Values, views: int) -> list[float]:
+def costs(part: Graph, values: Values, views: int) -> tuple[float, float, float]:
     """Multiply-adds, the most values alive at once, and the widest tensor, for one pixel."""
     last_reader = {name: node for node in part.nodes for name in node.inputs}
     convolved = [(node.inputs[0], node.output) for node in part.nodes if node.operator == "Conv"]
@@ -193,7 +197,8 @@ def _costs(part: Graph, values: Values, views: int) -> list[float]:
         live = {
             name: size for name, size in live.items() if last_reader.get(name, node) is not node
         }
-    return [round(count / values[VIEWS][0, 0].size / views, 1) for count in (work, peak, widest)]
+    count = values[VIEWS][0, 0].size * views
+    return round(work / count, 1), round(peak / count, 1), round(widest / count, 1)
 
 
 def _multiply_adds(node: Node, values: Values) -> float:

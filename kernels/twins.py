@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kernels.pixels import Frame
+from lfcore.resizing import enlarging_taps
 
 STRIP_PIXELS = 16384  # keeps a strip's temporaries in the cache
 
@@ -79,7 +80,8 @@ def _scatter_strip(
         finite &= bool(np.isfinite(ycbcr[:count]).all())
         if chroma is not None:
             blend = np.bincount(cameras, weights, len(chroma)).astype(np.float32)
-            np.matmul(blend, chroma, out=ycbcr[1:3].reshape(-1))
+            near = slice(*np.flatnonzero(blend)[[0, -1]] + (0, 1))  # one camera of 49, in 4x
+            np.dot(blend[near], chroma[near], out=ycbcr[1:3].reshape(-1))
         with np.errstate(invalid="ignore", over="ignore"):
             pixels = ycbcr.T @ frame.colour.to_pixels[:channels].T
             if view.dtype.kind == "u":
@@ -119,8 +121,6 @@ def _mirrored(start: int, count: int, size: int) -> NDArray[Any]:
 
 def _enlarge_last(padded: NDArray[Any], scale: int) -> NDArray[Any]:
     """MATLAB's bicubic enlargement along the last axis, which has two extra pixels at each end."""
-    t = np.abs((np.arange(scale) + 0.5) / scale - 0.5 - np.arange(-2, 3)[:, None])
-    near, far = (1.5 * t - 2.5) * t * t + 1, ((-0.5 * t + 2.5) * t - 4) * t + 2
-    taps = np.select([t <= 1, t < 2], [near, far]).astype(np.float32)
+    taps = enlarging_taps(scale).T.astype(np.float32)
     enlarged: NDArray[Any] = np.lib.stride_tricks.sliding_window_view(padded, 5, -1) @ taps
     return enlarged.reshape(*padded.shape[:-1], -1)

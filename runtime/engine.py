@@ -17,7 +17,7 @@ from runtime.executor import Executor
 from runtime.manifest import Manifest
 from runtime.planner import Plan
 from runtime.request import Intake, Request
-from runtime.stats import Recorder, Stats
+from runtime.stats import Recorder, Stats, chained
 from runtime.streaming import FrameStream
 
 Select = Sequence[Sequence[float]] | None
@@ -44,7 +44,34 @@ class Engine:
         on_gpu = backend.device.gpu.empty if isinstance(backend.device, Cuda) else None
         self._intake = Intake(manifest, channel_order, on_gpu)
         self._device = backend.device
+        self._before: Engine | None = None
         weakref.finalize(self, self._executor.close).atexit = False
+
+    def follow(self, before: "Engine") -> None:
+        """Make a chain: this engine then takes the other's input, and closes it too."""
+        first, own = before.manifest, self.manifest
+        geometry = replace(
+            own.geometry,
+            views_in=first.geometry.views_in,
+            scale=first.geometry.scale * own.geometry.scale,
+        )
+        self._before = before
+        self.manifest = replace(
+            own,
+            name=f"{first.name} + {own.name}",
+            geometry=geometry,
+            random_weights=first.random_weights or own.random_weights,
+        )
+        if before.precision != self.precision:
+            self.precision = f"{before.precision} + {self.precision}"
+
+    def _request(self, frames: Any, stream: Any = None, **wishes: Any) -> Request:
+        """In a chain, this runs the models before."""
+        if self._before is None:
+            return self._intake.request(frames, stream=stream, **wishes)
+        earlier = self._before._request(frames, stream, relayed=True)
+        made = self._before._answer(earlier)
+        return self._intake.request(made, stream=stream, caller=earlier.caller, **wishes)
 
     def __call__(
         self,
@@ -63,7 +90,9 @@ class Engine:
         With `disparity`, the result is (views, float32 disparity maps).
         """
         with self._device.current():
-            return self._answer(self._intake.request(frames, select, out, stream, disparity))
+            return self._answer(
+                self._request(frames, stream, select=select, out=out, disparity=disparity)
+            )
 
     def _answer(self, request: Request, taken: Callable[[], None] | None = None) -> Any:
         report = self._executor.run(request, taken)
@@ -99,7 +128,7 @@ class Engine:
         def prepare(frame: Any) -> Request:
             # In the source's thread, whose current CUDA stream is the one that made the frame.
             with self._device.current():
-                return self._intake.request(frame, select, None, None, disparity)
+                return self._request(frame, select=select, disparity=disparity)
 
         def compute(request: Request, taken: Callable[[], None]) -> Any:
             if not self._device.staged_copies:  # the CPU reads its input to the very end
@@ -134,22 +163,25 @@ class Engine:
             raise Error(f"Cannot warm up for {size!r} {dtype}. Pass (height, width).") from error
         for _ in range(LANES if self._device.staged_copies else 1):
             self(black, select=select, disparity=disparity)
-        self._recorder.reset()
+        self.reset_stats()
 
     def inner_tensors(self, frames: Any, select: Any) -> dict[str, NDArray[Any]]:
         """For `lfrt verify`: the stages' buffers after a frame, even one that went to NaN."""
         with self._device.current():
-            self._executor.run(self._intake.request(frames, select, None, None, False))
+            self._executor.run(self._intake.request(frames, select))
             return self._executor.buffers()
 
     @property
     def stats(self) -> Stats:
         self._executor.collect()
-        return self._recorder.snapshot()
+        own = self._recorder.snapshot()
+        return chained(self._before.stats, own) if self._before else own
 
     def reset_stats(self) -> None:
         self._executor.collect()
         self._recorder.reset()
+        if self._before:
+            self._before.reset_stats()
 
     @property
     def plan(self) -> Plan | None:
@@ -158,6 +190,8 @@ class Engine:
 
     def close(self) -> None:
         """Wait for the calls under way, then free everything. Later calls raise."""
+        if self._before:
+            self._before.close()
         self._executor.close()
 
     def __enter__(self) -> Self:

@@ -18,6 +18,7 @@ class Gate(NamedTuple):
 
 GATES = {"fp16": Gate(0.02, 63), "bf16": Gate(0.02, 63), "int8": Gate(0.1, 56)}
 FP32_ERROR = 1e-4  # of the output's range
+TIED_FP32_DB = 80.0  # in its place, where an arg-max picks among near-ties
 LEAST_RANGE = 0.01
 ASSUMED_SCORE_DB = 40.0
 CHECK_COLUMNS = ("frame", "error / range", "dB against source", "dB lost", "gate", "")

@@ -1,10 +1,12 @@
 """From a bundle to an engine: the choice of back end, device and precision."""
 
 import importlib
+import itertools
 import logging
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from numbers import Integral
 from typing import Any
@@ -41,8 +43,11 @@ FASTEST_FIRST = {
 }
 
 
+Model = str | os.PathLike[str] | None
+
+
 def load(
-    model: str | os.PathLike[str] | None = None,
+    model: Model | Sequence[Model] = None,
     *,
     backend: str = "auto",
     device: str | None = None,
@@ -54,6 +59,7 @@ def load(
 ) -> Engine:
     """Start a bundle, a shipped model or the default one. `str(engine)` says what was chosen.
 
+    A list of models is a chain, in which each takes the views of the one before.
     A back end, device or precision that is named and cannot start is an error.
     """
     if str(channel_order).lower() not in ("rgb", "bgr"):
@@ -61,16 +67,36 @@ def load(
     if tile is not None and (not isinstance(tile, Integral) or tile < 1):
         raise Error(f"A tile's side is a positive number of pixels, not {tile!r}.")
     order: Space = "bgr" if channel_order.lower() == "bgr" else "rgb"
-    limit = None if memory_limit is None else parse_bytes(memory_limit)
-    bundle = open_bundle(model)
+    models = model if isinstance(model, Sequence) and not isinstance(model, str) else [model]
+    bundles = [_tiled_as_asked(open_bundle(m), tile, accept_tiling_error) for m in models or [None]]
+    for first, second in itertools.pairwise(bundle.manifest for bundle in bundles):
+        made, taken = first.geometry.views_out, second.geometry.views_in
+        if made != taken:
+            raise Error(
+                f"{first.name} makes {made}x{made} views, but {second.name} takes {taken}x{taken}. "
+                "Check the order of the models."
+            )
+    # A chain's engines all keep their buffers, so they share the limit.
+    limit = None if memory_limit is None else max(1, parse_bytes(memory_limit) // len(bundles))
+    settings = {"tile": tile, "memory_limit": limit, "channel_order": order}
+    engine = choose_engine(bundles[0], backend, device, precision, **settings)
+    with ExitStack() as unfinished:
+        for bundle in bundles[1:]:
+            before = unfinished.enter_context(engine)
+            place = before.device.split()[0]
+            engine = choose_engine(bundle, before.backend, place, precision, **settings)
+            engine.follow(before)
+        unfinished.pop_all()
+    return engine
+
+
+def _tiled_as_asked(bundle: Bundle, tile: int | None, accept_error: bool) -> Bundle:
     manifest = bundle.manifest
-    if accept_tiling_error and not manifest.tileable:
-        bundle = replace(bundle, manifest=manifest.inexactly_tiled())
-    elif tile and not manifest.tileable:
+    if accept_error and not manifest.tileable:
+        return replace(bundle, manifest=manifest.inexactly_tiled())
+    if tile and not manifest.tileable:
         raise Error(f"{manifest.name} runs on whole frames. {inexact_remedy(manifest)}")
-    return choose_engine(
-        bundle, backend, device, precision, tile=tile, memory_limit=limit, channel_order=order
-    )
+    return bundle
 
 
 def choose_engine(

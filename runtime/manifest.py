@@ -9,7 +9,7 @@ from typing import Any, Literal
 from lfcore.colour import CONVENTION
 from lfcore.errors import Error
 
-FORMAT = 1
+FORMAT = 2
 KEPT = "kept as traced: "  # starts the entries of `rewrites` that say what was not rewritten
 INEXACT_MARGIN = 8  # for a network with no finite reach, as BasicLFSR has it
 
@@ -19,6 +19,8 @@ POSITIONS = "positions"  # (views wanted, 2): row and column on the output grid
 SHARE = "share"  # (1, 1, H, W): each pixel's weight in the frame's mean; 0 in a tile's margin
 DENSE = "dense"  # (OUT² or views wanted, planes·scale², H, W)
 DISPARITY = "disparity"  # (views wanted, 1, H, W), in pixels for each step of the grid
+REFERENCE = "reference"  # like one view of "dense": what a pipeline takes its texture from
+DRAFTS = "drafts"  # like "dense": what the last stage refines, where a model has such a stage
 UNMATCHED = "unmatched"  # a mean: the share of the frame on which the cameras never agree
 
 
@@ -58,7 +60,8 @@ class Stage:
 
     It outputs each mean as its own tile's part, and takes the sums over all tiles as inputs.
     A positional model's last stage makes a few views at a time, on the tile of the stage before.
-    Costs are for one pixel position and, in that last stage, for one view.
+    A stage with `each` runs for a few views at a time too, until it has made them all.
+    Costs are for one pixel position and, in those two kinds of stage, for one view.
     """
 
     inputs: list[str]
@@ -68,6 +71,20 @@ class Stage:
     live_values: float  # the most that exist at once
     widest_values: float  # in any one tensor
     pair_values: float = 0  # alive for each pair of pixels, as in global attention
+    # Its tensors that hold a few views, and the tensors of all views that they are slices of.
+    each: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def reads(self) -> list[str]:
+        return [self.each.get(name, name) for name in self.inputs]
+
+    @property
+    def writes(self) -> list[str]:
+        return [self.each.get(name, name) for name in self.outputs]
+
+    @property
+    def per_view(self) -> bool:
+        return POSITIONS in self.inputs or bool(self.each)
 
 
 @dataclass(frozen=True)
@@ -87,6 +104,8 @@ class Manifest:
     rewrites: dict[str, int] = field(default_factory=dict)
     references: int = 0
     files: dict[str, str] = field(default_factory=dict)  # SHA-256 of each
+    result: str = DENSE  # the tensor that becomes the views
+    search: str | None = None  # as `lfrt build --search` was given
 
     @property
     def label(self) -> str:
@@ -96,7 +115,13 @@ class Manifest:
 
     @property
     def tileable(self) -> bool:
-        return all(stage.reach is not None for stage in self.stages)
+        """A stage in the middle may still take the whole frame, between tiled ones."""
+        return None not in (self.stages[0].reach, self.stages[-1].reach)
+
+    def unrefined(self) -> "Manifest":
+        """Without the last stage, for a model that has drafts."""
+        tensors = {name: tensor for name, tensor in self.tensors.items() if name != DENSE}
+        return replace(self, stages=self.stages[:-1], tensors=tensors, result=DRAFTS)
 
     def inexactly_tiled(self) -> "Manifest":
         return replace(self, stages=[replace(s, reach=INEXACT_MARGIN) for s in self.stages])
@@ -111,10 +136,7 @@ class Manifest:
 
     def views_factor(self, stage: int, views: int) -> int:
         """What a stage's costs are multiplied by, for this many views."""
-        return views if POSITIONS in self.stages[stage].inputs else 1
-
-    def widest_values(self, views: int) -> float:
-        return max(s.widest_values * self.views_factor(i, views) for i, s in enumerate(self.stages))
+        return views if self.stages[stage].per_view else 1
 
     def flops(self) -> float:
         """For one pixel position and all views."""

@@ -1,7 +1,8 @@
 """Tiles whose result is the whole frame's, chosen to fit a memory limit.
 
-Each stage gets one pass over the tiles, since the next needs its means over the whole frame.
 The outputs of the first `kept` stages are stored for the whole frame. Later ones are recomputed.
+A stage gets its own pass over the tiles if it is kept, or if the next needs its means.
+A stage with no finite reach takes the whole frame, and then every stage is kept.
 """
 
 import bisect
@@ -13,13 +14,13 @@ from typing import NamedTuple
 
 from lfcore.errors import Error
 from lfcore.units import format_bytes
-from runtime.manifest import DENSE, DISPARITY, Manifest
+from runtime.manifest import DISPARITY, VIEWS, Manifest, Stage
 
 RESERVED_BYTES = 150_000_000  # for Python, the libraries and the weights
 RESERVED_SHARE = 0.1  # for the allocator's waste
 MAX_VALUES = 2**31 - 1  # in one tensor of TensorRT or cuDNN
 MIN_INTERIOR = 8
-MAX_GROUP = 15  # views that a positional model makes in one run
+MAX_GROUP = 15  # views that a per-view stage makes in one run
 CHROMA_REACH = 2  # of the bicubic that enlarges it
 
 
@@ -52,13 +53,14 @@ class Tile(NamedTuple):
 class Pass(NamedTuple):
     stages: range
     tiles: list[Tile]
+    stored: int  # the stage whose means and kept tensors it collects
 
 
 @dataclass(frozen=True)
 class Plan:
     frame: tuple[int, int]
     window: tuple[int, int]  # every tile has this size, so buffers and CUDA graphs serve them all
-    group: int  # views that a positional model makes at a time
+    group: int  # views that a per-view stage makes at a time
     passes: list[Pass]
     kept: list[str]  # tensors stored for the whole frame
     memory: int  # estimated bytes
@@ -69,7 +71,7 @@ class Appetite(NamedTuple):
 
     slack: float = 1.25  # its working memory over the live tensors': it holds reordered copies
     stages_share_memory: bool = True  # since only one runs at a time
-    largest_window: tuple[int, int] | None = None
+    largest_windows: tuple[tuple[int, int], ...] = ()  # of each stage, if it has such limits
 
 
 @dataclass(frozen=True)
@@ -97,12 +99,18 @@ def spans(size: int, window: int, margin: int, stride: int) -> Iterator[tuple[sl
         start = stop
 
 
+def largest_group(manifest: Manifest) -> int:
+    """A search over the whole frame fills any device with one view."""
+    return MAX_GROUP if any(s.per_view and not s.pair_values for s in manifest.stages) else 1
+
+
 def _layouts(manifest: Manifest, demand: Demand) -> list["_Layout"]:
-    positional, views = manifest.geometry.positional, demand.views
-    busy = max(1, demand.group_pixels // (demand.height * demand.width))
-    sizes = range(1, (min(MAX_GROUP, busy) if positional else 1) + 1)
+    views, busy = demand.views, max(1, demand.group_pixels // (demand.height * demand.width))
+    sizes = range(1, min(largest_group(manifest), busy) + 1)
     groups = {math.ceil(views / math.ceil(views / size)) for size in sizes}  # as even as can be
-    passes = range(len(manifest.stages) - positional)
+    passes = range(len(manifest.stages) - manifest.geometry.positional)
+    if any(stage.reach is None for stage in manifest.stages):
+        passes = passes[-1:]
     return [_Layout(manifest, demand, kept, group) for kept in passes for group in groups]
 
 
@@ -131,7 +139,7 @@ def plan_tiles(manifest: Manifest, demand: Demand, memory_limit: int) -> Plan:
     needed = min(layout.memory(layout.smallest()) for layout in layouts) / (1 - RESERVED_SHARE)
     needed += min(needed, RESERVED_BYTES)
     if not any(layout.runnable(layout.smallest()) for layout in layouts):
-        remedy = "Use a smaller tile." if manifest.tileable else inexact_remedy(manifest)
+        remedy = inexact_remedy(manifest) or "Use a smaller tile."
         raise Error(f"This back end cannot take {frame} of {manifest.name} in one piece. {remedy}")
     why = " in these tiles" if demand.tile else ""
     raise Error(
@@ -142,6 +150,8 @@ def plan_tiles(manifest: Manifest, demand: Demand, memory_limit: int) -> Plan:
 
 
 def inexact_remedy(manifest: Manifest) -> str:
+    if any(stage.each and stage.reach is None for stage in manifest.stages):
+        return "Its search takes the whole frame. To tile that too, build it with --search 2."
     if manifest.tileable:
         return ""
     return (
@@ -159,13 +169,19 @@ class _Layout:
         self.frame = geometry.padded(demand.height), geometry.padded(demand.width)
         self.group, count = group, len(stages) - geometry.positional
         self.own = [range(i, i + 1) for i in range(count - 1)] + [range(count - 1, len(stages))]
-        self.chains = [range(min(kept, own.start), own.stop) for own in self.own]
+        self.chains = {
+            own.start: range(min(kept, own.start), own.stop)
+            for own in self.own
+            if own.start < kept
+            or own.stop == len(stages)
+            or any(manifest.tensors[name].kind == "mean" for name in stages[own.start].outputs)
+        }
         least = CHROMA_REACH if geometry.scale > 1 else 0
-        self.margins = [
-            self._aligned(max(least, sum(stages[i].reach or 0 for i in chain)))
-            for chain in self.chains
-        ]
-        self.margin = max(self.margins)
+        self.margins = {
+            stored: self._aligned(max(least, sum(stages[i].reach or 0 for i in chain)))
+            for stored, chain in self.chains.items()
+        }
+        self.margin = max(self.margins.values())
         self.tile = demand.tile and self._aligned(demand.tile)
         planar = {name: t for name, t in manifest.tensors.items() if t.kind == "planar"}
         sizes = {
@@ -175,15 +191,12 @@ class _Layout:
             / t.reduction**2
             for name, t in planar.items()
         }
-        made = [name for stage in stages[:kept] for name in stage.outputs]
-        self.kept = [name for name in made if name in planar and name not in (DENSE, DISPARITY)]
+        made = [name for stage in stages[:kept] for name in stage.writes]
+        made += [n for s in stages if s.reach is None and s.each for n in (VIEWS, *s.each)]
+        results = (manifest.result, DISPARITY)
+        self.kept = [name for name in dict.fromkeys(made) if name in planar and name not in results]
         self.kept_bytes = sum(sizes[name] for name in self.kept) * self.frame[0] * self.frame[1]
-        # Four bytes a value in FP16 too: a CPU computes it in FP32, and some layers stay so.
-        live = (max if demand.appetite.stages_share_memory else sum)(
-            s.live_values * manifest.views_factor(i, group) for i, s in enumerate(stages)
-        )
-        self.pixel_bytes = sum(sizes.values()) + 4 * live * demand.appetite.slack + demand.staging
-        self.widest = manifest.widest_values(group)
+        self.pixel_bytes = sum(sizes.values()) + demand.staging
 
     def _aligned(self, length: int) -> int:
         return -(-length // self.stride) * self.stride
@@ -206,16 +219,29 @@ class _Layout:
     def smallest(self) -> tuple[int, int]:
         return self._sides(self.frame[0])[0], self._sides(self.frame[1])[0]
 
+    def _sizes(self, window: tuple[int, int]) -> Iterator[tuple[Stage, int, tuple[int, int]]]:
+        """Each stage, how many views it runs on, and at what size."""
+        for index, stage in enumerate(self.manifest.stages):
+            views = self.manifest.views_factor(index, self.group)
+            yield stage, views, self.frame if stage.reach is None else window
+
     def runnable(self, window: tuple[int, int]) -> bool:
-        rows, columns = self.demand.appetite.largest_window or window
-        within = window[0] <= rows and window[1] <= columns
-        return within and window[0] * window[1] * self.widest <= MAX_VALUES
+        limits = self.demand.appetite.largest_windows or itertools.repeat(self.frame)
+        return all(
+            rows <= most[0]
+            and columns <= most[1]
+            and rows * columns * views * s.widest_values <= MAX_VALUES
+            for (s, views, (rows, columns)), most in zip(self._sizes(window), limits, strict=False)
+        )
 
     def memory(self, window: tuple[int, int]) -> int:
-        kept = 0 if window == self.frame else self.kept_bytes
-        pixels = window[0] * window[1]
-        pairs = 4 * max(stage.pair_values for stage in self.manifest.stages) * pixels**2
-        return int(kept + pixels * self.pixel_bytes + pairs * self.demand.appetite.slack)
+        kept, appetite = 0 if window == self.frame else self.kept_bytes, self.demand.appetite
+        live = (max if appetite.stages_share_memory else sum)(
+            views * math.prod(size) * (stage.live_values + stage.pair_values * math.prod(size))
+            for stage, views, size in self._sizes(window)
+        )
+        # Four bytes a value in FP16 too: a CPU computes it in FP32, and some layers stay so.
+        return int(kept + math.prod(window) * self.pixel_bytes + 4 * live * appetite.slack)
 
     def windows(self, budget: float) -> Iterator[tuple[int, int]]:
         """For each height, the widest window that fits."""
@@ -244,18 +270,21 @@ class _Layout:
         if window == self.frame:
             return sum(costs) * window[0] * window[1], -self.group, 0
         total = 0.0
-        for chain, margin in zip(self.chains, self.margins, strict=True):
-            rows, columns = self._spans(window, margin)
-            total += len(rows) * len(columns) * sum(costs[i] for i in chain)
-        return total * window[0] * window[1], -self.group, self.memory(window)
+        for stored, chain in self.chains.items():
+            rows, columns = self._spans(window, self.margins[stored])
+            tiled = len(rows) * len(columns) * math.prod(window)
+            pixels = math.prod(self.frame) if manifest.stages[stored].reach is None else tiled
+            total += pixels * sum(costs[i] for i in chain)
+        return total, -self.group, self.memory(window)
 
     def plan(self, window: tuple[int, int]) -> Plan:
-        def tiles(margin: int) -> list[Tile]:
-            pairs = itertools.product(*self._spans(window, margin))
+        def tiles(stored: int) -> list[Tile]:
+            size = self.frame if self.manifest.stages[stored].reach is None else window
+            pairs = itertools.product(*self._spans(size, self.margins.get(stored, 0)))
             return [Tile(Box(y[0], x[0]), Box(y[1], x[1])) for y, x in pairs]
 
         if window == self.frame:  # one tile's part of a mean is all of it, and its buffers keep
-            passes = [Pass(own, tiles(0)) for own in self.own]
+            passes = [Pass(own, tiles(own.start), own.start) for own in self.own]
             return Plan(self.frame, window, self.group, passes, [], self.memory(window))
-        passes = [Pass(c, tiles(m)) for c, m in zip(self.chains, self.margins, strict=True)]
+        passes = [Pass(chain, tiles(stored), stored) for stored, chain in self.chains.items()]
         return Plan(self.frame, window, self.group, passes, self.kept, self.memory(window))

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,7 +13,7 @@ from lfcore.colour import PIXEL_DTYPES
 from lfcore.errors import Error
 from lfcore.limits import MAX_SIDE
 from runtime.interop import Array, empty_like, stream_handle, view_of
-from runtime.manifest import DENSE, DISPARITY, Manifest
+from runtime.manifest import DISPARITY, Manifest
 from runtime.selection import Selection, select_views
 
 
@@ -29,6 +29,13 @@ class Product:
     scale: int
 
 
+class Caller(NamedTuple):
+    """In a chain, the last result follows the first input."""
+
+    array: Any  # one of their own, whose library the result takes
+    on_gpu: bool
+
+
 @dataclass(frozen=True)
 class Request:
     cameras: list[Array]  # each (H, W, C)
@@ -37,6 +44,7 @@ class Request:
     products: list[Product]
     streams: set[int]  # of the caller: the work follows them, and they then follow it
     asynchronous: bool
+    caller: Caller
 
     @property
     def size(self) -> tuple[int, int]:
@@ -60,7 +68,18 @@ class Intake:
     channel_order: Space
     allocate_on_gpu: Callable[..., Array] | None  # None for a back end on the CPU
 
-    def request(self, frames: Any, select: Any, out: Any, stream: Any, disparity: bool) -> Request:
+    def request(
+        self,
+        frames: Any,
+        select: Any = None,
+        out: Any = None,
+        stream: Any = None,
+        disparity: bool = False,
+        *,
+        caller: Caller | None = None,
+        relayed: bool = False,
+    ) -> Request:
+        """A `relayed` result is for the next model of a chain, and stays on the device."""
         geometry = self.manifest.geometry
         stream = None if stream is None else stream_handle(stream)
         streams = set() if stream is None else {stream}
@@ -72,7 +91,9 @@ class Intake:
 
         model, cameras = self._cameras(frames, view)
         first = cameras[0]
-        on_gpu, luma = isinstance(first, DeviceArray), first.ndim == 2
+        caller, luma = caller or Caller(model, isinstance(first, DeviceArray)), first.ndim == 2
+        on_gpu = self.allocate_on_gpu is not None if relayed else caller.on_gpu
+        like = caller.array if on_gpu == caller.on_gpu else None
         if disparity and DISPARITY not in self.manifest.tensors:
             raise Error(f"{self.manifest.name} makes no disparity map. Use the `guided` model.")
         space = "luma" if luma else "grey" if first.shape[2] == 1 else self.channel_order
@@ -85,10 +106,10 @@ class Intake:
             scale = 1 if is_map else geometry.scale
             shape = (*selection.shape, first.shape[0] * scale, first.shape[1] * scale, *pixel)
             allocate = self.allocate_on_gpu if on_gpu and self.allocate_on_gpu else np.empty
-            result = empty_like(model, shape, dtype, allocate) if given is None else given
+            result = empty_like(like, shape, dtype, allocate) if given is None else given
             array = view(result)
             if given is not None:
-                _check_out(given, array, shape, dtype, cameras)
+                _check_out(given, array, shape, dtype, on_gpu, cameras)
             slots = selection.slots.copy()
             if is_map:
                 slots["captured"] = -1
@@ -98,11 +119,12 @@ class Intake:
             )
 
         outs = out if disparity and isinstance(out, tuple) and len(out) == 2 else (out, None)
-        products = [product(DENSE, outs[0], first.shape[2:], first.dtype)]
+        products = [product(self.manifest.result, outs[0], first.shape[2:], first.dtype)]
         if disparity:
             products.append(product(DISPARITY, outs[1], (), np.dtype(np.float32)))
         cameras = [camera[..., None] if luma else camera for camera in cameras]
-        return Request(cameras, colour, selection, products, streams, on_gpu and stream is not None)
+        asynchronous = caller.on_gpu and stream is not None
+        return Request(cameras, colour, selection, products, streams, asynchronous, caller)
 
     def _cameras(self, frames: Any, view: Callable[[Any], Array]) -> tuple[Any, list[Array]]:
         """One of the caller's own arrays, and each camera's pixels in row-major order."""
@@ -166,9 +188,14 @@ def _check_alignment(array: Array) -> None:
 
 
 def _check_out(
-    given: Any, out: Array, shape: tuple[int, ...], dtype: np.dtype[Any], cameras: list[Array]
+    given: Any,
+    out: Array,
+    shape: tuple[int, ...],
+    dtype: np.dtype[Any],
+    on_gpu: bool,
+    cameras: list[Array],
 ) -> None:
-    if (type(out), out.shape, out.dtype) != (type(cameras[0]), shape, dtype):
+    if (isinstance(out, DeviceArray), out.shape, out.dtype) != (on_gpu, shape, dtype):
         raise Error(f"`out` is {_describe(out)}. Make it {shape} {dtype}, where the input is.")
     _check_alignment(out)
     repeats = any(n > 1 and not stride for n, stride in zip(out.shape, out.strides, strict=True))
@@ -181,7 +208,7 @@ def _check_out(
 
 def _overlap(first: Any, second: Any) -> bool:
     overlaps = DeviceArray.overlaps if isinstance(first, DeviceArray) else np.shares_memory
-    return bool(overlaps(first, second))
+    return type(first) is type(second) and bool(overlaps(first, second))
 
 
 def _parts(slots: NDArray[Any], array: Array) -> list[tuple[NDArray[Any], Array]]:

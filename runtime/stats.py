@@ -2,7 +2,7 @@
 
 import threading
 from collections import Counter, defaultdict, deque
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -29,6 +29,25 @@ class Stats:
     out_of_range: int  # frames whose cameras agreed at no disparity that the model covers
     unmatched: float | None  # the share of the last frame on which they did not
     times: dict[str, Timing]  # "in", "stage 0" and so on, "out", and their sum, "frame"
+
+
+def chained(before: Stats, own: Stats) -> Stats:
+    """The models before count as one phase. The frame's times are sums, so its p99 is a bound."""
+    times = dict(own.times)
+    if "frame" in before.times and "frame" in times:
+        earlier, last = before.times["frame"], times["frame"]
+        times |= {
+            "before": earlier,
+            "frame": Timing(earlier.p50 + last.p50, earlier.p99 + last.p99),
+        }
+    return replace(
+        own,
+        non_finite=max(before.non_finite, own.non_finite),
+        retries=before.retries + own.retries,
+        out_of_range=before.out_of_range + own.out_of_range,
+        unmatched=before.unmatched if own.unmatched is None else own.unmatched,
+        times=times,
+    )
 
 
 class Recorder:

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from runtime.backends.base import Backend
 from runtime.devices.base import Job, phase
-from runtime.manifest import DENSE, POSITIONS, SHARE, UNMATCHED, VIEWS, Manifest
+from runtime.manifest import POSITIONS, SHARE, UNMATCHED, VIEWS, Manifest
 from runtime.planner import Plan, Tile
 from runtime.request import Request
 
@@ -32,26 +32,47 @@ class Workspace:
                 return array.transpose(0, 3, 1, 2) if woven else array
 
             consumed = {name for stage in manifest.stages for name in stage.inputs}
-            self._features = consumed - {VIEWS, SHARE, POSITIONS}
+            # What a search reads is no convolution's, and is fastest as planes.
+            searches = any(stage.each for stage in manifest.stages)
+            self._features = set() if searches else consumed - {VIEWS, SHARE, POSITIONS}
             self.buffers = {name: buffer(name, plan.window) for name in manifest.tensors}
             self._kept = {name: buffer(name, plan.frame) for name in plan.kept}
             means = [name for name, tensor in manifest.tensors.items() if tensor.kind == "mean"]
             self._totals = {
                 name: self.buffers[name] if self._whole else buffer(name, (1, 1)) for name in means
             }
-            for array in [*self.buffers.values(), *self._totals.values()]:
+            for array in [*self.buffers.values(), *self._totals.values(), *self._kept.values()]:
                 if array.dtype == np.float32:  # a back end may try its stages on them
                     self._ops.fill(array, 0)
             if SHARE in self.buffers:
                 self._ops.fill(self.buffers[SHARE], 1 / (plan.frame[0] * plan.frame[1]))
             tensors = [
-                {name: self._totals.get(name, self.buffers[name]) for name in stage.inputs}
-                | {name: self.buffers[name] for name in stage.outputs}
-                for stage in manifest.stages
+                {name: self._totals.get(name, self._arrays(index)[name]) for name in stage.inputs}
+                | {name: self._arrays(index)[name] for name in stage.outputs}
+                for index, stage in enumerate(manifest.stages)
             ]
             self._programs = resources.enter_context(backend.bound(tensors))
             resources.callback(backend.device.wait)
             self.close = resources.pop_all().close
+
+    def _arrays(self, stage: int) -> dict[str, Any]:
+        """A stage that takes the whole frame works on the kept tensors themselves."""
+        untiled = self.manifest.stages[stage].reach is None and not self._whole
+        return self._kept if untiled else self.buffers
+
+    def _run_stage(self, stage: int) -> None:
+        described, arrays = self.manifest.stages[stage], self._arrays(stage)
+        if not described.each:
+            self._programs[stage]()
+            return
+        views, group = self.manifest.geometry.views_out**2, self.plan.group
+        for start in range(0, views, group):
+            some = slice(min(start, views - group), start + group)  # the last group slides back
+            for name in described.each.keys() & described.inputs:
+                self._ops.copy(arrays[described.each[name]][some], arrays[name])
+            self._programs[stage]()
+            for name in described.each.keys() & described.outputs:
+                self._ops.copy(arrays[name], arrays[described.each[name]][some])
 
     def run(self, request: Request, job: Job) -> None:
         last = len(self.manifest.stages) - 1
@@ -59,16 +80,18 @@ class Workspace:
         if self.manifest.geometry.positional:  # the last group is filled up with repeats
             wanted, group = request.selection.positions, self.plan.group
             positions = job.readable(np.resize(wanted, (-(-len(wanted) // group), group, 2)))
-        for number, (stages, tiles) in enumerate(self.plan.passes):
+        for number, (stages, tiles, stored) in enumerate(self.plan.passes):
+            moves = self._arrays(stored) is self.buffers
             for index, tile in enumerate(tiles):
-                with phase(job, "in"):
-                    self._load(stages, tile, job, first=number == 0)
+                if moves:
+                    with phase(job, "in"):
+                        self._load(stages, tile, job, first=number == 0)
                 for stage in range(stages.start, min(stages.stop, last)):
                     with phase(job, f"stage {stage}"):
-                        self._programs[stage]()
-                if number < last and not self._whole:
+                        self._run_stage(stage)
+                if moves and stored < last and not self._whole:
                     with phase(job, "out"):
-                        self._store(number, tile, first=index == 0)
+                        self._store(stored, tile, first=index == 0)
                 if last in stages:
                     self._finish(request, tile, job, positions)
         if UNMATCHED in self._totals:
@@ -77,14 +100,14 @@ class Workspace:
     def _load(self, stages: range, tile: Tile, job: Job, first: bool) -> None:
         if self._whole and not first:
             return
-        needed = {name for stage in stages for name in self.manifest.stages[stage].inputs}
+        needed = {name for stage in stages for name in self.manifest.stages[stage].reads}
         if VIEWS in needed or first:
             self._ops.gather(
                 job.frame(tile.window, tile.window), self.buffers[VIEWS], job.bad_input
             )
         if self._whole:
             return
-        for name in needed & self._kept.keys():
+        for name in needed & self._kept.keys() - {VIEWS}:
             self._ops.copy(self._kept[name][:, :, *tile.window], self.buffers[name])
         if SHARE in needed:
             share, (height, width) = self.buffers[SHARE], self.plan.frame
@@ -92,7 +115,7 @@ class Workspace:
             self._ops.fill(share[:, :, *tile.interior.within(tile.window)], 1 / (height * width))
 
     def _store(self, stage: int, tile: Tile, first: bool) -> None:
-        for name in self.manifest.stages[stage].outputs:
+        for name in [*self.manifest.stages[stage].writes, *([] if stage else [VIEWS])]:
             if name in self._totals:
                 (self._ops.copy if first else self._ops.add)(self.buffers[name], self._totals[name])
             elif name in self._kept:
@@ -106,12 +129,12 @@ class Workspace:
             return
         frame = job.frame(tile.window, interior)
         targets = [(p, job.targets(p, interior.scaled(p.scale))) for p in request.products]
-        count = len(self.buffers[DENSE])
+        count = len(self.buffers[self.manifest.result])
         for group in range(1 if positions is None else len(positions)):
             with phase(job, f"stage {len(self._programs) - 1}"):
                 if positions is not None:
                     self._ops.copy(positions[group], self.buffers[POSITIONS])
-                self._programs[-1]()
+                self._run_stage(len(self._programs) - 1)
             with phase(job, "out"):
                 for product, parts in targets:
                     planes = self.buffers[product.tensor][:, :, *interior.within(tile.window)]

@@ -23,7 +23,8 @@ class TensorRT(Backend):
     def __init__(self, bundle: Bundle, precision: str, device: Cuda) -> None:
         super().__init__(bundle, precision, device)
         self._library = builder.library()
-        self.appetite = Appetite(largest_window=builder.largest_window(bundle.manifest))
+        limits = (builder.largest_window(bundle.manifest, i) for i in range(len(self.models)))
+        self.appetite = Appetite(largest_windows=tuple(limits))
         self._engines = []
         with self.failures_as_errors():
             self._runtime = self._library.trt.Runtime(self._library.logger)

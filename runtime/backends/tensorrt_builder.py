@@ -15,7 +15,7 @@ from typing import Any
 from kernels.driver import Gpu
 from lfcore.errors import Error, brief
 from runtime.manifest import Manifest
-from runtime.planner import MAX_GROUP, MAX_VALUES
+from runtime.planner import MAX_VALUES, largest_group
 
 CLASSIC, RTX = "tensorrt", "tensorrt_rtx"
 SUPPORTED = {CLASSIC: ((10, 3), (12, 0)), RTX: ((1, 2), (2, 0))}
@@ -127,18 +127,23 @@ def library(*names: str) -> Library:
     )
 
 
-def largest_window(manifest: Manifest) -> tuple[int, int]:
-    widest, multiple = manifest.widest_values(MAX_GROUP), manifest.geometry.multiple
-    shrink = min(1, math.sqrt(MAX_VALUES / (widest * math.prod(LARGEST_WINDOW))))
+def largest_window(manifest: Manifest, index: int) -> tuple[int, int]:
+    """No tensor of the stage may pass the limit on its elements."""
+    stage, multiple = manifest.stages[index], manifest.geometry.multiple
+    values = MAX_VALUES / manifest.views_factor(index, largest_group(manifest))
+    pixels = min(
+        values / max(1, stage.widest_values), math.sqrt(values / (stage.pair_values or 1e-9))
+    )
+    shrink = min(1, math.sqrt(pixels / math.prod(LARGEST_WINDOW)))
     rows, columns = (int(side * shrink) // multiple * multiple for side in LARGEST_WINDOW)
     return rows, columns
 
 
 def build_config(manifest: Manifest, stage: int, target: str | None) -> BuildConfig:
-    geometry, largest = manifest.geometry, largest_window(manifest)
-    typical = [min(sides) for sides in zip(TYPICAL_WINDOW, largest, strict=True)]
-    least = [geometry.multiple] * 2
-    extremes = [(1, least), (MAX_GROUP, typical), (MAX_GROUP, list(largest))]
+    geometry, largest = manifest.geometry, largest_window(manifest, stage)
+    typical = [min(a // geometry.scale, b) for a, b in zip(TYPICAL_WINDOW, largest, strict=True)]
+    least, group = [geometry.multiple] * 2, largest_group(manifest)
+    extremes = [(1, least), (group, typical), (group, list(largest))]
     tensors = {name: manifest.tensors[name] for name in manifest.stages[stage].inputs}
     shapes = {
         name: [tensor.shape(count, size) for count, size in extremes]

@@ -135,7 +135,7 @@ class CudaJob:
         return self._lane.staging(name, capacity, shape, dtype)
 
     def targets(self, product: Product, box: Box) -> list[tuple[NDArray[Any], Any]]:
-        if self._request.on_gpu:
+        if isinstance(product.parts[0][1], DeviceArray):
             return [(slots, views[:, *box]) for slots, views in product.parts]
         if any(waiting is product for _, _, waiting, _ in self._to_download):
             self._drain()

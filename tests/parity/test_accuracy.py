@@ -11,6 +11,7 @@ from export.sources import Spec, open_source
 from lfcore.colour import luma as luma_of
 from lfcore.metrics import mean_psnr, psnr
 from lfnets.scenes import generate
+from lfrt.scoring import Trial
 from runtime.backends.pytorch import interpreter
 from runtime.bundle import open_bundle, shipped_names
 from tests.runtime.fused_cases import stage_tensors
@@ -20,7 +21,7 @@ from tests.support.networks import Lambda, built, error, luma
 @cache
 def shipped(name, size):
     source = open_source(Spec(name))
-    views = generated_views(source.geometry, size)
+    views = generated_views(source.geometry, source.trial(*size))
     return views, source(views)
 
 
@@ -45,7 +46,11 @@ def test_the_shipped_models_in_fp32(load, name):
     for size, tile in (((37, 29), None), ((1, 2), None), ((19, 171), 22)):
         views, reference = shipped(name, size)
         with load(name, precision="fp32", tile=tile) as engine:
-            assert np.abs(engine(views) - reference).max() <= 1e-4 * max(np.ptp(reference), 0.1)
+            result = engine(views)
+        if "fp32" in engine.manifest.floors:  # it has an arg-max
+            assert psnr(result, reference) >= 80
+        else:
+            assert np.abs(result - reference).max() <= 1e-4 * max(np.ptp(reference), 0.1)
 
 
 @pytest.mark.parametrize("name", shipped_names())
@@ -53,13 +58,13 @@ def test_the_shipped_models_in_fp32(load, name):
 def test_the_shipped_models_in_narrow_floats(load, name, precision):
     if precision not in open_bundle(name).manifest.precisions:
         pytest.skip(f"{name} misses the gate of {precision}, and ships without it")
-    truth = luma_of(generate((1, 1), 40, 44))
-    views = truth[::6, ::6]
-    reference = open_source(Spec(name))(views)
+    source = open_source(Spec(name))
+    trial = Trial.of(luma_of(generate((1, 1), 72, 76)), source.geometry, name)
+    views, reference = trial.given, source(trial.given)
     with load(name, precision=precision) as engine:
         result = engine(views)
     assert psnr(result, reference) >= (63 if precision == "fp16" else 55)
-    assert mean_psnr(reference, truth, 2, 4) - mean_psnr(result, truth, 2, 4) <= 0.02
+    assert trial.psnr(reference) - trial.psnr(result) <= 0.02
 
 
 @pytest.fixture(scope="module")

@@ -51,7 +51,7 @@ def run_in_torch(graph, x, shape):
 def test_assorted_operators():
     views = np.random.default_rng(0).random((4, 1, 6, 8), np.float32)
     network = Lambda(assorted, nn.BatchNorm2d(4), nn.Linear(4, 3), nn.Conv3d(1, 2, 3, (2, 1, 1)))
-    graph = trace(network, Geometry(layout="stack"), {VIEWS: views}, any_size=False)
+    graph, _ = trace(network, Geometry(layout="stack"), {VIEWS: views}, any_size=False)
     x = views.reshape(1, 4, 6, 8)
     [expected] = graph.run({graph.inputs[0]: x}).values()
     np.testing.assert_allclose(run_in_torch(graph, x, expected.shape), expected, atol=1e-5)

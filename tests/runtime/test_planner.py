@@ -26,7 +26,7 @@ def test_tiles_cover_the_frame_once_with_full_margins(size, stride, tile, megaby
     plan = plan_tiles(
         manifest, Demand(*size, views=49, tile=tile), megabytes * 10**6 * (1 + bool(tile))
     )
-    for stages, tiles in plan.passes:
+    for stages, tiles, _ in plan.passes:
         reach, covered = sum(manifest.stages[i].reach for i in stages), np.zeros(size, int)
         for window, interior in tiles:
             covered[interior] += 1
@@ -50,9 +50,11 @@ def test_less_memory_first_tiles_then_recomputes_then_refuses():
 
 def test_a_back_ends_limits_are_kept():
     plan = plan_tiles(SMALL, Demand(9000, 9000, views=49), 10**13)
-    assert np.prod(plan.window) * SMALL.widest_values(1) <= MAX_VALUES
+    assert np.prod(plan.window) * max(s.widest_values for s in SMALL.stages) <= MAX_VALUES
     plan = plan_tiles(
-        SMALL, Demand(1920, 1080, views=49, appetite=Appetite(largest_window=(1080, 1920))), 10**13
+        SMALL,
+        Demand(1920, 1080, views=49, appetite=Appetite(largest_windows=((1080, 1920),) * 5)),
+        10**13,
     )
     assert plan.window[0] <= 1080
 

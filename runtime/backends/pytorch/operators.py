@@ -228,6 +228,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {
             "Sigmoid Sign Sin Sqrt Sub Tanh Where"
         ).split()
     },
+    "ArgMax": lambda x, axis=0, keepdims=1, select_last_index=0: x.argmax(axis, bool(keepdims)),
     "AveragePool": functools.partial(pool, "average"),
     "BatchNormalization": lambda x, scale, bias, mean, variance, epsilon=1e-5, **_: (
         functional.batch_norm(x, mean, variance, scale, bias, eps=epsilon)
