@@ -16,8 +16,8 @@ from export.sources import Spec, open_source
 from lfcore.colour import RGB_TO_YCBCR, to_unit
 from lfcore.crops import luma_of, truth_of
 from lfcore.files import open_views
+from lfcore.layouts import blend
 from lfcore.metrics import mean_psnr
-from lfrt.commands.evaluate import blend
 from runtime.bundle import open_bundle
 
 parser = argparse.ArgumentParser(description=__doc__)

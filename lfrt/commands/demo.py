@@ -12,12 +12,11 @@ from export.build_engine import print_build, require_exporter
 from lfcore import terminal
 from lfcore.atomic import refuse_existing, staged
 from lfcore.crops import luma_of
-from lfcore.layouts import captured
+from lfcore.layouts import blend, captured
 from lfcore.metrics import mean_psnr
 from lfcore.writing import write
 from lfrt import timing
 from lfrt.commands import bench
-from lfrt.commands.evaluate import blend
 from runtime.bundle import open_bundle
 from runtime.loading import load
 

@@ -1,33 +1,38 @@
-"""`lfrt eval`: PSNR and SSIM by the papers' protocol."""
+"""`lfrt eval`: PSNR and SSIM by the papers' protocols."""
 
+from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
 import numpy as np
 import typer
-from numpy.typing import NDArray
 
 from lfcore import metrics, terminal
-from lfcore.crops import Stored, luma_of, truth_of
-from lfcore.errors import Error
+from lfcore.crops import truth_of
 from lfcore.intake import in_order
-from lfcore.layouts import blend_weights, captured
+from lfcore.units import parse_bytes
 from lfrt.commands import options
-from lfrt.commands.run import reconstruct
+from lfrt.diagonal_figure import check_figure, draw_diagonals
+from lfrt.reconstruction import reconstruct
+from lfrt.scoring import Trial
+from runtime.bundle import open_bundle
 from runtime.engine import Engine
-from runtime.loading import load
+from runtime.loading import choose_engine, load
+from runtime.manifest import DRAFTS
 
 COLUMNS = {
     "psnr": ("Y PSNR", ".2f"),
     "ssim": ("SSIM", ".4f"),
     "ssim_range_2": ("SSIM (range 2)", ".4f"),
     "blend_psnr": ("bilinear blend", ".2f"),
+    "bicubic_psnr": ("bicubic", ".2f"),
 }
 
 
 def evaluate(
     scenes: Annotated[list[Path], typer.Argument(help="Dense light fields.")],
-    model: options.Model = None,
+    model: options.Models = None,
     backend: options.Backend = "auto",
     device: options.Device = None,
     precision: options.Precision = None,
@@ -39,26 +44,41 @@ def evaluate(
     key: options.Key = None,
     orientation: options.Orientation = "auto",
     accept_tiling_error: options.Inexact = False,
+    figure: Annotated[
+        Path | None, typer.Option(help="Draw PSNR along the diagonal views: .png, .svg or .pdf.")
+    ] = None,
     as_json: options.Json = False,
 ) -> None:
-    """Rebuild each scene from its cameras' views, and score the new views on luma.
+    """Rebuild each scene from its cameras' views, or from itself shrunk, and score it on luma.
 
-    A border of 22 pixels is left out. Example: lfrt eval scenes/* --json
+    Example: lfrt eval scenes/* --model lfttsr-small --figure diagonals.png
     """
+    if figure:
+        check_figure(figure)
     stored = [options.open_input(path, layout, grid, key) for path in scenes]
-    with load(
-        model,
-        backend=backend,
-        device=device,
-        precision=precision,
-        tile=tile,
-        memory_limit=memory_limit,
-        accept_tiling_error=accept_tiling_error,
-    ) as engine:
-        rows = [
-            score(engine, scene, tiling, orientation) for scene in terminal.track(stored, "Scoring")
-        ]
-    mean = {name: float(np.mean([row[name] for row in rows])) for name in COLUMNS}
+    with ExitStack() as engines:
+        engine = engines.enter_context(
+            load(
+                model,
+                backend=backend,
+                device=device,
+                precision=precision,
+                tile=tile,
+                memory_limit=memory_limit,
+                accept_tiling_error=accept_tiling_error,
+            )
+        )
+        geometry, unrefined = engine.manifest.geometry, None
+        if model and len(model) == 1 and DRAFTS in engine.manifest.tensors:
+            unrefined = engines.enter_context(_unrefined(model[0], engine, tile, memory_limit))
+        rows = []
+        for scene in terminal.track(stored, "Scoring"):
+            views = in_order(truth_of(scene, geometry.views_out), scene.path, orientation)
+            scores = _scores(Trial.of(views, geometry, scene.path), engine, unrefined, tiling)
+            rows.append({"scene": scene.path.resolve().name, **scores})
+    mean = {name: float(np.mean([r[name] for r in rows])) for name in COLUMNS if name in rows[0]}
+    if figure:
+        draw_diagonals(figure, [(row["scene"], row["diagonal"]) for row in rows])
     if as_json:
         options.print_json(
             {**options.describe(engine), "tiling": tiling, "scenes": rows, "mean": mean}
@@ -66,39 +86,50 @@ def evaluate(
         return
     terminal.out.print(str(engine))
     terminal.print_table(
-        ("scene", *(title for title, _ in COLUMNS.values())),
+        ("scene", *(COLUMNS[name][0] for name in mean)),
         [
-            (row["scene"], *(format(row[name], form) for name, (_, form) in COLUMNS.items()))
+            (row["scene"], *(format(row[name], COLUMNS[name][1]) for name in mean))
             for row in [*rows, {"scene": "mean", **mean}]
         ],
     )
+    if geometry.scale > 1:
+        _print_diagonal([row["diagonal"] for row in rows], geometry.views_out)
 
 
-def score(engine: Engine, stored: Stored, tiling: str, orientation: str) -> dict[str, Any]:
-    geometry = engine.manifest.geometry
-    if geometry.scale > 1 or geometry.views_in == geometry.views_out:
-        raise Error("`lfrt eval` scores only models that add views at one size. Use `lfrt verify`.")
-    truth = luma_of(in_order(truth_of(stored, geometry.views_out), stored.path, orientation))
-    least = 2 * metrics.BORDER + metrics.SSIM_WINDOW
-    if min(truth.shape[2:]) < least:
-        raise Error(
-            f"{stored.path} has {truth.shape[3]}x{truth.shape[2]} views, and scoring leaves out a "
-            f"border of {metrics.BORDER}. Use views of at least {least} pixels a side."
-        )
-    cameras = captured(truth, geometry.views_in)
-    pairs = metrics.scored_views(reconstruct(engine, cameras, tiling), truth, geometry.views_in)
-    similarity = np.mean([metrics.ssim(*pair, data_ranges=(1, 2)) for pair in pairs], 0)
+def _unrefined(model: str, like: Engine, tile: int | None, memory_limit: str | None) -> Engine:
+    bundle, limit = open_bundle(model), memory_limit and parse_bytes(memory_limit)
+    shortened = replace(bundle, manifest=bundle.manifest.unrefined())
+    place = like.backend, like.device.split()[0], like.precision
+    return choose_engine(shortened, *place, tile=tile, memory_limit=limit, checked=False)
+
+
+def _scores(trial: Trial, engine: Engine, unrefined: Engine | None, tiling: str) -> dict[str, Any]:
+    plain = "bicubic" if trial.geometry.scale > 1 else "blend"
+    baseline, result = trial.baseline(), reconstruct(engine, trial.given, tiling)
+    curves = {plain: baseline}
+    if unrefined:
+        curves["TTSR alone"] = reconstruct(unrefined, trial.given, tiling)
+    curves["whole pipeline" if unrefined else "lfrt"] = result
+    similarity = np.mean(
+        [metrics.ssim(*pair, data_ranges=(1, 2)) for pair in trial.pairs(result)], 0
+    )
     return {
-        "scene": stored.path.resolve().name,
-        "psnr": float(np.mean([metrics.psnr(*pair) for pair in pairs])),
+        "psnr": trial.psnr(result),
         "ssim": float(similarity[0]),
         "ssim_range_2": float(similarity[1]),
-        "blend_psnr": metrics.mean_psnr(
-            blend(cameras, geometry.views_out), truth, geometry.views_in
-        ),
+        f"{plain}_psnr": trial.psnr(baseline),
+        "diagonal": {
+            n: trial.psnr_of_each(views).diagonal().tolist() for n, views in curves.items()
+        },
     }
 
 
-def blend(cameras: NDArray[Any], side: int) -> NDArray[Any]:
-    flat = cameras.reshape(len(cameras) ** 2, -1)
-    return np.reshape(blend_weights(len(cameras), side) @ flat, (side, side, *cameras.shape[2:]))
+def _print_diagonal(scenes: list[dict[str, list[float]]], side: int) -> None:
+    terminal.out.print()
+    terminal.print_table(
+        ("mean Y PSNR of view", *(f"{n},{n}" for n in range(side))),
+        [
+            (name, *(f"{score:.2f}" for score in np.mean([each[name] for each in scenes], 0)))
+            for name in scenes[0]
+        ],
+    )

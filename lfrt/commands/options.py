@@ -21,6 +21,13 @@ if TYPE_CHECKING:
 Model = Annotated[
     str | None, typer.Option(help=f"A bundle or a shipped name. Default: {DEFAULT_MODEL}.")
 ]
+Models = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--model",
+        help=f"A bundle or a shipped name; several are a chain. Default: {DEFAULT_MODEL}.",
+    ),
+]
 Backend = Annotated[str, typer.Option(help="auto, tensorrt, torch, openvino or onnxruntime.")]
 Device = Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N. Default: the fastest.")]
 Precision = Annotated[
@@ -76,7 +83,8 @@ def source_of(
 
     geometry, untrained = bundle.manifest.geometry, bundle.manifest.random_weights
     views = geometry.views_in, geometry.views_out
+    search = bundle.manifest.search
     source = open_source(
-        Spec(model, weights, geometry.layout, views, geometry.scale, untrained, trusted)
+        Spec(model, weights, geometry.layout, views, geometry.scale, untrained, trusted, search)
     )
     return replace(source, geometry=replace(source.geometry, multiple=geometry.multiple))

@@ -2,12 +2,10 @@
 
 import re
 import time
-from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
-from numpy.typing import NDArray
 
 from lfcore import terminal, writing
 from lfcore.atomic import refuse_existing
@@ -15,14 +13,10 @@ from lfcore.crops import cameras_of
 from lfcore.errors import Error
 from lfcore.files import ImageLayout
 from lfcore.intake import orientation_of
-from lfcore.paper_tiling import run_paper_tiles
 from lfrt.commands import options
-from runtime.engine import Engine
+from lfrt.reconstruction import check_match, reconstruct
 from runtime.loading import load
 from runtime.selection import Position
-from runtime.stats import Stats
-
-CONFIDENT_MISMATCH = 0.4
 
 
 def run(
@@ -34,7 +28,7 @@ def run(
         Path, typer.Option("--output", "-o", help="A new folder, image, .npy, .mat or .h5.")
     ],
     more: Annotated[list[str] | None, typer.Argument(hidden=True)] = None,
-    model: options.Model = None,
+    model: options.Models = None,
     backend: options.Backend = "auto",
     device: options.Device = None,
     precision: options.Precision = None,
@@ -59,7 +53,7 @@ def run(
         str, typer.Option(help="Of a folder's views: png, tif, bmp or jpg.")
     ] = "png",
 ) -> None:
-    """Make the dense grid of views from the cameras' views.
+    """Make more views, or larger ones, from a light field.
 
     Example: lfrt run scene/ -o out/
     """
@@ -81,11 +75,8 @@ def run(
         geometry = engine.manifest.geometry
         cameras = cameras_of(stored, geometry.views_in, geometry.views_out)
         if stored.grid != cameras.shape[:2]:
-            which = (
-                "corners"
-                if geometry.views_in == 2
-                else f"{geometry.views_in}x{geometry.views_in} views"
-            )
+            side = geometry.views_in
+            which = "corners" if side == 2 else f"{side}x{side} views"
             terminal.out.print(
                 f"The input has {stored.grid[0]}x{stored.grid[1]} views: taking the {which} of its "
                 f"central {geometry.views_out}x{geometry.views_out}."
@@ -98,7 +89,7 @@ def run(
             dense = reconstruct(engine, order.apply(cameras), tiling, positions)
         seconds = time.perf_counter() - started
     if tiling == "exact":
-        _check_match(source, engine.stats, force)
+        check_match(source, engine.stats, force)
     dense = dense[None] if wanted else order.undo(dense)
     if wanted and not writing.is_one_file(output):
         writing.write_folder(output, dict(zip(wanted, dense[0], strict=True)), image_format)
@@ -108,29 +99,6 @@ def run(
     terminal.out.print(
         f"Wrote {rows * columns} views of {width}x{height} to {output}, made in {seconds:.2f} s."
     )
-
-
-def _check_match(source: Path, stats: Stats, force: bool) -> None:
-    if not stats.out_of_range or stats.unmatched is None:
-        return
-    finding = (
-        f"On {stats.unmatched:.0%} of the frame, the views of {source} match at no disparity that "
-        "the model covers, which makes ghosts. Shrink the views if the parallax is large, and "
-        "check that they are rectified, equally exposed and in row-major order."
-    )
-    if stats.unmatched > CONFIDENT_MISMATCH and not force:
-        raise Error(f"{finding} --force writes them anyway.")
-    terminal.aside.print(f"warning: {finding}")
-
-
-def reconstruct(
-    engine: Engine, cameras: NDArray[Any], tiling: str, select: list[Position] | None = None
-) -> NDArray[Any]:
-    network = partial(engine, select=select)
-    if tiling == "paper":
-        return run_paper_tiles(network, cameras, engine.manifest.geometry.scale)
-    dense: NDArray[Any] = network(cameras)
-    return dense
 
 
 def _position(text: str) -> Position:

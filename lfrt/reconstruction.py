@@ -1,0 +1,39 @@
+"""An engine on views that came from a file, where a bad match may be refused."""
+
+import logging
+from functools import partial
+from typing import Any
+
+from numpy.typing import NDArray
+
+from lfcore.errors import Error
+from lfcore.paper_tiling import run_paper_tiles
+from runtime.engine import Engine
+from runtime.selection import Position
+from runtime.stats import UNMATCHED_LIMIT, Stats
+
+CONFIDENT_MISMATCH = 0.4
+
+
+def reconstruct(
+    engine: Engine, cameras: NDArray[Any], tiling: str, select: list[Position] | None = None
+) -> NDArray[Any]:
+    network = partial(engine, select=select)
+    if tiling == "paper":
+        return run_paper_tiles(network, cameras, engine.manifest.geometry.scale)
+    dense: NDArray[Any] = network(cameras)
+    return dense
+
+
+def check_match(source: object, stats: Stats, force: bool) -> None:
+    """Of the last frame."""
+    if stats.unmatched is None or stats.unmatched <= UNMATCHED_LIMIT:
+        return
+    finding = (
+        f"On {stats.unmatched:.0%} of the frame, the views of {source} match at no disparity that "
+        "the model covers, which makes ghosts. Shrink the views if the parallax is large, and "
+        "check that they are rectified, equally exposed and in row-major order."
+    )
+    if stats.unmatched > CONFIDENT_MISMATCH and not force:
+        raise Error(f"{finding} --force writes them anyway.")
+    logging.getLogger("lfrt").warning("warning: %s", finding)
