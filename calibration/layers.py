@@ -18,6 +18,7 @@ class Quantised(NamedTuple):
     weight: NDArray[Any]
     scales: NDArray[Any]
     bias: NDArray[Any]
+    result_peaks: NDArray[Any]  # of each output channel
 
 
 def rounded(x: Tensor) -> Tensor:
@@ -40,6 +41,7 @@ class Layer:
     weight: Tensor
     bias: Tensor
     log_gains: Tensor
+    result_peaks: Tensor
     multiply_adds: float = 0
     enabled: bool = False
 
@@ -67,4 +69,4 @@ class Layer:
         with torch.no_grad():
             levels, steps = self.integers()
             parts = self.log_gains.exp(), levels.to(torch.int8), steps.flatten(), self.bias.detach()
-        return Quantised(*(part.contiguous().numpy() for part in parts))
+        return Quantised(*(part.contiguous().numpy() for part in (*parts, self.result_peaks)))

@@ -12,7 +12,7 @@ from calibration.fine_tuning import fine_tune
 from calibration.layers import LEVELS, Layer, Quantised
 from calibration.rounding import correct_biases, round_with_feedback
 from calibration.sensitivity import Sample, harms, relative_error
-from calibration.simulator import Simulator
+from calibration.simulator import Inputs, Simulator
 from calibration.statistics import Statistics, observe
 from lfcore.errors import Error
 
@@ -50,11 +50,15 @@ def calibrate(
     samples: Sequence[Sample],
     holds: Callable[[], bool],
     *,
+    extremes: Sequence[Inputs] = (),
     steps: int,
     seed: int,
     progress: Callable[[str], object],
 ) -> Calibration:
-    """`holds` says whether the simulator, as it stands, keeps the budget on held-back frames."""
+    """`holds` says whether the simulator, as it stands, keeps the budget on held-back frames.
+
+    No range clips what the `extremes` reach, so dim scenes do not make a bright frame darken.
+    """
     _enable(simulator.layers)
     if not simulator.layers or simulator.share() < LEAST_SHARE:
         raise Error(
@@ -64,7 +68,7 @@ def calibrate(
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
         progress("Measuring ranges")
-        statistics = observe(simulator, observed)
+        statistics = observe(simulator, observed, extremes)
         errors = {method: _try(simulator, statistics, method, judged) for method in ranges.METHODS}
         method = min(errors, key=errors.__getitem__)
         _set_ranges(simulator, statistics, method)
@@ -103,6 +107,7 @@ def _enable(layers: Iterable[Layer], returned: int = 0) -> None:
 def _set_ranges(simulator: Simulator, statistics: Statistics, method: str) -> None:
     for source, layer in {layer.source: layer for layer in simulator.layers}.items():
         clips = statistics.peaks[source] * ranges.METHODS[method](statistics.counts[source])
+        clips = clips.maximum(statistics.unclipped.get(source, clips))
         # A channel that was nearly silent here may not be so elsewhere.
         layer.log_gains.copy_((LEVELS / clips.clamp(min=clips.max() / 32)).log())
 

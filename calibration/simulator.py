@@ -110,6 +110,7 @@ def _layer(step: Step, graph: Graph, node_name: str) -> Layer:
         weight.clone(),
         bias.clone(),
         gains,
+        torch.full_like(bias, 1e-6),
     )
 
 

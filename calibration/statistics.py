@@ -19,16 +19,21 @@ class Statistics:
     peaks: dict[str, Tensor] = field(default_factory=dict)  # for each tensor and channel
     counts: dict[str, Tensor] = field(default_factory=dict)  # of magnitudes up to the peak
     moments: dict[Layer, Tensor] = field(default_factory=dict)  # of each group's input patches
+    unclipped: dict[str, Tensor] = field(default_factory=dict)  # the peaks on the extreme frames
 
 
 @torch.no_grad()
-def observe(simulator: Simulator, frames: Sequence[Inputs]) -> Statistics:
+def observe(
+    simulator: Simulator, frames: Sequence[Inputs], extremes: Sequence[Inputs] = ()
+) -> Statistics:
     found = Statistics()
 
     def note_peaks(layer: Layer, x: Tensor) -> Tensor:
         peaks = x.abs().amax((0, 2, 3)).clamp(min=1e-6)
         found.peaks[layer.source] = peaks.maximum(found.peaks.get(layer.source, peaks))
-        return layer.in_float(x)
+        result = layer.in_float(x)
+        layer.result_peaks = layer.result_peaks.maximum(result.abs().amax((0, 2, 3)))
+        return result
 
     def note_spread(layer: Layer, x: Tensor) -> Tensor:
         channels = x.shape[1]
@@ -44,6 +49,9 @@ def observe(simulator: Simulator, frames: Sequence[Inputs]) -> Statistics:
         found.moments[layer] = patches.mT @ patches + found.moments.get(layer, 0)
         return layer.in_float(x)
 
+    for frame in extremes:
+        simulator.run(frame, note_peaks)
+    found.unclipped, found.peaks = found.peaks, {}
     for note in (note_peaks, note_spread):
         for frame in frames:
             simulator.run(frame, note)

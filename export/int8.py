@@ -65,4 +65,14 @@ def calibrated(
     def holds() -> bool:
         return untrained or all(map(holds_on, gate))
 
-    return calibrate(simulator, samples, holds, steps=steps, seed=scenes.seed, progress=progress)
+    flat = crops[0].reference.views
+    extremes = [graph_inputs(np.full_like(flat, v), geometry, CALIBRATED_VIEWS) for v in (0, 1)]
+    return calibrate(
+        simulator,
+        samples,
+        holds,
+        extremes=extremes,
+        steps=steps,
+        seed=scenes.seed,
+        progress=progress,
+    )

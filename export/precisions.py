@@ -1,7 +1,7 @@
 """A converted network's stages in each precision, added only once they pass their gate."""
 
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property, partial
@@ -10,13 +10,14 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from calibration.qdq import with_qdq
+from calibration.layers import Quantised
+from calibration.qdq import with_qdq, with_unsigned, worth_unsigned
 from calibration.search import Calibration
 from export.cases import Case, generated_case, ramp_case, stored_cases, with_useful_truth
 from export.convert import CHECKED_SIZE, TRACED_SIZE, Converted
 from export.graph import Graph
 from export.half import narrowing
-from export.int8 import calibrated
+from export.int8 import MARGIN, calibrated
 from export.module_layout import graph_inputs
 from export.parity import Starter, tiled_check, whole_checks
 from export.scenes import Scenes
@@ -24,7 +25,7 @@ from lfcore.errors import Error
 from runtime.bundle import write_bundle
 from runtime.gates import Check, budget_db, fidelity_floor
 from runtime.loading import start
-from runtime.manifest import Manifest, stage_file
+from runtime.manifest import UNSIGNED, Manifest, stage_file
 
 BACK_END_SPREAD_DB = 3  # each rounds in its own order
 NO_FLOOR = -999.0
@@ -198,4 +199,30 @@ class Precisions:
         progress("Checking INT8 against the source")
         with self._trial("int8") as starter, starter(None) as engine:
             self._admit("int8", engine, lambda _: f"most error comes from {worst}")
+        if wide := worth_unsigned(found.layers):
+            self._add_unsigned(wide)
         return found
+
+    def _add_unsigned(self, layers: Mapping[str, Quantised]) -> None:
+        """It rounds more than the other INT8 stages, so it passes the same gate or is left out."""
+        stages = {
+            stage_file(UNSIGNED, index): with_unsigned(
+                self.files[stage_file("fp32", index)], layers
+            )
+            for index in range(len(self.manifest.stages))
+        }
+        self.files |= stages
+        with self._trial("int8") as starter, starter(None) as engine:
+            margin = MARGIN * budget_db("int8", self._max_loss)
+            floor = self.manifest.floors["int8"]
+            checks = [c.gate(engine(c.reference.views), "int8", margin) for c in self._gate_cases]
+            stored = [c.compare(engine(c.reference.views), floor) for c in self._stored]
+        if self._source.random_weights or all(check.passed for check in checks + stored):
+            self.notes.append(
+                f"ONNX Runtime runs the {len(layers)} widest of those layers in INT8."
+            )
+        else:
+            self.files = {name: data for name, data in self.files.items() if name not in stages}
+            self.notes.append(
+                "ONNX Runtime's fast INT8 misses the gate, so it gains no speed there."
+            )

@@ -13,6 +13,7 @@ from runtime.backends.base import Backend, Program, Tensors
 from runtime.bundle import Bundle
 from runtime.devices.base import Device
 from runtime.devices.cuda import Cuda
+from runtime.manifest import UNSIGNED, stage_file
 from runtime.planner import Appetite
 
 CUDA_PROVIDER = "CUDAExecutionProvider"
@@ -40,6 +41,8 @@ def open_session(model: bytes, provider: Any = "CPUExecutionProvider") -> Any:
     options.add_session_config_entry("session.use_env_allocators", "1")
     # An idle stage's threads would otherwise spin on the cores that the next stage needs.
     options.add_session_config_entry("session.force_spinning_stop", "1")
+    # Without VNNI, its sums of byte products would saturate.
+    options.add_session_config_entry("session.x64quantprecision", "1")
     return ort.InferenceSession(model, options, [provider], enable_fallback=False)
 
 
@@ -52,6 +55,12 @@ class OnnxRuntime(Backend):
         if precision == "bf16":
             raise Error("ONNX Runtime does not run BF16. Install the openvino extra, or use fp32.")
         self._gpu = device.gpu.index if isinstance(device, Cuda) else None
+        if (
+            precision == "int8"
+            and self._gpu is None
+            and stage_file(UNSIGNED, 0) in bundle.manifest.files
+        ):
+            self.models = bundle.stages(UNSIGNED)
         provider = [_cuda_provider(device)] if isinstance(device, Cuda) else []
         with self.failures_as_errors():
             self._sessions = [open_session(stage, *provider) for stage in self.models]

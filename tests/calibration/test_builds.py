@@ -8,16 +8,17 @@ from export import scenes
 from export.build import Options, build
 from export.sources import Spec, open_source
 from lfcore.errors import Error
+from lfcore.metrics import psnr
 from lfnets.scenes import generate
-from tests.support.networks import Lambda, built, source_of
+from tests.support.networks import Lambda, built, luma, source_of
 
 
-def network():
+def network(width=16):
     def forward(x, first, a, b, last):
         return x[:, :1] + 0.02 * last(b(a(first(x).relu()).relu()).relu())
 
-    inner = (nn.Conv2d(16, 16, 3, padding=1) for _ in "ab")
-    return Lambda(forward, nn.Conv2d(4, 16, 1), *inner, nn.Conv2d(16, 49, 1))
+    inner = (nn.Conv2d(width, width, 3, padding=1) for _ in "ab")
+    return Lambda(forward, nn.Conv2d(4, width, 1), *inner, nn.Conv2d(width, 49, 1))
 
 
 @pytest.fixture(scope="module")
@@ -92,3 +93,22 @@ def test_a_cpu_that_gets_a_precision_wrong_does_not_use_it(monkeypatch):
 @pytest.mark.slow
 def test_guided_in_int8(tmp_path):
     assert build(open_source(Spec("guided")), tmp_path / "b", Options("int8")).calibration.layers
+
+
+def test_scenes_that_never_reach_white_do_not_darken_a_white_frame(tmp_path, folder):
+    checks = int8(tmp_path / "b", folder, seed=1).checks["int8"]
+    assert min(check.fidelity_db for check in checks[:2]) > 65
+
+
+def test_onnx_runtime_gets_its_own_integer_kernel_for_wide_layers(tmp_path, folder):
+    options = Options("int8", [folder], fine_tuning_steps=0)
+    made, views = (
+        built(network(32), tmp_path / "b", options, layout="stack"),
+        luma(20, 30) / 4 + 0.3,
+    )
+    assert (made.path / "int8_unsigned_stage0.onnx").read_bytes().count(b"QLinearConv") == 2
+    results = []
+    for backend in ("onnxruntime", "openvino"):
+        with lfrt.load(made.path, backend=backend, device="cpu") as engine:
+            results.append(engine(views))
+    assert 56 < psnr(results[0], made.source(views)) < psnr(results[1], made.source(views))
