@@ -95,7 +95,7 @@ def is_eslf(path: Path) -> bool:
 
 def scenes_in(path: Path) -> list[Path]:
     """The light fields in a folder of them, or else the path itself."""
-    entries = _visible(path) if path.is_dir() else []
+    entries = visible(path) if path.is_dir() else []
     inner = [
         entry
         for entry in entries
@@ -107,13 +107,13 @@ def scenes_in(path: Path) -> list[Path]:
     return inner if inner and len(pictures) < 4 else [path]
 
 
-def _visible(folder: Path) -> list[Path]:
+def visible(folder: Path) -> list[Path]:
     return [entry for entry in sorted(folder.iterdir()) if not entry.name.startswith((".", "__"))]
 
 
 def _open_folder(folder: Path, grid: tuple[int, int] | None) -> Stored:
     files = naming.arrange(
-        folder, (f for f in _visible(folder) if f.suffix.lower() in images.SUFFIXES), grid
+        folder, (f for f in visible(folder) if f.suffix.lower() in images.SUFFIXES), grid
     )
 
     limits.check_field(folder, (len(files), len(files[0]), 1, 1), 1)

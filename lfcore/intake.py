@@ -15,12 +15,16 @@ BLACK = 0.05  # of the brightest corner's mean level
 LEAST_LEVEL = 0.02  # a frame that is dark all over is not a fault
 
 
-def orientation_of(views: NDArray[Any], source: object, named: str = "auto") -> Orientation:
-    """The one that is named, or else the one that the parallax shows."""
+def check_orientation(named: str) -> None:
     if named not in ("auto", *ORIENTATIONS):
         raise Error(
             f"There is no orientation {named!r}. Choose from auto, {', '.join(ORIENTATIONS)}."
         )
+
+
+def orientation_of(views: NDArray[Any], source: object, named: str = "auto") -> Orientation:
+    """The one that is named, or else the one that the parallax shows."""
+    check_orientation(named)
     corners = views[np.ix_([0, -1], [0, -1])]
     _refuse_black(corners, source)
     if named != "auto":

@@ -3,7 +3,8 @@
 import logging
 import signal
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import typer
@@ -45,6 +46,15 @@ def track(items: Sequence[Item], description: str) -> Iterable[Item]:
     return progress.track(
         items, description, console=aside, transient=True, disable=not aside.is_terminal
     )
+
+
+@contextmanager
+def progress_bar(description: str, total: int) -> Iterator[Callable[[float], None]]:
+    """Yield a function that takes how much is done."""
+    columns = (*progress.Progress.get_default_columns(), progress.MofNCompleteColumn())
+    with progress.Progress(*columns, console=aside, disable=not aside.is_terminal) as bar:
+        task = bar.add_task(description, total=total)
+        yield lambda done: bar.update(task, completed=done)
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

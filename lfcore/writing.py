@@ -74,10 +74,14 @@ def _in_eslf_grid(views: NDArray[Any]) -> NDArray[Any]:
     return np.pad(views, [*((n // 2, n - n // 2) for n in spare), *[(0, 0)] * (views.ndim - 2)])
 
 
+def view_name(u: float, v: float) -> str:
+    return f"view_{u:02g}_{v:02g}"
+
+
 def write_folder(
     path: Path, views: Mapping[tuple[float, float], NDArray[Any]], image_format: str
 ) -> None:
     with staged(path) as scratch, ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
         scratch.mkdir()
-        names = [scratch / f"view_{u:02g}_{v:02g}.{image_format}" for u, v in views]
+        names = [scratch / f"{view_name(u, v)}.{image_format}" for u, v in views]
         list(pool.map(images.write_image, names, views.values()))

@@ -2,10 +2,11 @@
 
 from export.build_engine import build_engine
 from lfcore import terminal
-from lfrt.commands import bench, demo, doctor, evaluate, inspect, run, train, verify
+from lfrt.commands import batch, bench, demo, doctor, evaluate, inspect, run, train, verify
 
 app = terminal.new_app(no_args_is_help=True, help="Fast, checked engines for light-field networks.")
 app.command("run")(run.run)
+app.command("batch")(batch.batch)
 app.command("eval")(evaluate.evaluate)
 app.command("build")(build_engine)
 app.command("verify")(verify.verify)

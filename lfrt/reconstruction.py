@@ -7,6 +7,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from lfcore.errors import Error
+from lfcore.orientation import Orientation
 from lfcore.paper_tiling import run_paper_tiles
 from runtime.engine import Engine
 from runtime.selection import Position
@@ -23,6 +24,19 @@ def reconstruct(
         return run_paper_tiles(network, cameras, engine.manifest.geometry.scale)
     dense: NDArray[Any] = network(cameras)
     return dense
+
+
+def in_stored_order(
+    engine: Engine,
+    cameras: NDArray[Any],
+    order: Orientation,
+    wanted: list[Position] | None,
+    tiling: str = "exact",
+) -> NDArray[Any]:
+    """The cameras, the positions and the result are all as stored. Wanted views form one row."""
+    positions = wanted and [order.position(p, engine.manifest.geometry.views_out) for p in wanted]
+    views = reconstruct(engine, order.apply(cameras), tiling, positions)
+    return views[None] if wanted else order.undo(views)
 
 
 def check_match(source: object, stats: Stats, force: bool) -> None:

@@ -12,7 +12,7 @@ from export.build_engine import print_build, require_exporter
 from lfcore import terminal
 from lfcore.atomic import refuse_existing, staged
 from lfcore.crops import luma_of
-from lfcore.layouts import blend, captured
+from lfcore.layouts import blend, captured, circle_of_views
 from lfcore.metrics import mean_psnr
 from lfcore.writing import write
 from lfrt import timing
@@ -73,9 +73,7 @@ def demo(
 
 def animate(path: Path, light_fields: list[NDArray[Any]]) -> None:
     """The light fields side by side, seen from a circle of views."""
-    middle = (len(light_fields[0]) - 1) / 2
-    turn = np.linspace(0, 2 * np.pi, 16, endpoint=False)
-    circle = np.rint(middle * (1 + np.stack([np.sin(turn), np.cos(turn)], 1))).astype(int)
+    circle = circle_of_views(len(light_fields[0]))
     first, *rest = (
         Image.fromarray(np.hstack([views[u, v] for views in light_fields])) for u, v in circle
     )

@@ -1,6 +1,7 @@
 """Options that several commands share."""
 
 import json
+import re
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
@@ -9,14 +10,18 @@ import typer
 
 from export.build_engine import require_exporter
 from lfcore.crops import Stored
+from lfcore.errors import Error
 from lfcore.files import ImageLayout, open_views
 from lfcore.orientation import ORIENTATIONS
 from lfcore.units import parse_pair
 from runtime.bundle import DEFAULT_MODEL, Bundle
 from runtime.engine import Engine
+from runtime.selection import Position
 
 if TYPE_CHECKING:
     from export.sources import Source
+
+NUMBER = r"\d+(?:\.\d+)?"
 
 Model = Annotated[
     str | None, typer.Option(help=f"A bundle or a shipped name. Default: {DEFAULT_MODEL}.")
@@ -51,7 +56,22 @@ Orientation = Annotated[str, typer.Option(help=f"auto, {', '.join(ORIENTATIONS)}
 Inexact = Annotated[
     bool, typer.Option("--accept-tiling-error", help="Tile a network that cannot be tiled exactly.")
 ]
+Select = Annotated[list[str] | None, typer.Option(help="Only these views, as in --select 3,0 3,6.")]
+Force = Annotated[
+    bool, typer.Option("--force", help="Write the views even if the cameras do not match.")
+]
+ImageFormat = Annotated[str, typer.Option(help="Of the images written: png, tif, bmp or jpg.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+def is_position(text: str) -> bool:
+    return bool(re.fullmatch(rf"\(?{NUMBER}, *{NUMBER}\)?", text.strip()))
+
+
+def positions(texts: list[str]) -> list[Position]:
+    if wrong := [text for text in texts if not is_position(text)]:
+        raise Error(f"--select {wrong[0]} is not a view. Write ROW,COLUMN, as in --select 3,0 3,6.")
+    return [(float(u), float(v)) for u, v in (re.findall(NUMBER, text) for text in texts)]
 
 
 def open_input(path: Path, layout: str | None, grid: str | None, key: str | None) -> Stored:

@@ -1,6 +1,5 @@
 """`lfrt run`: one light field in, its views out."""
 
-import re
 import time
 from pathlib import Path
 from typing import Annotated
@@ -14,9 +13,8 @@ from lfcore.errors import Error
 from lfcore.files import ImageLayout
 from lfcore.intake import orientation_of
 from lfrt.commands import options
-from lfrt.reconstruction import check_match, reconstruct
+from lfrt.reconstruction import check_match, in_stored_order
 from runtime.loading import load
-from runtime.selection import Position
 
 
 def run(
@@ -35,12 +33,8 @@ def run(
     tile: options.Tile = None,
     memory_limit: options.MemoryLimit = None,
     tiling: options.Tiling = "exact",
-    select: Annotated[
-        list[str] | None, typer.Option(help="Only these views, as in --select 3,0 3,6.")
-    ] = None,
-    force: Annotated[
-        bool, typer.Option("--force", help="Write the views even if the cameras do not match.")
-    ] = False,
+    select: options.Select = None,
+    force: options.Force = False,
     layout: options.Layout = None,
     grid: options.Grid = None,
     key: options.Key = None,
@@ -49,9 +43,7 @@ def run(
     output_layout: Annotated[
         ImageLayout | None, typer.Option(help="Of an output that is a single image.")
     ] = None,
-    image_format: Annotated[
-        str, typer.Option(help="Of a folder's views: png, tif, bmp or jpg.")
-    ] = "png",
+    image_format: options.ImageFormat = "png",
 ) -> None:
     """Make more views, or larger ones, from a light field.
 
@@ -59,7 +51,7 @@ def run(
     """
     if more and not select:
         raise Error(f"{more[0]} is one argument too many. Name one input.")
-    wanted = [_position(text) for text in [*select, *(more or [])]] if select else None
+    wanted = options.positions([*select, *(more or [])]) if select else None
     refuse_existing(output)
     writing.check_output(output, output_layout, image_format)
     stored = options.open_input(source, layout, grid, key)
@@ -82,15 +74,13 @@ def run(
                 f"central {geometry.views_out}x{geometry.views_out}."
             )
         order = orientation_of(cameras, source, orientation)
-        positions = wanted and [order.position(each, geometry.views_out) for each in wanted]
         terminal.out.print(f"Running {engine}")
         started = time.perf_counter()
         with terminal.aside.status("Reconstructing"):
-            dense = reconstruct(engine, order.apply(cameras), tiling, positions)
+            dense = in_stored_order(engine, cameras, order, wanted, tiling)
         seconds = time.perf_counter() - started
     if tiling == "exact":
         check_match(source, engine.stats, force)
-    dense = dense[None] if wanted else order.undo(dense)
     if wanted and not writing.is_one_file(output):
         writing.write_folder(output, dict(zip(wanted, dense[0], strict=True)), image_format)
     else:
@@ -99,10 +89,3 @@ def run(
     terminal.out.print(
         f"Wrote {rows * columns} views of {width}x{height} to {output}, made in {seconds:.2f} s."
     )
-
-
-def _position(text: str) -> Position:
-    match = re.fullmatch(r"\(?(\d+(?:\.\d+)?), *(\d+(?:\.\d+)?)\)?", text.strip())
-    if not match:
-        raise Error(f"--select {text} is not a view. Write ROW,COLUMN, as in --select 3,0 3,6.")
-    return float(match[1]), float(match[2])

@@ -1,0 +1,111 @@
+"""The forms that a batch writes, for one light field and for a take of many."""
+
+from collections.abc import Iterable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from fractions import Fraction
+from pathlib import Path
+from typing import Any, Literal
+
+import cv2
+import numpy as np
+from numpy.typing import NDArray
+
+from lfcore import images, writing
+from lfcore.errors import Error
+from lfcore.layouts import circle_of_views
+from lfcore.video import video_writer
+from runtime.manifest import Geometry
+from runtime.selection import Position
+
+Kind = Literal["views", "npy", "mat", "h5", "mosaic", "macpi", "eslf", "video", "quilt"]
+
+QUILT_GRID = (6, 8)  # rows and columns, as a Looking Glass Portrait has them
+QUILT_SIDE = 4096  # at most
+ORBIT_RATE, ORBITS = Fraction(15), 3
+
+
+@dataclass(frozen=True)
+class Form:
+    kind: Kind = "views"
+    image_format: str = "png"
+    select: tuple[Position, ...] | None = None
+
+    def __post_init__(self) -> None:
+        writing.check_output(Path("folder"), None, self.image_format)
+        if self.select and self.kind == "quilt":
+            raise Error("A quilt chooses its own views. Leave --select out.")
+
+    def positions(self, geometry: Geometry) -> list[Position] | None:
+        """A display moves only sideways, so a quilt is the central row, as finely as possible."""
+        if self.kind != "quilt":
+            return list(self.select) if self.select else None
+        last = geometry.views_out - 1
+        count = QUILT_GRID[0] * QUILT_GRID[1] if geometry.positional else last + 1
+        return [(last // 2, column) for column in np.linspace(0, last, count).tolist()]
+
+    def name(self, stem: str, first: NDArray[Any], is_take: bool) -> str:
+        if self.kind == "quilt":
+            (rows, columns), (height, width) = _quilt_grid(first), first.shape[2:4]
+            ending = "mp4" if is_take else self.image_format
+            return f"{stem}_qs{columns}x{rows}a{round(width / height, 3)}.{ending}"
+        if self.kind == "views":
+            return stem
+        if is_take:
+            return f"{stem}_{self.kind}"
+        if self.kind in ("mosaic", "macpi", "eslf"):
+            return f"{stem}_{self.kind}.{self.image_format}"
+        return f"{stem}.{'mp4' if self.kind == 'video' else self.kind}"
+
+    def _named(self, views: NDArray[Any]) -> dict[Position, NDArray[Any]]:
+        places = self.select or [(u, v) for u, v in np.ndindex(views.shape[:2])]
+        return dict(zip(places, (view for row in views for view in row), strict=True))
+
+    def write_scene(self, path: Path, views: NDArray[Any]) -> None:
+        """Selected views are one row."""
+        if self.kind == "views":
+            writing.write_folder(path, self._named(views), self.image_format)
+        elif self.kind == "quilt":
+            images.write_image(path, quilt(views))
+        elif self.kind == "video":
+            tour = views[0] if self.select else views[*circle_of_views(len(views)).T]
+            with video_writer(path, ORBIT_RATE) as add:
+                for view in [*tour] * ORBITS:
+                    add(view)
+        else:
+            writing.write(path, views, layout="mosaic" if self.kind == "mosaic" else "macpi")
+
+    def write_take(
+        self, path: Path, frames: Iterable[tuple[int, NDArray[Any]]], rate: Fraction
+    ) -> None:
+        if self.kind != "quilt":
+            path.mkdir()
+        with ExitStack() as open_videos:
+            writers: dict[Path, Any] = {}
+            for number, views in frames:
+                if self.kind not in ("quilt", "video"):
+                    self.write_scene(path / self.name(f"frame_{number:06}", views, False), views)
+                    continue
+                for file, picture in self._pictures(path, views).items():
+                    if file not in writers:
+                        writers[file] = open_videos.enter_context(video_writer(file, rate))
+                    writers[file](picture)
+
+    def _pictures(self, path: Path, views: NDArray[Any]) -> dict[Path, NDArray[Any]]:
+        if self.kind == "quilt":
+            return {path: quilt(views)}
+        return {path / f"{writing.view_name(*p)}.mp4": v for p, v in self._named(views).items()}
+
+
+def _quilt_grid(row: NDArray[Any]) -> tuple[int, int]:
+    return QUILT_GRID if row.shape[1] == QUILT_GRID[0] * QUILT_GRID[1] else (1, row.shape[1])
+
+
+def quilt(row: NDArray[Any]) -> NDArray[Any]:
+    """The leftmost view is at the bottom left, and the rightmost at the top right."""
+    (rows, columns), (height, width) = _quilt_grid(row), row.shape[2:4]
+    tiles = list(row[0].astype(np.float32) if row.dtype == np.float16 else row[0])
+    if (fit := QUILT_SIDE / max(rows * height, columns * width)) < 1:
+        size = [max(2, int(side * fit) // 2 * 2) for side in (width, height)]
+        tiles = [cv2.resize(tile, size, interpolation=cv2.INTER_AREA) for tile in tiles]
+    return np.vstack([np.hstack(tiles[r * columns :][:columns]) for r in reversed(range(rows))])

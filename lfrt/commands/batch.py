@@ -1,0 +1,140 @@
+"""`lfrt batch`: a folder of scenes, or a camera rig's videos."""
+
+from collections import Counter
+from collections.abc import Callable, Generator
+from contextlib import ExitStack, closing
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from lfcore import terminal, video
+from lfcore.errors import Error
+from lfcore.intake import check_orientation
+from lfcore.units import parse_pair
+from lfrt.batch.cluster import run_on_ray
+from lfrt.batch.job import Job, Outcome
+from lfrt.batch.ledger import Ledger
+from lfrt.batch.outputs import Form, Kind
+from lfrt.batch.tasks import Task, find_tasks
+from lfrt.batch.worker import Worker
+from lfrt.commands import options
+from runtime.bundle import DEFAULT_MODEL, open_bundle, shipped_names
+
+
+def batch(
+    inputs: Annotated[
+        list[str],
+        typer.Argument(help="Scenes, folders of them, folders of a rig's videos, or its videos."),
+    ],
+    output: Annotated[Path, typer.Option("--output", "-o", help="The folder for all outputs.")],
+    to: Annotated[Kind, typer.Option(help="What to write for each input.")] = "views",
+    model: options.Models = None,
+    backend: options.Backend = "auto",
+    device: options.Device = None,
+    precision: options.Precision = None,
+    tile: options.Tile = None,
+    memory_limit: options.MemoryLimit = None,
+    select: options.Select = None,
+    force: options.Force = False,
+    layout: options.Layout = None,
+    grid: options.Grid = None,
+    key: options.Key = None,
+    orientation: options.Orientation = "auto",
+    accept_tiling_error: options.Inexact = False,
+    image_format: options.ImageFormat = "png",
+    segment: Annotated[
+        int | None, typer.Option(min=1, help="Cut each take into outputs of this many frames.")
+    ] = None,
+    ray: Annotated[
+        str | None, typer.Option(metavar="ADDRESS", help="Run on this Ray cluster.")
+    ] = None,
+    workers: Annotated[
+        int | None, typer.Option(min=1, help="On Ray. Default: one for each GPU, or machine.")
+    ] = None,
+    as_json: options.Json = False,
+) -> None:
+    """Process many light fields. Run it again, and it does only what is missing or out of date.
+
+    Example: lfrt batch cam0.mp4 cam1.mp4 cam2.mp4 cam3.mp4 -o out/ --to quilt
+    """
+    more = [text for text in inputs if select and options.is_position(text)]
+    wanted = options.positions([*select, *more]) if select else None
+    if workers and not ray:
+        raise Error("--workers goes with --ray. One process already uses every core.")
+    check_orientation(orientation)
+    job = Job(
+        Ledger(output.resolve()),
+        tuple(map(_as_workers_find_it, model or [DEFAULT_MODEL])),
+        Form(to, image_format, tuple(dict.fromkeys(wanted)) if wanted else None),
+        {
+            "backend": backend,
+            "device": device,
+            "precision": precision,
+            "tile": tile,
+            "memory_limit": memory_limit,
+            "accept_tiling_error": accept_tiling_error,
+        },
+        {"layout": layout, "grid": grid and parse_pair(grid, "--grid", "7x7"), "key": key},
+        orientation,
+        force,
+    )
+    paths = [Path(text) for text in inputs if text not in more]
+    tasks = find_tasks(paths, output, layout is not None, segment)
+    if to == "video" or any(task.is_take for task in tasks):
+        video.pyav()
+    outcomes: list[Outcome] = []
+    with (
+        job.ledger.claimed(),
+        terminal.progress_bar("Processing", len(tasks)) as reach,
+        closing(_outcomes(job, tasks, ray, workers, reach)) as results,
+    ):
+        for outcome in results:
+            outcomes.append(outcome)
+            if outcome.state == "failed":
+                terminal.aside.print(f"failed: {outcome.name}: {outcome.detail}")
+    counts = Counter(outcome.state for outcome in outcomes)
+    if as_json:
+        options.print_json({"outputs": [outcome._asdict() for outcome in sorted(outcomes)]})
+    else:
+        terminal.out.print(
+            f"Made {counts['made']} in {output}; {counts['skipped']} were up to date."
+        )
+    if counts["failed"]:
+        raise Error(
+            f"{counts['failed']} of {len(tasks)} failed, as named above. Mend those and rerun."
+        )
+
+
+def _as_workers_find_it(model: str) -> str | Path:
+    path = open_bundle(model).path
+    return model if model in shipped_names() and path != Path(model) else path.resolve()
+
+
+def _outcomes(
+    job: Job,
+    tasks: list[Task],
+    ray: str | None,
+    workers: int | None,
+    reach: Callable[[float], None],
+) -> Generator[Outcome, None, None]:
+    settled = {task: job.settled(task) for task in tasks}
+    yield from filter(None, settled.values())
+    if not (pending := [task for task in tasks if not settled[task]]):
+        return
+    done = float(len(tasks) - len(pending))
+
+    def advanced(share: float) -> None:
+        nonlocal done
+        reach(done := done + share)
+
+    with ExitStack() as resources:
+        if ray:
+            results = run_on_ray(job, pending, ray, workers)
+        else:
+            worker = Worker(job)
+            terminal.aside.print(f"Running {resources.enter_context(worker.engine)}")
+            results = worker.run(pending, advanced)
+        for count, outcome in enumerate(resources.enter_context(closing(results)), 1):
+            advanced(len(tasks) - len(pending) + count - done)
+            yield outcome
