@@ -1,11 +1,11 @@
 """`python -m export.build_engine`, which is also `lfrt build`."""
 
 import re
+from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
-from rich.text import Text
 
 from lfcore import terminal
 from lfcore.atomic import refuse_existing
@@ -76,6 +76,7 @@ def build_engine(
         typer.Option(help="Of an lfttsr network: global, or a radius. Default: the network's own."),
     ] = None,
     trust_checkpoint: Trust = False,
+    as_json: terminal.Json = False,
 ) -> None:
     """Trace a network, rewrite it, check it against PyTorch and write a bundle.
 
@@ -92,8 +93,12 @@ def build_engine(
     source = open_source(
         Spec(model, weights, layout, grids, scale, random_weights, trust_checkpoint, search)
     )
-    with terminal.aside.status("") as status:
-        built = build(source, output, options, lambda step: status.update(Text(step)))
+    with terminal.steps() as announce:
+        built = build(source, output, options, announce)
+    if as_json:
+        checks = {precision: list(map(asdict, each)) for precision, each in built.checks.items()}
+        terminal.print_json({**asdict(built.manifest), "checks": checks, "notes": built.notes})
+        return
     print_build(built)
     terminal.out.print(f"Wrote {output}")
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import onnx
 import onnx.inliner
 import onnx.version_converter
@@ -32,6 +33,8 @@ from lfnets.lfttsr import LFTTSR
 from lfnets.resizing import SCALE
 from runtime.manifest import Geometry
 
+WHOLE_GRID_PIXELS = 128 * 128  # past this, all of a positional model's views would fill the memory
+
 
 @dataclass(frozen=True)
 class Source:
@@ -51,7 +54,11 @@ class Source:
         """The reference result: float luma (IN, IN, H, W) to (OUT, OUT, H·scale, W·scale)."""
         geometry, (height, width) = self.geometry, luma.shape[2:]
         planes, *positions = graph_inputs(luma, geometry).values()
-        result = self._forward(to_module_layout(planes, geometry), *positions)
+        if positions and height * width > WHOLE_GRID_PIXELS:
+            rows = np.split(positions[0], geometry.views_out)
+            result = np.concatenate([self._forward(planes, row) for row in rows])
+        else:
+            result = self._forward(to_module_layout(planes, geometry), *positions)
         side, scale = geometry.views_out, geometry.scale
         expected = result_shape(geometry, *planes.shape[2:])
         if result.shape != expected:

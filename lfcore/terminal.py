@@ -1,11 +1,12 @@
 """What both command lines share: errors as one line, and text that is never markup."""
 
+import json
 import logging
 import signal
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
 import typer
 from rich import progress
@@ -15,6 +16,7 @@ from rich.table import Table
 from lfcore.errors import Error
 
 Item = TypeVar("Item")
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 out = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
 aside = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=True)
@@ -51,10 +53,26 @@ def track(items: Sequence[Item], description: str) -> Iterable[Item]:
 @contextmanager
 def progress_bar(description: str, total: int) -> Iterator[Callable[[float], None]]:
     """Yield a function that takes how much is done."""
-    columns = (*progress.Progress.get_default_columns(), progress.MofNCompleteColumn())
-    with progress.Progress(*columns, console=aside, disable=not aside.is_terminal) as bar:
+    with progress.Progress(console=aside, transient=True, disable=not aside.is_terminal) as bar:
         task = bar.add_task(description, total=total)
         yield lambda done: bar.update(task, completed=done)
+
+
+@contextmanager
+def steps(first: str = "") -> Iterator[Callable[[str], None]]:
+    """For work of unknown length. Yield a function that names the step under way."""
+    columns = progress.BarColumn(), progress.TimeElapsedColumn()
+    label = progress.TextColumn("{task.description}", markup=False)
+    with progress.Progress(
+        *columns, label, console=aside, transient=True, disable=not aside.is_terminal
+    ) as bar:
+        task = bar.add_task(first, total=None)
+        yield lambda step: bar.update(task, description=step)
+
+
+def print_json(content: Any) -> None:
+    """NaN, which JSON lacks, becomes null."""
+    print(json.dumps(json.loads(json.dumps(content), parse_constant=lambda _: None), indent=1))
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

@@ -2,12 +2,13 @@
 
 from export.build_engine import build_engine
 from lfcore import terminal
-from lfrt.commands import batch, bench, demo, doctor, evaluate, inspect, run, train, verify
+from lfrt.commands import batch, bench, demo, doctor, evaluate, inspect, report, run, train, verify
 
 app = terminal.new_app(no_args_is_help=True, help="Fast, checked engines for light-field networks.")
 app.command("run")(run.run)
 app.command("batch")(batch.batch)
 app.command("eval")(evaluate.evaluate)
+app.command("report")(report.report)
 app.command("build")(build_engine)
 app.command("verify")(verify.verify)
 app.command("bench")(bench.bench)

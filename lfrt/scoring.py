@@ -1,6 +1,7 @@
 """A dense scene as a test for a model, by the field's protocols."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -18,8 +19,7 @@ from runtime.manifest import Geometry
 @dataclass(frozen=True)
 class Trial:
     geometry: Geometry
-    truth: NDArray[Any]  # luma
-    given: NDArray[Any]  # floats: luma, or colour for a model whose luma depends on it
+    stored: NDArray[Any]
 
     @classmethod
     def of(cls, scene: NDArray[Any], geometry: Geometry, name: object) -> "Trial":
@@ -33,17 +33,27 @@ class Trial:
                 f"{name} has {scene.shape[3]}x{scene.shape[2]} views, and scoring leaves out a "
                 f"border of {_border(geometry)}. Use views of at least {least} pixels a side."
             )
-        scene = scene[:, :, : scene.shape[2] // scale * scale, : scene.shape[3] // scale * scale]
-        truth = luma_of(scene)
-        if scale == 1:
-            return cls(geometry, truth, captured(truth, geometry.views_in))
-        large = to_unit(scene) if geometry.planes == 3 else truth
-        return cls(geometry, truth, shrink(captured(large, geometry.views_in), scale))
+        rows, columns = (side - side % scale for side in scene.shape[2:4])
+        return cls(geometry, scene[:, :, :rows, :columns])
+
+    @cached_property
+    def truth(self) -> NDArray[Any]:
+        return luma_of(self.stored)
+
+    @cached_property
+    def cameras(self) -> NDArray[Any]:
+        """The model's input, as floats and in the scene's colours."""
+        views, scale = to_unit(captured(self.stored, self.geometry.views_in)), self.geometry.scale
+        return shrink(views, scale) if scale > 1 else views
+
+    @cached_property
+    def given(self) -> NDArray[Any]:
+        """As little as decides the luma: only a network that enlarges in RGB needs colour."""
+        in_colour = self.geometry.scale > 1 and self.geometry.planes == 3
+        return self.cameras if in_colour else luma_of(self.cameras)
 
     def baseline(self) -> NDArray[Any]:
-        """What a blend of the views and a bicubic enlargement make of the input."""
-        views = blend(luma_of(self.given), self.geometry.views_out)
-        return enlarge(views, self.geometry.scale) if self.geometry.scale > 1 else views
+        return plain_result(luma_of(self.cameras), self.geometry)
 
     def pairs(self, result: NDArray[Any]) -> list[tuple[NDArray[Any], NDArray[Any]]]:
         """(result, truth) for each view that counts. Every enlarged view is new."""
@@ -54,11 +64,21 @@ class Trial:
     def psnr(self, result: NDArray[Any]) -> float:
         return float(np.mean([metrics.psnr(*pair) for pair in self.pairs(result)]))
 
+    def ssim(self, result: NDArray[Any]) -> list[float]:
+        """For data ranges of 1 and 2."""
+        return list(np.mean([metrics.ssim(*pair, (1, 2)) for pair in self.pairs(result)], 0))
+
     def psnr_of_each(self, result: NDArray[Any]) -> NDArray[Any]:
         """(OUT, OUT)"""
         side = self.geometry.views_out
         pairs = metrics.scored_views(luma_of(result), self.truth, side, _border(self.geometry))
         return np.reshape([metrics.psnr(*pair) for pair in pairs], (side, side))
+
+
+def plain_result(cameras: NDArray[Any], geometry: Geometry) -> NDArray[Any]:
+    """What a blend of the views and a bicubic enlargement make, with no network."""
+    views = blend(cameras, geometry.views_out)
+    return enlarge(views, geometry.scale) if geometry.scale > 1 else views
 
 
 def _border(geometry: Geometry) -> int:

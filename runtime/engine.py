@@ -165,6 +165,12 @@ class Engine:
             self(black, select=select, disparity=disparity)
         self.reset_stats()
 
+    def watch(self, progress: Callable[[float], object]) -> None:
+        """For a progress bar: it gets the share of a frame's work that has been issued."""
+        self._executor.progress = progress
+        if self._before:
+            self._before.watch(progress)
+
     def inner_tensors(self, frames: Any, select: Any) -> dict[str, NDArray[Any]]:
         """For `lfrt verify`: the stages' buffers after a frame, even one that went to NaN."""
         with self._device.current():

@@ -33,6 +33,7 @@ class Executor:
         self._closed = False
         self._ready: tuple[Demand, Workspace] | None = None
         self.plan: Plan | None = None
+        self.progress: Callable[[float], object] = float
 
     def run(self, request: Request, submitted: Callable[[], None] | None = None) -> Report | None:
         with self._lock:
@@ -82,7 +83,7 @@ class Executor:
             self.plan = plan
         job = self._device.begin(request, plan.window, self._recorder.record)
         try:
-            self._ready[1].run(request, job)
+            self._ready[1].run(request, job, self.progress)
             job.submit()
         except BaseException:
             job.abandon()

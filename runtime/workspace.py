@@ -1,7 +1,9 @@
 """The buffers and bound stages of one plan, and the loop that runs a frame through them."""
 
-from collections.abc import Iterator
+import itertools
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -74,12 +76,24 @@ class Workspace:
             for name in described.each.keys() & described.outputs:
                 self._ops.copy(arrays[name], arrays[described.each[name]][some])
 
-    def run(self, request: Request, job: Job) -> None:
+    def run(self, request: Request, job: Job, progress: Callable[[float], object]) -> None:
         last = len(self.manifest.stages) - 1
         positions = None
         if self.manifest.geometry.positional:  # the last group is filled up with repeats
             wanted, group = request.selection.positions, self.plan.group
             positions = job.readable(np.resize(wanted, (-(-len(wanted) // group), group, 2)))
+        groups = 1 if positions is None else len(positions)
+        runs = [
+            len(each.tiles) * (len(each.stages) + (groups - 1) * (last in each.stages))
+            for each in self.plan.passes
+        ]
+        done, total = itertools.count(1), sum(runs)
+
+        def run_stage(stage: int) -> None:
+            with phase(job, f"stage {stage}"):
+                self._run_stage(stage)
+            progress(next(done) / total)
+
         for number, (stages, tiles, stored) in enumerate(self.plan.passes):
             moves = self._arrays(stored) is self.buffers
             for index, tile in enumerate(tiles):
@@ -87,13 +101,12 @@ class Workspace:
                     with phase(job, "in"):
                         self._load(stages, tile, job, first=number == 0)
                 for stage in range(stages.start, min(stages.stop, last)):
-                    with phase(job, f"stage {stage}"):
-                        self._run_stage(stage)
+                    run_stage(stage)
                 if moves and stored < last and not self._whole:
                     with phase(job, "out"):
                         self._store(stored, tile, first=index == 0)
                 if last in stages:
-                    self._finish(request, tile, job, positions)
+                    self._finish(request, tile, job, positions, partial(run_stage, last))
         if UNMATCHED in self._totals:
             job.watch(self._totals[UNMATCHED])
 
@@ -122,7 +135,9 @@ class Workspace:
                 interior = self.buffers[name][:, :, *tile.interior.within(tile.window)]
                 self._ops.copy(interior, self._kept[name][:, :, *tile.interior])
 
-    def _finish(self, request: Request, tile: Tile, job: Job, positions: Any) -> None:
+    def _finish(
+        self, request: Request, tile: Tile, job: Job, positions: Any, run_last: Callable[[], None]
+    ) -> None:
         """Run the last stage, once or for each group of views, and scatter what it makes."""
         interior = tile.interior.clipped(*request.size)
         if 0 in interior.size:
@@ -131,10 +146,9 @@ class Workspace:
         targets = [(p, job.targets(p, interior.scaled(p.scale))) for p in request.products]
         count = len(self.buffers[self.manifest.result])
         for group in range(1 if positions is None else len(positions)):
-            with phase(job, f"stage {len(self._programs) - 1}"):
-                if positions is not None:
-                    self._ops.copy(positions[group], self.buffers[POSITIONS])
-                self._run_stage(len(self._programs) - 1)
+            if positions is not None:
+                self._ops.copy(positions[group], self.buffers[POSITIONS])
+            run_last()
             with phase(job, "out"):
                 for product, parts in targets:
                     planes = self.buffers[product.tensor][:, :, *interior.within(tile.window)]

@@ -95,7 +95,7 @@ def batch(
                 terminal.aside.print(f"failed: {outcome.name}: {outcome.detail}")
     counts = Counter(outcome.state for outcome in outcomes)
     if as_json:
-        options.print_json({"outputs": [outcome._asdict() for outcome in sorted(outcomes)]})
+        terminal.print_json({"outputs": [outcome._asdict() for outcome in sorted(outcomes)]})
     else:
         terminal.out.print(
             f"Made {counts['made']} in {output}; {counts['skipped']} were up to date."

@@ -1,15 +1,12 @@
 """`lfrt bench`: every back end that starts here, beside PyTorch."""
 
-from collections.abc import Iterator
-from importlib.util import find_spec
 from typing import Annotated, Any
 
 import numpy as np
 import typer
 from numpy.typing import NDArray
 
-from export.build_engine import EXPORTER_MODULES, Trust, Weights
-from kernels.driver import gpu_count
+from export.build_engine import Trust, Weights
 from lfcore import terminal
 from lfcore.crops import luma_of
 from lfcore.errors import Error
@@ -17,9 +14,10 @@ from lfcore.limits import MAX_SIDE
 from lfcore.units import parse_pair
 from lfrt import timing
 from lfrt.commands import options
+from lfrt.contenders import every_engine, own_source
 from runtime.bundle import Bundle, open_bundle
 from runtime.engine import Engine
-from runtime.loading import BACKENDS, load, reference_checks
+from runtime.loading import reference_checks
 
 SECONDS_EACH = 2
 
@@ -30,12 +28,7 @@ def bench(
     backend: Annotated[str | None, typer.Option(help="Only this back end.")] = None,
     device: options.Device = None,
     precision: Annotated[str | None, typer.Option(help="Only this precision.")] = None,
-    source: Annotated[
-        str | None,
-        typer.Option(
-            help="The PyTorch baseline, as `lfrt build` names it. lfrt finds its own networks."
-        ),
-    ] = None,
+    source: options.Baseline = None,
     weights: Weights = None,
     baseline: Annotated[
         bool, typer.Option(help="Time PyTorch with the paper's tiling too.")
@@ -59,10 +52,10 @@ def bench(
     module = (
         options.source_of(bundle, named, weights, trust_checkpoint) if named and baseline else None
     )
-    with terminal.aside.status("Timing"):
+    with terminal.steps("Timing"):
         rows = [
             measure(engine, bundle, frame)
-            for engine in _engines(bundle, backend, device, precision)
+            for engine in every_engine(bundle, backend, device, precision)
         ]
         reference = (
             timing.paper_protocol(module, luma_of(frame), rows[0]["device"]) if module else None
@@ -70,7 +63,7 @@ def bench(
     for row in rows:
         row["speedup"] = reference and reference["ms"] / row["p50_ms"]
     if as_json:
-        options.print_json(
+        terminal.print_json(
             {"width": width, "height": height, "pytorch": reference, "engines": rows}
         )
         return
@@ -78,41 +71,6 @@ def bench(
     terminal.print_table(*speed_table(rows, reference))
     if baseline and not reference:
         terminal.out.print("To time PyTorch beside it, install the export extra and give --source.")
-
-
-def own_source(bundle: Bundle) -> str | None:
-    """The network's name, if it is one of ours and PyTorch is there to run it."""
-    if not all(find_spec(name) for name in EXPORTER_MODULES):
-        return None
-    from lfnets.catalogue import NETWORKS, shipped_weights
-
-    name = bundle.manifest.name
-    return (
-        name
-        if shipped_weights(name) or (name in NETWORKS and bundle.manifest.random_weights)
-        else None
-    )
-
-
-def _engines(
-    bundle: Bundle, backend: str | None, device: str | None, precision: str | None
-) -> Iterator[Engine]:
-    """What was named must start. Of the rest, whatever does."""
-    place = device or ("cuda" if gpu_count() or backend == "tensorrt" else "cpu")
-    # A CPU would only compute FP16 in FP32.
-    held = [p for p in bundle.manifest.precisions if place != "cpu" or p != "fp16"]
-    precisions = [precision] if precision else held
-    started = False
-    for name in [backend] if backend else BACKENDS:
-        for each in precisions:
-            try:
-                engine = load(bundle.path, backend=name, device=place, precision=each)
-            except Error:
-                continue
-            started = True
-            yield engine
-    if not started:
-        yield load(bundle.path, backend=backend or "auto", device=device, precision=precision)
 
 
 def measure(engine: Engine, bundle: Bundle, frame: NDArray[Any]) -> dict[str, Any]:

@@ -11,12 +11,16 @@ from PIL import Image
 from export.build_engine import print_build, require_exporter
 from lfcore import terminal
 from lfcore.atomic import refuse_existing, staged
+from lfcore.colour import from_unit, to_unit
 from lfcore.crops import luma_of
-from lfcore.layouts import blend, captured, circle_of_views
-from lfcore.metrics import mean_psnr
+from lfcore.layouts import circle_of_views
 from lfcore.writing import write
 from lfrt import timing
 from lfrt.commands import bench
+from lfrt.contenders import every_engine
+from lfrt.report.findings import examine
+from lfrt.report.page import render
+from lfrt.scoring import Trial, plain_result
 from runtime.bundle import open_bundle
 from runtime.loading import load
 
@@ -32,7 +36,9 @@ def demo(
 ) -> None:
     """Build an engine from shipped weights and reconstruct a generated scene with it.
 
-    It leaves the bundle, the scene, the views, an animation and a table. Example: lfrt demo -o demo
+    It leaves the bundle, the scene, the views, an animation, a table and a report.
+
+    Example: lfrt demo -o demo
     """
     refuse_existing(output)
     require_exporter()
@@ -42,33 +48,37 @@ def demo(
 
     source = open_source(Spec(model))
     geometry = source.geometry
-    with staged(output) as folder, terminal.aside.status("Building, reconstructing and timing"):
-        print_build(build(source, folder / "bundle"))
+    with staged(output) as folder, terminal.steps() as announce:
+        print_build(build(source, folder / "bundle", progress=announce))
+        size -= size % geometry.scale
         scene = generate(SEED, size, size, geometry.views_out)
-        cameras = captured(scene, geometry.views_in)
-        engine = load(folder / "bundle")
+        cameras = from_unit(Trial.of(scene, geometry, "The scene").cameras, scene.dtype)
+        bundle, engine = open_bundle(folder / "bundle"), load(folder / "bundle")
         dense = engine(cameras)
+        others = every_engine(bundle, None, engine.device.split()[0], None)
+        findings = examine(engine, scene, "A generated scene", others, source, announce)
+        (folder / "report.html").write_text(render(findings), "utf-8")
         write(folder / "scene", scene)
         write(folder / "views", dense)
-        blended = blend(cameras.astype(np.float32), geometry.views_out).round().astype(np.uint8)
+        blended = from_unit(plain_result(to_unit(cameras), geometry), scene.dtype)
         animate(folder / "animation.gif", [blended, dense, scene])
 
-        row = bench.measure(engine, open_bundle(folder / "bundle"), cameras)
+        announce("Timing PyTorch with the paper's tiling")
+        row = bench.measure(engine, bundle, cameras)
         reference = timing.paper_protocol(source, luma_of(cameras), engine.device)
         header, lines = bench.speed_table([row], reference)
-        ours, theirs = (
-            mean_psnr(luma_of(v), luma_of(scene), geometry.views_in) for v in (dense, blended)
+        facts = findings.facts
+        quality = (
+            f"Y PSNR at {size}x{size}: {facts['psnr']:.2f} dB, against {facts['plain_psnr']:.2f} "
+            f"for a plain {facts['plain'].lower()}."
         )
-        quality = f"Y PSNR at {size}x{size}: {ours:.2f} dB, against {theirs:.2f} for a plain blend."
         table = "".join(
             f"| {' | '.join(line)} |\n" for line in [header, ["---"] * len(header), *lines]
         )
         (folder / "results.md").write_text(f"# {model}\n\n{table}\n{quality}\n", "utf-8")
     terminal.out.print()
     terminal.print_table(header, lines)
-    terminal.out.print(
-        f"{quality}\nOpen {output / 'animation.gif'}: the blend, lfrt and the truth, from the left."
-    )
+    terminal.out.print(f"{quality}\nOpen {output / 'report.html'} in a browser.")
 
 
 def animate(path: Path, light_fields: list[NDArray[Any]]) -> None:

@@ -44,7 +44,7 @@ def doctor(as_json: options.Json = False) -> None:
         "cache": str(cache_folder()),
     }
     if as_json:
-        options.print_json(
+        terminal.print_json(
             {**facts, "packages": packages, "backends": backends, "problems": problems}
         )
     else:

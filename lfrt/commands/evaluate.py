@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import numpy as np
 import typer
 
-from lfcore import metrics, terminal
+from lfcore import terminal
 from lfcore.crops import truth_of
 from lfcore.intake import in_order
 from lfcore.units import parse_bytes
@@ -80,7 +80,7 @@ def evaluate(
     if figure:
         draw_diagonals(figure, [(row["scene"], row["diagonal"]) for row in rows])
     if as_json:
-        options.print_json(
+        terminal.print_json(
             {**options.describe(engine), "tiling": tiling, "scenes": rows, "mean": mean}
         )
         return
@@ -110,9 +110,7 @@ def _scores(trial: Trial, engine: Engine, unrefined: Engine | None, tiling: str)
     if unrefined:
         curves["TTSR alone"] = reconstruct(unrefined, trial.given, tiling)
     curves["whole pipeline" if unrefined else "lfrt"] = result
-    similarity = np.mean(
-        [metrics.ssim(*pair, data_ranges=(1, 2)) for pair in trial.pairs(result)], 0
-    )
+    similarity = trial.ssim(result)
     return {
         "psnr": trial.psnr(result),
         "ssim": float(similarity[0]),

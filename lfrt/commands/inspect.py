@@ -55,7 +55,7 @@ def inspect(
             Spec(thing, weights, layout, grids, scale, trust_checkpoint=trust_checkpoint)
         )
     if as_json:
-        options.print_json(facts)
+        terminal.print_json(facts)
         return
     for name, value in facts.items():
         terminal.out.print(f"{name.replace('_', ' ')}:{_shown(value)}")
@@ -134,6 +134,6 @@ def _model(spec: Any) -> Facts:
         return {**facts, "architecture": f"unknown. {error}"}
     if config := getattr(source.network, "config", None):
         facts |= {"architecture": type(source.network).__name__, "sizes": asdict(config)}
-    with terminal.aside.status("Tracing"):
+    with terminal.steps("Tracing"):
         converted = convert(source)
         return facts | _graph(Precisions(converted, Scenes(source, []), None, None).manifest)

@@ -1,6 +1,5 @@
 """Options that several commands share."""
 
-import json
 import re
 from dataclasses import replace
 from pathlib import Path
@@ -9,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 import typer
 
 from export.build_engine import require_exporter
+from lfcore import terminal
 from lfcore.crops import Stored
 from lfcore.errors import Error
 from lfcore.files import ImageLayout, open_views
@@ -61,7 +61,14 @@ Force = Annotated[
     bool, typer.Option("--force", help="Write the views even if the cameras do not match.")
 ]
 ImageFormat = Annotated[str, typer.Option(help="Of the images written: png, tif, bmp or jpg.")]
-Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Baseline = Annotated[
+    str | None,
+    typer.Option(
+        "--source",
+        help="The PyTorch module, as `lfrt build` names it. lfrt finds its own networks.",
+    ),
+]
+Json = terminal.Json
 
 
 def is_position(text: str) -> bool:
@@ -76,11 +83,6 @@ def positions(texts: list[str]) -> list[Position]:
 
 def open_input(path: Path, layout: str | None, grid: str | None, key: str | None) -> Stored:
     return open_views(path, layout, parse_pair(grid, "--grid", "7x7") if grid else None, key)
-
-
-def print_json(content: Any) -> None:
-    """NaN, which JSON lacks, becomes null."""
-    print(json.dumps(json.loads(json.dumps(content), parse_constant=lambda _: None), indent=1))
 
 
 def describe(engine: Engine) -> dict[str, Any]:

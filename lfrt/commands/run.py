@@ -44,11 +44,13 @@ def run(
         ImageLayout | None, typer.Option(help="Of an output that is a single image.")
     ] = None,
     image_format: options.ImageFormat = "png",
+    as_json: options.Json = False,
 ) -> None:
     """Make more views, or larger ones, from a light field.
 
     Example: lfrt run scene/ -o out/
     """
+    say = (terminal.aside if as_json else terminal.out).print
     if more and not select:
         raise Error(f"{more[0]} is one argument too many. Name one input.")
     wanted = options.positions([*select, *(more or [])]) if select else None
@@ -69,14 +71,15 @@ def run(
         if stored.grid != cameras.shape[:2]:
             side = geometry.views_in
             which = "corners" if side == 2 else f"{side}x{side} views"
-            terminal.out.print(
+            say(
                 f"The input has {stored.grid[0]}x{stored.grid[1]} views: taking the {which} of its "
                 f"central {geometry.views_out}x{geometry.views_out}."
             )
         order = orientation_of(cameras, source, orientation)
-        terminal.out.print(f"Running {engine}")
+        say(f"Running {engine}")
         started = time.perf_counter()
-        with terminal.aside.status("Reconstructing"):
+        with terminal.progress_bar("Reconstructing", 1) as reach:
+            engine.watch(reach)
             dense = in_stored_order(engine, cameras, order, wanted, tiling)
         seconds = time.perf_counter() - started
     if tiling == "exact":
@@ -86,6 +89,9 @@ def run(
     else:
         writing.write(output, dense, layout=output_layout, image_format=image_format)
     rows, columns, height, width = dense.shape[:4]
-    terminal.out.print(
-        f"Wrote {rows * columns} views of {width}x{height} to {output}, made in {seconds:.2f} s."
-    )
+    if as_json:
+        made = {"views": rows * columns, "width": width, "height": height, "seconds": seconds}
+        terminal.print_json(
+            {**options.describe(engine), **made, "unmatched": engine.stats.unmatched}
+        )
+    say(f"Wrote {rows * columns} views of {width}x{height} to {output}, made in {seconds:.2f} s.")

@@ -51,7 +51,7 @@ def verify(
     missed = [check for check in checks if not check.passed]
     where = _locate(bundle, engine, module) if missed and module else ""
     if as_json:
-        options.print_json(
+        terminal.print_json(
             {**options.describe(engine), "passed": not missed, "checks": list(map(asdict, checks))}
         )
     else:

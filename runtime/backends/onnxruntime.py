@@ -1,5 +1,7 @@
 """ONNX Runtime, on the CPU or through its CUDA provider."""
 
+import os
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache, partial
@@ -36,6 +38,9 @@ def open_session(model: bytes, provider: Any = "CPUExecutionProvider") -> Any:
     _share_one_arena()
     options = ort.SessionOptions()
     options.log_severity_level = FATAL_ONLY
+    # Left alone, it takes every core of the machine, even those that this process may not use.
+    allowed = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count()
+    options.intra_op_num_threads = 0 if allowed == os.cpu_count() else allowed
     options.enable_mem_pattern = False  # it would allocate the peak a second time
     options.execution_order = ort.ExecutionOrder.PRIORITY_BASED  # the order the exporter measured
     options.add_session_config_entry("session.use_env_allocators", "1")

@@ -12,7 +12,11 @@ import torch
 from safetensors.torch import load_file
 
 import lfrt
+from lfcore.crops import luma_of
+from lfcore.metrics import psnr
+from lfcore.resizing import enlarge, shrink
 from lfnets.scenes import generate
+from lfrt.cli import app
 from lfrt.commands import doctor
 from tests.support.commands import WITH_CHECKOUT, run_lfrt
 from tests.support.networks import tiny_vslfafe
@@ -158,3 +162,43 @@ def test_an_interrupted_training_resumes_to_the_same_weights(command, tmp_path):
     command(*arguments, "whole")
     weights = (load_file(f"{run}/weights.safetensors") for run in ("cut", "whole"))
     torch.testing.assert_close(*weights, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("command", [each.name for each in app.registered_commands])
+def test_every_command_has_help_with_an_example(capsys, command):
+    assert "Example:" in run_lfrt(capsys, command, "--help").out
+
+
+def test_a_model_that_enlarges_is_scored_on_its_scene_shrunk(capsys, tmp_path):
+    scene = generate((1, 7), 50, 59)
+    lfrt.write(tmp_path / "$a_$", scene)
+    arguments = ("--model", "lfttsr-small", "--json", "--figure", tmp_path / "figure.svg")
+    [row] = json.loads(run_lfrt(capsys, "eval", tmp_path / "$a_$", *arguments).out)["scenes"]
+    truth = luma_of(scene[:, :, :48, :56])
+    bicubic, alone, whole = map(np.array, row["diagonal"].values())
+    assert bicubic[2] == pytest.approx(
+        psnr(enlarge(shrink(truth, 4), 4)[2, 2], truth[2, 2]), abs=0.01
+    )
+    assert (bicubic < alone).all()
+    assert (alone < whole).all()
+    assert "TTSR alone" in (tmp_path / "figure.svg").read_text()
+
+
+def test_a_chain_turns_four_small_views_into_49_large_ones(capsys, tmp_path):
+    lfrt.write(tmp_path / "four", generate((1, 7), 14, 18, max_disparity=0.3)[::6, ::6])
+    models = ("--model", "guided", "--model", "lfttsr-small", "--json")
+    said = json.loads(
+        run_lfrt(capsys, "run", tmp_path / "four", "-o", tmp_path / "out", *models).out
+    )
+    assert (said["model"], said["width"]) == ("guided + lfttsr-small", 72)
+    assert lfrt.read(tmp_path / "out").shape == (7, 7, 56, 72, 3)
+
+
+@pytest.mark.parametrize("model", ["guided", "vslfafe-small"])
+def test_a_frames_progress_rises_to_one(model):
+    shares = []
+    with lfrt.load(model, backend="onnxruntime", tile=16) as engine:
+        engine.watch(shares.append)
+        engine(np.zeros((2, 2, 4, 170), np.float32))
+    assert shares == sorted(set(shares))
+    assert shares[-1] == 1

@@ -1,0 +1,105 @@
+"""Everything that a report shows, measured on the exact pixels."""
+
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lfcore import metrics
+from lfcore.colour import RGB_TO_YCBCR, to_unit
+from lfcore.crops import luma_of
+from lfcore.layouts import captured_indices
+from lfrt.scoring import Trial, plain_result
+from runtime.engine import Engine
+
+if TYPE_CHECKING:
+    from export.sources import Source
+
+TIMED_SECONDS = 1
+
+
+@dataclass(frozen=True)
+class Findings:
+    light_fields: dict[str, NDArray[Any]]  # floats, by their names on the page; the engine's first
+    errors: dict[str, NDArray[Any]]  # the engine's luma less another's, by that one's name
+    facts: dict[str, Any]
+
+
+def examine(
+    engine: Engine,
+    views: NDArray[Any],
+    name: str,
+    others: Iterable[Engine],
+    source: "Source | None",
+    progress: Callable[[str], object] = str,
+) -> Findings:
+    """`views` is a dense scene, which is then the truth, or else what the model takes."""
+    geometry = engine.manifest.geometry
+    has_truth = len(views) == geometry.views_out and (
+        len(views) > geometry.views_in or geometry.scale > 1
+    )
+    trial = Trial.of(views, geometry, name) if has_truth else None
+    cameras = trial.cameras if trial else to_unit(views)
+    progress(f"Running {engine}")
+    result, ms = _timed(engine, cameras)
+    fields, luma = {"Engine": result}, luma_of(result)
+    facts: dict[str, Any] = {
+        "scene": name,
+        "model": engine.manifest.label,
+        "engine": _label(engine),
+        "ms": ms,
+    }
+    facts |= {"cameras": captured_indices(geometry.views_in, geometry.views_out)}
+    facts |= {"copied": geometry.scale == 1 and geometry.views_in < geometry.views_out}
+    errors, points = {}, []
+
+    def quality(made: NDArray[Any]) -> float:
+        return trial.psnr(made) if trial else metrics.psnr(luma_of(made), luma)
+
+    if source:
+        progress("Running PyTorch")
+        started, given = time.perf_counter(), luma_of(cameras)
+        theirs = source(given)
+        seconds, ours = time.perf_counter() - started, engine(given)
+        errors["PyTorch"], facts["fidelity_db"] = ours - theirs, metrics.psnr(ours, theirs)
+        # PyTorch's luma with the engine's chroma.
+        gain = 1 if result.ndim == 4 else 1 / np.float32(RGB_TO_YCBCR[0].sum())
+        fields["PyTorch"] = result - (gain * errors["PyTorch"]).reshape(
+            *luma.shape, *[1] * (result.ndim - 4)
+        )
+        points.append({"name": "PyTorch", "ms": 1000 * seconds, "db": quality(fields["PyTorch"])})
+    if trial:
+        fields["Truth"], errors["Truth"] = to_unit(trial.stored), luma.clip(0, 1) - trial.truth
+        facts |= {
+            "psnr": trial.psnr(result),
+            "ssim": trial.ssim(result)[0],
+            "plain_psnr": trial.psnr(trial.baseline()),
+            "each_psnr": trial.psnr_of_each(result).tolist(),
+        }
+    facts["plain"] = "Bicubic" if geometry.scale > 1 else "Blend"
+    if not trial:
+        fields[facts["plain"]] = plain_result(cameras, geometry)
+    points.append({"name": _label(engine), "ms": ms, "db": quality(result), "shown": True})
+    for other in others:
+        with other:
+            if _label(other) != _label(engine):
+                progress(f"Timing {other}")
+                made, ms = _timed(other, cameras)
+                points.append({"name": _label(other), "ms": ms, "db": quality(made)})
+    return Findings(fields, dict(reversed(errors.items())), facts | {"points": points})
+
+
+def _label(engine: Engine) -> str:
+    return f"{engine.backend} {engine.precision.upper()}, {engine.device.split()[0]}"
+
+
+def _timed(engine: Engine, cameras: NDArray[Any]) -> tuple[NDArray[Any], float]:
+    """By the engine's own clock, which leaves out what a first frame compiles."""
+    engine.reset_stats()
+    deadline, result = time.perf_counter() + TIMED_SECONDS, engine(cameras)
+    while time.perf_counter() < deadline:
+        engine(cameras)
+    return result, engine.stats.times["frame"].p50

@@ -1,0 +1,95 @@
+"""Findings as one file, with the pictures compressed to fit a budget."""
+
+import base64
+import json
+from concurrent.futures import ThreadPoolExecutor
+from importlib.resources import files
+from string import Template
+from typing import Any
+
+import cv2
+import numpy as np
+from numpy.typing import NDArray
+
+from lfcore import disparity
+from lfcore.colour import from_unit
+from lfcore.crops import luma_of
+from lfrt.report.findings import Findings
+
+BYTES_A_PIXEL = 52  # of all the pictures together, as text: 13.6 MB for 512x512 views
+LEAST_BYTES = 4_000_000
+QUALITIES = (95, 90, 85, 80, 70, 60, 45, 30, 15, 1)
+LEAST_ERROR_SCALE = 0.25 / 255  # or mere rounding would fill a map, and the budget, with noise
+BAD_DISPARITY = 0.07  # as in the HCI benchmark's BadPix
+BYTE = np.dtype(np.uint8)
+
+
+def render(findings: Findings) -> str:
+    fields = findings.light_fields
+    side, _, height, width = fields["Engine"].shape[:4]
+    scales = {name: _full_scale(error) for name, error in findings.errors.items()}
+    stacks = [*fields.values(), *(np.abs(e) / scales[n] for n, e in findings.errors.items())]
+    pictures = _within_budget([from_unit(stack, BYTE) for stack in stacks])
+    data = findings.facts | {
+        "side": side,
+        "width": width,
+        "height": height,
+        "views": dict(zip(fields, pictures, strict=False)),
+        "errors": dict(zip(scales, pictures[len(fields) :], strict=True)),
+        "error_scales": scales,
+        "disparity": _consistency(fields) if side > 2 else None,
+    }
+    assets = {
+        name: files(__package__).joinpath(f"page.{name}").read_text("utf-8")
+        for name in ("html", "css", "js")
+    }
+    # With no "<" in the data, no name can end its script element.
+    return Template(assets.pop("html")).substitute(
+        assets, data=json.dumps(data).replace("<", "\\u003c")
+    )
+
+
+def _full_scale(error: NDArray[Any]) -> float:
+    return max(float(np.percentile(np.abs(error[:, :, ::4, ::4]), 99.5)), LEAST_ERROR_SCALE)
+
+
+def _encoded(picture: NDArray[Any], quality: int) -> str:
+    as_opencv = picture[..., ::-1] if picture.ndim == 3 else picture
+    data = cv2.imencode(".webp", as_opencv, [cv2.IMWRITE_WEBP_QUALITY, quality])[1]
+    return f"data:image/webp;base64,{base64.b64encode(data.tobytes()).decode()}"
+
+
+def _within_budget(stacks: list[NDArray[Any]]) -> list[list[str]]:
+    """One quality for all, so that a wipe compares like with like."""
+    side, _, height, width = stacks[0].shape[:4]
+    budget = max(LEAST_BYTES, BYTES_A_PIXEL * height * width)
+    with ThreadPoolExecutor() as pool:
+
+        def encoded(views: Any, quality: int) -> list[str]:
+            return list(pool.map(lambda view: _encoded(view, quality), views))
+
+        for quality in QUALITIES:
+            sample = encoded([stack[side // 2, 0] for stack in stacks], quality)
+            if side**2 * sum(map(len, sample)) > budget and quality != QUALITIES[-1]:
+                continue
+            pictures = [encoded(stack.reshape(-1, *stack.shape[2:]), quality) for stack in stacks]
+            if sum(len(picture) for stack in pictures for picture in stack) <= budget:
+                break
+    return pictures
+
+
+def _consistency(fields: dict[str, NDArray[Any]]) -> dict[str, Any]:
+    maps = {n: disparity.estimate(luma_of(fields[n])) for n in ("Engine", "Truth") if n in fields}
+    low, high = np.add(np.percentile([*maps.values()][-1], (1, 99)), (-0.1, 0.1))
+    shades = {name: from_unit((each - low) / (high - low), BYTE) for name, each in maps.items()}
+    found: dict[str, Any] = {
+        "range": [float(low), float(high)],
+        "maps": {
+            n: _encoded(cv2.applyColorMap(s, cv2.COLORMAP_VIRIDIS)[..., ::-1], 85)
+            for n, s in shades.items()
+        },
+    }
+    if "Truth" in maps:
+        apart = np.abs(maps["Engine"] - maps["Truth"])
+        found |= {"median": float(np.median(apart)), "bad": float(np.mean(apart > BAD_DISPARITY))}
+    return found
