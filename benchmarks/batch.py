@@ -1,4 +1,4 @@
-"""`lfrt batch` over many generated scenes, beside the bare engine on the same frames. Linux only."""
+"""`lfrt batch` over many generated scenes, beside the bare engine on the same frames."""
 
 import argparse
 import sys

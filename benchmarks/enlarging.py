@@ -1,4 +1,4 @@
-"""The 4x pipeline: its speed beside literal PyTorch, and what its search and reference are worth."""
+"""The 4x pipeline: its speed beside literal PyTorch, and what each part is worth."""
 
 import argparse
 from functools import partial

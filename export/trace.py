@@ -6,7 +6,6 @@ import logging
 import warnings
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from operator import attrgetter
 
 import torch
@@ -50,13 +49,7 @@ def trace_lowered(
         traced = program.module(check_guards=False)
         _constants_as_buffers(traced)
         fired = lower(traced, arguments)
-        graph = _exported(traced, arguments, varying)
-    # The second trace knows no modules, but a layer's weights still bear its name.
-    for index, node in enumerate(graph.nodes):
-        weights = next((name for name in node.inputs if name.endswith(".weight")), "")
-        layer = weights.removeprefix("traced.").removeprefix("module.").removesuffix(".weight")
-        graph.nodes[index] = replace(node, module=layer)
-    return graph, fired
+        return _exported(traced, arguments, varying), fired
 
 
 def _constants_as_buffers(traced: GraphModule) -> None:

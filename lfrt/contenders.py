@@ -1,14 +1,20 @@
 """What a bundle can be compared with on this machine."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING
 
-from export.build_engine import EXPORTER_MODULES
+from export.build_engine import EXPORTER_MODULES, require_exporter
 from kernels.driver import gpu_count
 from lfcore.errors import Error
 from runtime.bundle import Bundle
 from runtime.engine import Engine
 from runtime.loading import BACKENDS, load
+
+if TYPE_CHECKING:
+    from export.sources import Source
 
 
 def own_source(bundle: Bundle) -> str | None:
@@ -44,3 +50,19 @@ def every_engine(
             yield engine
     if not started:
         yield load(bundle.path, backend=backend or "auto", device=device, precision=precision)
+
+
+def source_of(
+    bundle: Bundle, model: str, weights: Path | None = None, trusted: bool = False
+) -> "Source":
+    """The named module, taken to have the bundle's layout, views and scale."""
+    require_exporter()
+    from export.sources import Spec, open_source
+
+    geometry, untrained = bundle.manifest.geometry, bundle.manifest.random_weights
+    views = geometry.views_in, geometry.views_out
+    search = bundle.manifest.search
+    source = open_source(
+        Spec(model, weights, geometry.layout, views, geometry.scale, untrained, trusted, search)
+    )
+    return replace(source, geometry=replace(source.geometry, multiple=geometry.multiple))

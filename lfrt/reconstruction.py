@@ -1,11 +1,11 @@
 """An engine on views that came from a file, where a bad match may be refused."""
 
-import logging
 from functools import partial
 from typing import Any
 
 from numpy.typing import NDArray
 
+from lfcore import terminal
 from lfcore.errors import Error
 from lfcore.orientation import Orientation
 from lfcore.paper_tiling import run_paper_tiles
@@ -50,4 +50,4 @@ def check_match(source: object, stats: Stats, force: bool) -> None:
     )
     if stats.unmatched > CONFIDENT_MISMATCH and not force:
         raise Error(f"{finding} --force writes them anyway.")
-    logging.getLogger("lfrt").warning("warning: %s", finding)
+    terminal.aside.print(f"warning: {finding}")

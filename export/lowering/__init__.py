@@ -24,6 +24,7 @@ def lower(module: GraphModule, arguments: Sequence[Tensor]) -> Counter[str]:
             rule, proposal = taken
             with module.graph.inserting_before(node):
                 lowered = module.graph.call_function(proposal.function, proposal.arguments)
+            lowered.meta["nn_module_stack"] = node.meta.get("nn_module_stack", {})
             values[lowered] = values[node]
             node.replace_all_uses_with(lowered)
             fired[rule] += 1

@@ -64,7 +64,7 @@ def _outcomes(
 ) -> Iterator[Outcome]:
     logging.getLogger("ray.data").setLevel(logging.CRITICAL)
     data.DataContext.get_current().enable_progress_bars = False
-    gpus = 0 if job.loading["device"] == "cpu" else int(ray.cluster_resources().get("GPU", 0))
+    gpus = 0 if job.running.device == "cpu" else int(ray.cluster_resources().get("GPU", 0))
     # On a CPU, one engine uses all of a machine's cores.
     workers = min(len(tasks), workers or gpus or sum(node["Alive"] for node in ray.nodes()))
     count = min(len(tasks), max(4 * workers, -(-len(tasks) // MOST_TASKS_AT_ONCE)))

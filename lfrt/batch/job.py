@@ -2,16 +2,16 @@
 
 import hashlib
 import json
-from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 from lfcore.errors import Error, brief
 from lfrt.batch.ledger import Ledger
 from lfrt.batch.outputs import Form
 from lfrt.batch.tasks import Task
+from lfrt.settings import Reading, Running
 from runtime.bundle import open_bundle
 
 
@@ -31,17 +31,16 @@ class Job:
     ledger: Ledger
     models: tuple[str | Path, ...]
     form: Form
-    loading: Mapping[str, Any]  # for `load`
-    reading: Mapping[str, Any]  # for `open_views`
-    orientation: str
+    running: Running
+    reading: Reading
     force: bool
 
     @cached_property
     def settings(self) -> str:
         """All that changes the pictures. A back end or a tile size does not."""
         bundles = [open_bundle(model).manifest.to_json() for model in self.models]
-        inexact = [self.loading[name] for name in ("precision", "accept_tiling_error")]
-        facts = [bundles, inexact, asdict(self.form), dict(self.reading), self.orientation]
+        inexact = self.running.precision, self.running.accept_tiling_error
+        facts = [bundles, inexact, asdict(self.form), asdict(self.reading)]
         return hashlib.sha256(json.dumps(facts).encode()).hexdigest()
 
     def entry(self, task: Task) -> tuple[str, str]:

@@ -21,10 +21,11 @@ BOOKS = ".lfrt"
 VERSION = 1
 
 
-def _sizes(output: Path) -> dict[str, int]:
+def _stamps(output: Path) -> dict[str, str]:
     """Hidden files are left out, since file browsers add their own."""
     files = output.rglob("[!.]*") if output.is_dir() else [output]
-    return {f.relative_to(output).as_posix(): f.stat().st_size for f in files if f.is_file()}
+    stats = {f.relative_to(output).as_posix(): f.stat() for f in files if f.is_file()}
+    return {name: f"{stat.st_size} {stat.st_mtime_ns}" for name, stat in stats.items()}
 
 
 @dataclass(frozen=True)
@@ -75,10 +76,10 @@ class Ledger:
         record = self._record(entry)
         if record is None:
             return False
-        sizes = _sizes(output := self.folder / record["output"])
-        if record["recipe"] == recipe and sizes.keys() >= record["sizes"].keys():
+        stamps = _stamps(output := self.folder / record["output"])
+        if record["recipe"] == recipe and stamps.keys() >= record["stamps"].keys():
             return True
-        if not sizes.items() <= record["sizes"].items():
+        if not stamps.items() <= record["stamps"].items():
             raise Error(
                 f"{output} is out of date, but has changed since lfrt wrote it. Move it away."
             )
@@ -95,7 +96,7 @@ class Ledger:
             made, record = Path(folder, "new", name), Path(folder, "record")
             made.parent.mkdir()
             yield made
-            facts = {"version": VERSION, "output": name, "recipe": recipe, "sizes": _sizes(made)}
+            facts = {"version": VERSION, "output": name, "recipe": recipe, "stamps": _stamps(made)}
             record.write_text(json.dumps(facts), "utf-8")
             if old:
                 (self.folder / old["output"]).replace(Path(folder, "old"))

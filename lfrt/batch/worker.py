@@ -13,13 +13,11 @@ from numpy.typing import NDArray
 from lfcore import video
 from lfcore.crops import cameras_of
 from lfcore.errors import Error
-from lfcore.files import open_views
 from lfcore.intake import orientation_of
 from lfcore.orientation import Orientation
 from lfrt.batch.job import Job, Outcome, failure
 from lfrt.batch.tasks import Task
 from lfrt.reconstruction import check_match, in_stored_order
-from runtime.loading import load
 from runtime.selection import select_views
 from runtime.streaming import FrameStream
 
@@ -43,7 +41,7 @@ Frame = tuple[_Progress, int, NDArray[Any] | None]  # None follows an error
 
 class Worker:
     def __init__(self, job: Job) -> None:
-        self.job, self.engine = job, load(job.models, **job.loading)
+        self.job, self.engine = job, job.running.load(job.models)
         self._geometry = self.engine.manifest.geometry
         self._wanted = job.form.positions(self._geometry)
         select_views(self._geometry, self._wanted, raw=False, every=False)  # refuse at once
@@ -68,13 +66,15 @@ class Worker:
             if task.is_take:
                 frames = self._decoded(progress)
             else:
-                stored = open_views(task.paths[0], **self.job.reading)
+                stored = self.job.reading.open(task.paths[0])
                 frames = iter([cameras_of(stored, geometry.views_in, geometry.views_out)])
             for number, cameras in zip(progress.frames, frames, strict=True):
                 if progress.error:
                     return
                 if progress.order is None:
-                    progress.order = orientation_of(cameras, task.name, self.job.orientation)
+                    progress.order = orientation_of(
+                        cameras, task.name, self.job.reading.orientation
+                    )
                 yield progress, number, cameras
         except Exception as error:
             progress.error = error

@@ -10,8 +10,6 @@ import typer
 
 from lfcore import terminal, video
 from lfcore.errors import Error
-from lfcore.intake import check_orientation
-from lfcore.units import parse_pair
 from lfrt.batch.cluster import run_on_ray
 from lfrt.batch.job import Job, Outcome
 from lfrt.batch.ledger import Ledger
@@ -19,9 +17,11 @@ from lfrt.batch.outputs import Form, Kind
 from lfrt.batch.tasks import Task, find_tasks
 from lfrt.batch.worker import Worker
 from lfrt.commands import options
+from lfrt.settings import Reading, Running
 from runtime.bundle import DEFAULT_MODEL, open_bundle, shipped_names
 
 
+@options.grouped
 def batch(
     inputs: Annotated[
         list[str],
@@ -30,18 +30,11 @@ def batch(
     output: Annotated[Path, typer.Option("--output", "-o", help="The folder for all outputs.")],
     to: Annotated[Kind, typer.Option(help="What to write for each input.")] = "views",
     model: options.Models = None,
-    backend: options.Backend = "auto",
-    device: options.Device = None,
-    precision: options.Precision = None,
-    tile: options.Tile = None,
-    memory_limit: options.MemoryLimit = None,
+    *,
+    running: Running,
+    reading: Reading,
     select: options.Select = None,
     force: options.Force = False,
-    layout: options.Layout = None,
-    grid: options.Grid = None,
-    key: options.Key = None,
-    orientation: options.Orientation = "auto",
-    accept_tiling_error: options.Inexact = False,
     image_format: options.ImageFormat = "png",
     segment: Annotated[
         int | None, typer.Option(min=1, help="Cut each take into outputs of this many frames.")
@@ -62,25 +55,16 @@ def batch(
     wanted = options.positions([*select, *more]) if select else None
     if workers and not ray:
         raise Error("--workers goes with --ray. One process already uses every core.")
-    check_orientation(orientation)
     job = Job(
         Ledger(output.resolve()),
         tuple(map(_as_workers_find_it, model or [DEFAULT_MODEL])),
         Form(to, image_format, tuple(dict.fromkeys(wanted)) if wanted else None),
-        {
-            "backend": backend,
-            "device": device,
-            "precision": precision,
-            "tile": tile,
-            "memory_limit": memory_limit,
-            "accept_tiling_error": accept_tiling_error,
-        },
-        {"layout": layout, "grid": grid and parse_pair(grid, "--grid", "7x7"), "key": key},
-        orientation,
+        running,
+        reading,
         force,
     )
     paths = [Path(text) for text in inputs if text not in more]
-    tasks = find_tasks(paths, output, layout is not None, segment)
+    tasks = find_tasks(paths, output, reading.layout is not None, segment)
     if to == "video" or any(task.is_take for task in tasks):
         video.pyav()
     outcomes: list[Outcome] = []

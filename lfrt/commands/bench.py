@@ -14,19 +14,24 @@ from lfcore.limits import MAX_SIDE
 from lfcore.units import parse_pair
 from lfrt import timing
 from lfrt.commands import options
-from lfrt.contenders import every_engine, own_source
+from lfrt.contenders import every_engine, own_source, source_of
+from lfrt.settings import Device
 from runtime.bundle import Bundle, open_bundle
 from runtime.engine import Engine
 from runtime.loading import reference_checks
 
 SECONDS_EACH = 2
+RESULT_SIDE = 512
 
 
 def bench(
     model: options.Model = None,
-    size: Annotated[str, typer.Option(help="Of each view, as WIDTHxHEIGHT.")] = "512x512",
+    size: Annotated[
+        str | None,
+        typer.Option(help="Of each input view, as WIDTHxHEIGHT. Default: what makes 512x512."),
+    ] = None,
     backend: Annotated[str | None, typer.Option(help="Only this back end.")] = None,
-    device: options.Device = None,
+    device: Device = None,
     precision: Annotated[str | None, typer.Option(help="Only this precision.")] = None,
     source: options.Baseline = None,
     weights: Weights = None,
@@ -40,18 +45,17 @@ def bench(
 
     Example: lfrt bench --model bundle/ --size 1280x720
     """
-    width, height = parse_pair(size, "--size", "512x512")
+    bundle = open_bundle(model)
+    usual = RESULT_SIDE // bundle.manifest.geometry.scale
+    width, height = parse_pair(size, "--size", "512x512") if size else (usual, usual)
     if max(width, height) > MAX_SIDE:
         raise Error(f"--size {size} is too large. Sides go up to {MAX_SIDE}.")
-    bundle = open_bundle(model)
     side = bundle.manifest.geometry.views_in
     frame = np.random.default_rng(0).integers(
         256, size=(side, side, height, width, 3), dtype=np.uint8
     )
     named = source or own_source(bundle)
-    module = (
-        options.source_of(bundle, named, weights, trust_checkpoint) if named and baseline else None
-    )
+    module = source_of(bundle, named, weights, trust_checkpoint) if named and baseline else None
     with terminal.steps("Timing"):
         rows = [
             measure(engine, bundle, frame)
@@ -103,7 +107,7 @@ def speed_table(
     if reference:
         lines.append(
             [
-                "PyTorch, paper's tiling",
+                f"PyTorch, {reference['protocol']}",
                 reference["device"],
                 "fp32",
                 f"{reference['ms']:.1f}",

@@ -27,7 +27,7 @@ def doctor(as_json: options.Json = False) -> None:
     packages = {name: version for name in PACKAGES if (version := _version(name))}
     gpus = gpu_count()
     places = [*((name, None) for name in ON_CPU), *((name, 0) for name in ON_GPU)]
-    with terminal.aside.status("Trying each back end"):
+    with terminal.steps("Trying each back end"):
         backends = [_try(name, gpu) for name, gpu in places]
     problems = []
     if {"onnxruntime", "onnxruntime-gpu"} <= packages.keys():

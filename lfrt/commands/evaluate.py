@@ -16,9 +16,10 @@ from lfrt.commands import options
 from lfrt.diagonal_figure import check_figure, draw_diagonals
 from lfrt.reconstruction import reconstruct
 from lfrt.scoring import Trial
+from lfrt.settings import Reading, Running
 from runtime.bundle import open_bundle
 from runtime.engine import Engine
-from runtime.loading import choose_engine, load
+from runtime.loading import choose_engine
 from runtime.manifest import DRAFTS
 
 COLUMNS = {
@@ -30,20 +31,14 @@ COLUMNS = {
 }
 
 
+@options.grouped
 def evaluate(
     scenes: Annotated[list[Path], typer.Argument(help="Dense light fields.")],
     model: options.Models = None,
-    backend: options.Backend = "auto",
-    device: options.Device = None,
-    precision: options.Precision = None,
-    tile: options.Tile = None,
-    memory_limit: options.MemoryLimit = None,
+    *,
+    running: Running,
+    reading: Reading,
     tiling: options.Tiling = "exact",
-    layout: options.Layout = None,
-    grid: options.Grid = None,
-    key: options.Key = None,
-    orientation: options.Orientation = "auto",
-    accept_tiling_error: options.Inexact = False,
     figure: Annotated[
         Path | None, typer.Option(help="Draw PSNR along the diagonal views: .png, .svg or .pdf.")
     ] = None,
@@ -55,25 +50,15 @@ def evaluate(
     """
     if figure:
         check_figure(figure)
-    stored = [options.open_input(path, layout, grid, key) for path in scenes]
+    stored = [reading.open(path) for path in scenes]
     with ExitStack() as engines:
-        engine = engines.enter_context(
-            load(
-                model,
-                backend=backend,
-                device=device,
-                precision=precision,
-                tile=tile,
-                memory_limit=memory_limit,
-                accept_tiling_error=accept_tiling_error,
-            )
-        )
+        engine = engines.enter_context(running.load(model))
         geometry, unrefined = engine.manifest.geometry, None
         if model and len(model) == 1 and DRAFTS in engine.manifest.tensors:
-            unrefined = engines.enter_context(_unrefined(model[0], engine, tile, memory_limit))
+            unrefined = engines.enter_context(_unrefined(model[0], engine, running))
         rows = []
         for scene in terminal.track(stored, "Scoring"):
-            views = in_order(truth_of(scene, geometry.views_out), scene.path, orientation)
+            views = in_order(truth_of(scene, geometry.views_out), scene.path, reading.orientation)
             scores = _scores(Trial.of(views, geometry, scene.path), engine, unrefined, tiling)
             rows.append({"scene": scene.path.resolve().name, **scores})
     mean = {name: float(np.mean([r[name] for r in rows])) for name in COLUMNS if name in rows[0]}
@@ -96,11 +81,11 @@ def evaluate(
         _print_diagonal([row["diagonal"] for row in rows], geometry.views_out)
 
 
-def _unrefined(model: str, like: Engine, tile: int | None, memory_limit: str | None) -> Engine:
-    bundle, limit = open_bundle(model), memory_limit and parse_bytes(memory_limit)
+def _unrefined(model: str, like: Engine, running: Running) -> Engine:
+    bundle, limit = open_bundle(model), running.memory_limit and parse_bytes(running.memory_limit)
     shortened = replace(bundle, manifest=bundle.manifest.unrefined())
     place = like.backend, like.device.split()[0], like.precision
-    return choose_engine(shortened, *place, tile=tile, memory_limit=limit, checked=False)
+    return choose_engine(shortened, *place, tile=running.tile, memory_limit=limit, checked=False)
 
 
 def _scores(trial: Trial, engine: Engine, unrefined: Engine | None, tiling: str) -> dict[str, Any]:

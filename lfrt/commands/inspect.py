@@ -12,9 +12,11 @@ from export.build_engine import Trust, Weights, require_exporter
 from lfcore import containers, images, terminal
 from lfcore.crops import Stored, cameras_of, luma_of
 from lfcore.errors import Error
+from lfcore.files import open_views
 from lfcore.orientation import ORIENTATIONS, measure
 from lfcore.units import parse_pair
 from lfrt.commands import options
+from lfrt.settings import Grid, Key
 from runtime.bundle import ENGINES, MANIFEST, Bundle, open_bundle, shipped_names
 from runtime.manifest import KEPT, Manifest
 
@@ -32,8 +34,8 @@ def inspect(
     ] = None,
     views: Annotated[str | None, typer.Option(help="Of a network, as IN:OUT.")] = None,
     scale: Annotated[int | None, typer.Option(help="Of a network.")] = None,
-    grid: options.Grid = None,
-    key: options.Key = None,
+    grid: Grid = None,
+    key: Key = None,
     trust_checkpoint: Trust = False,
     as_json: options.Json = False,
 ) -> None:
@@ -45,7 +47,8 @@ def inspect(
     if (path / MANIFEST).is_file() or (thing in shipped_names() and not path.exists()):
         facts = _bundle(open_bundle(thing))
     elif path.is_dir() or path.suffix.lower() in (*containers.SUFFIXES, *images.SUFFIXES):
-        facts = _light_field(options.open_input(path, layout, grid, key))
+        sides = parse_pair(grid, "--grid", "7x7") if grid else None
+        facts = _light_field(open_views(path, layout, sides, key))
     else:
         require_exporter()
         from export.sources import Spec

@@ -1,25 +1,19 @@
 """Options that several commands share."""
 
+import functools
+import inspect
 import re
-from dataclasses import replace
-from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from collections.abc import Callable
+from dataclasses import is_dataclass
+from typing import Annotated, Any, Literal
 
 import typer
 
-from export.build_engine import require_exporter
 from lfcore import terminal
-from lfcore.crops import Stored
 from lfcore.errors import Error
-from lfcore.files import ImageLayout, open_views
-from lfcore.orientation import ORIENTATIONS
-from lfcore.units import parse_pair
-from runtime.bundle import DEFAULT_MODEL, Bundle
+from runtime.bundle import DEFAULT_MODEL
 from runtime.engine import Engine
 from runtime.selection import Position
-
-if TYPE_CHECKING:
-    from export.sources import Source
 
 NUMBER = r"\d+(?:\.\d+)?"
 
@@ -33,28 +27,9 @@ Models = Annotated[
         help=f"A bundle or a shipped name; several are a chain. Default: {DEFAULT_MODEL}.",
     ),
 ]
-Backend = Annotated[str, typer.Option(help="auto, tensorrt, torch, openvino or onnxruntime.")]
-Device = Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N. Default: the fastest.")]
-Precision = Annotated[
-    str | None,
-    typer.Option(help="fp32, fp16, bf16 or int8. Default: the fastest that passed its gate."),
-]
-Tile = Annotated[
-    int | None, typer.Option(help="Side of a tile's interior. It never changes the picture.")
-]
-MemoryLimit = Annotated[
-    str | None, typer.Option(help="As in 2GB. It covers all but the input and the result.")
-]
 Tiling = Annotated[
     Literal["exact", "paper"],
     typer.Option(help="paper: the published 128-pixel tiles at stride 64."),
-]
-Layout = Annotated[ImageLayout | None, typer.Option(help="Of an input that is a single image.")]
-Grid = Annotated[str | None, typer.Option(help="Views of the input, as ROWSxCOLUMNS.")]
-Key = Annotated[str | None, typer.Option(help="Which array of a .mat or .h5 file.")]
-Orientation = Annotated[str, typer.Option(help=f"auto, {', '.join(ORIENTATIONS)}.")]
-Inexact = Annotated[
-    bool, typer.Option("--accept-tiling-error", help="Tile a network that cannot be tiled exactly.")
 ]
 Select = Annotated[list[str] | None, typer.Option(help="Only these views, as in --select 3,0 3,6.")]
 Force = Annotated[
@@ -71,6 +46,27 @@ Baseline = Annotated[
 Json = terminal.Json
 
 
+def grouped(command: Callable[..., None]) -> Callable[..., None]:
+    """A parameter that is a dataclass becomes one option for each of its fields."""
+    own = inspect.signature(command).parameters.values()
+    groups: dict[str, Any] = {
+        each.name: each.annotation for each in own if is_dataclass(each.annotation)
+    }
+    fields = {name: inspect.signature(group).parameters for name, group in groups.items()}
+
+    @functools.wraps(command)
+    def flat(**values: Any) -> None:
+        for name, group in groups.items():
+            values[name] = group(**{field: values.pop(field) for field in fields[name]})
+        command(**values)
+
+    listed = [p for each in own for p in fields.get(each.name, {"": each}).values()]
+    keywords = [p.replace(kind=p.KEYWORD_ONLY) for p in listed]
+    flat.__signature__ = inspect.Signature(keywords)  # type: ignore[attr-defined]
+    flat.__annotations__ = {p.name: p.annotation for p in keywords}
+    return flat
+
+
 def is_position(text: str) -> bool:
     return bool(re.fullmatch(rf"\(?{NUMBER}, *{NUMBER}\)?", text.strip()))
 
@@ -79,10 +75,6 @@ def positions(texts: list[str]) -> list[Position]:
     if wrong := [text for text in texts if not is_position(text)]:
         raise Error(f"--select {wrong[0]} is not a view. Write ROW,COLUMN, as in --select 3,0 3,6.")
     return [(float(u), float(v)) for u, v in (re.findall(NUMBER, text) for text in texts)]
-
-
-def open_input(path: Path, layout: str | None, grid: str | None, key: str | None) -> Stored:
-    return open_views(path, layout, parse_pair(grid, "--grid", "7x7") if grid else None, key)
 
 
 def describe(engine: Engine) -> dict[str, Any]:
@@ -94,19 +86,3 @@ def describe(engine: Engine) -> dict[str, Any]:
         "device": engine.device,
         "precision": engine.precision,
     }
-
-
-def source_of(
-    bundle: Bundle, model: str, weights: Path | None = None, trusted: bool = False
-) -> "Source":
-    """The named module, taken to have the bundle's layout, views and scale."""
-    require_exporter()
-    from export.sources import Spec, open_source
-
-    geometry, untrained = bundle.manifest.geometry, bundle.manifest.random_weights
-    views = geometry.views_in, geometry.views_out
-    search = bundle.manifest.search
-    source = open_source(
-        Spec(model, weights, geometry.layout, views, geometry.scale, untrained, trusted, search)
-    )
-    return replace(source, geometry=replace(source.geometry, multiple=geometry.multiple))

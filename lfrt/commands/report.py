@@ -11,32 +11,29 @@ from lfcore.atomic import refuse_existing, staged
 from lfcore.crops import cameras_of, truth_of
 from lfcore.intake import in_order
 from lfrt.commands import options
-from lfrt.contenders import every_engine, own_source
+from lfrt.contenders import every_engine, own_source, source_of
 from lfrt.reconstruction import check_match
 from lfrt.report.findings import examine
 from lfrt.report.page import render
+from lfrt.settings import Reading, Running
 from runtime.bundle import open_bundle
-from runtime.loading import load
 
 
+@options.grouped
 def report(
     scene: Annotated[Path, typer.Argument(help="A dense light field, or the cameras' views.")],
     output: Annotated[Path, typer.Option("--output", "-o", help="A new file.")] = Path(
         "report.html"
     ),
     model: options.Model = None,
-    backend: options.Backend = "auto",
-    device: options.Device = None,
-    precision: options.Precision = None,
+    *,
+    running: Running,
+    reading: Reading,
     source: options.Baseline = None,
     weights: Weights = None,
     compare: Annotated[
         bool, typer.Option(help="Run PyTorch and every other back end and precision too.")
     ] = True,
-    layout: options.Layout = None,
-    grid: options.Grid = None,
-    key: options.Key = None,
-    orientation: options.Orientation = "auto",
     trust_checkpoint: Trust = False,
 ) -> None:
     """Write one HTML page that works offline: the views, refocus, errors, slices and speed.
@@ -44,16 +41,16 @@ def report(
     Example: lfrt report scene/ -o report.html
     """
     refuse_existing(output)
-    bundle, stored = open_bundle(model), options.open_input(scene, layout, grid, key)
+    bundle, stored = open_bundle(model), reading.open(scene)
     side_in, side_out = bundle.manifest.geometry.views_in, bundle.manifest.geometry.views_out
     is_dense = min(stored.grid) >= side_out
     views = truth_of(stored, side_out) if is_dense else cameras_of(stored, side_in, side_out)
-    views = in_order(views, scene, orientation)
+    views = in_order(views, scene, reading.orientation)
     named = source or (own_source(bundle) if compare else None)
-    module = options.source_of(bundle, named, weights, trust_checkpoint) if named else None
+    module = source_of(bundle, named, weights, trust_checkpoint) if named else None
     with (
         staged(output) as scratch,
-        load(model, backend=backend, device=device, precision=precision) as engine,
+        running.load(model) as engine,
         terminal.steps() as announce,
     ):
         others = every_engine(bundle, None, engine.device.split()[0], None) if compare else []

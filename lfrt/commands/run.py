@@ -14,9 +14,10 @@ from lfcore.files import ImageLayout
 from lfcore.intake import orientation_of
 from lfrt.commands import options
 from lfrt.reconstruction import check_match, in_stored_order
-from runtime.loading import load
+from lfrt.settings import Reading, Running
 
 
+@options.grouped
 def run(
     source: Annotated[
         Path,
@@ -27,19 +28,12 @@ def run(
     ],
     more: Annotated[list[str] | None, typer.Argument(hidden=True)] = None,
     model: options.Models = None,
-    backend: options.Backend = "auto",
-    device: options.Device = None,
-    precision: options.Precision = None,
-    tile: options.Tile = None,
-    memory_limit: options.MemoryLimit = None,
+    *,
+    running: Running,
+    reading: Reading,
     tiling: options.Tiling = "exact",
     select: options.Select = None,
     force: options.Force = False,
-    layout: options.Layout = None,
-    grid: options.Grid = None,
-    key: options.Key = None,
-    orientation: options.Orientation = "auto",
-    accept_tiling_error: options.Inexact = False,
     output_layout: Annotated[
         ImageLayout | None, typer.Option(help="Of an output that is a single image.")
     ] = None,
@@ -56,26 +50,18 @@ def run(
     wanted = options.positions([*select, *(more or [])]) if select else None
     refuse_existing(output)
     writing.check_output(output, output_layout, image_format)
-    stored = options.open_input(source, layout, grid, key)
-    with load(
-        model,
-        backend=backend,
-        device=device,
-        precision=precision,
-        tile=tile,
-        memory_limit=memory_limit,
-        accept_tiling_error=accept_tiling_error,
-    ) as engine:
+    stored = reading.open(source)
+    with running.load(model) as engine:
         geometry = engine.manifest.geometry
         cameras = cameras_of(stored, geometry.views_in, geometry.views_out)
         if stored.grid != cameras.shape[:2]:
-            side = geometry.views_in
-            which = "corners" if side == 2 else f"{side}x{side} views"
+            side, centre = geometry.views_in, f"{geometry.views_out}x{geometry.views_out}"
+            which = "the corners of " if side == 2 else f"the {side}x{side} views of "
             say(
-                f"The input has {stored.grid[0]}x{stored.grid[1]} views: taking the {which} of its "
-                f"central {geometry.views_out}x{geometry.views_out}."
+                f"The input has {stored.grid[0]}x{stored.grid[1]} views: taking "
+                f"{which if side < geometry.views_out else ''}its central {centre}."
             )
-        order = orientation_of(cameras, source, orientation)
+        order = orientation_of(cameras, source, reading.orientation)
         say(f"Running {engine}")
         started = time.perf_counter()
         with terminal.progress_bar("Reconstructing", 1) as reach:

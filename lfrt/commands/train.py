@@ -3,10 +3,9 @@
 import signal
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from statistics import fmean
 from typing import TYPE_CHECKING, Annotated, Any
@@ -20,7 +19,7 @@ from export.build_engine import require_exporter
 from lfcore import terminal
 from lfcore.atomic import refuse_existing
 from lfcore.colour import ycbcr
-from lfcore.crops import Stored, luma_of, truth_of
+from lfcore.crops import luma_of, truth_of
 from lfcore.errors import Error
 from lfcore.files import scenes_in
 from lfcore.intake import in_order
@@ -28,6 +27,7 @@ from lfnets.patches import Patches
 from lfnets.recipes import RECIPES
 from lfnets.scenes import generate, generate_fine
 from lfrt.commands import options
+from lfrt.settings import Reading
 
 if TYPE_CHECKING:
     from lfnets.training import Trainer
@@ -37,6 +37,7 @@ GENERATED_SIDE = 96
 SAVE_SECONDS = 30
 
 
+@options.grouped
 def train(
     output: Annotated[Path, typer.Option("--output", "-o", help="The run's folder.")] = Path(
         "trained"
@@ -65,10 +66,8 @@ def train(
         str | None, typer.Option(help="cpu, cuda or cuda:N. Default: a GPU if there is one.")
     ] = None,
     threads: Annotated[int | None, typer.Option(min=1, help="CPU threads. Default: all.")] = None,
-    layout: options.Layout = None,
-    grid: options.Grid = None,
-    key: options.Key = None,
-    orientation: options.Orientation = "auto",
+    *,
+    reading: Reading,
 ) -> None:
     """Train a network. The same command resumes a run exactly where it stopped.
 
@@ -96,9 +95,8 @@ def train(
     if fine and settings.patch % SCALE:
         raise Error(f"This network shrinks its patches, so --patch is a multiple of {SCALE}.")
     planes = _ycbcr if isinstance(module, LFTTSR) and module.config.planes == 3 else luma_of
-    opener = partial(options.open_input, layout=layout, grid=grid, key=key)
     found = (
-        _read(scenes, views, opener, orientation)
+        _read(scenes, views, reading)
         if scenes
         else _generate(generated, max(GENERATED_SIDE, settings.patch), views, seed, fine)
     )
@@ -116,11 +114,9 @@ def train(
 Named = Iterator[tuple[str, NDArray[Any]]]
 
 
-def _read(
-    paths: list[Path], views: int, opener: Callable[[Path], Stored], orientation: str
-) -> Named:
+def _read(paths: list[Path], views: int, reading: Reading) -> Named:
     for path in terminal.track([s for p in paths for s in scenes_in(p)], "Reading scenes"):
-        yield str(path), in_order(truth_of(opener(path), views), path, orientation)
+        yield str(path), in_order(truth_of(reading.open(path), views), path, reading.orientation)
 
 
 def _generate(count: int, side: int, views: int, seed: int, fine: bool) -> Named:

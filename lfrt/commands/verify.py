@@ -10,6 +10,8 @@ from export.build_engine import Trust, Weights
 from lfcore import terminal
 from lfcore.errors import Error
 from lfrt.commands import options
+from lfrt.contenders import source_of
+from lfrt.settings import Backend, Device, Precision
 from runtime.bundle import Bundle, open_bundle
 from runtime.engine import Engine
 from runtime.gates import CHECK_COLUMNS, Check
@@ -30,9 +32,9 @@ def verify(
         ),
     ] = None,
     weights: Weights = None,
-    backend: options.Backend = "auto",
-    device: options.Device = None,
-    precision: options.Precision = None,
+    backend: Backend = "auto",
+    device: Device = None,
+    precision: Precision = None,
     trust_checkpoint: Trust = False,
     as_json: options.Json = False,
 ) -> None:
@@ -45,7 +47,7 @@ def verify(
     bundle = open_bundle(model)
     with choose_engine(bundle, backend, device, precision, checked=False) as engine:
         checks = reference_checks(engine, bundle)
-    module = options.source_of(bundle, source, weights, trust_checkpoint) if source else None
+    module = source_of(bundle, source, weights, trust_checkpoint) if source else None
     if module:
         checks += against_source(bundle, engine, module)
     missed = [check for check in checks if not check.passed]

@@ -47,7 +47,7 @@ def test_the_loss_falls(recipe, device):
 
 
 def test_the_papers_schedule():
-    factors = [RECIPES["paper"].rate_factor(epoch * 100, 100) for epoch in (0, 9, 10, 39)]
+    factors = [RECIPES["paper"].rate_factor(epoch * 100, 4000, 100) for epoch in (0, 9, 10, 39)]
     assert factors == pytest.approx([1, 1, 0.65, 0.65**3])
     assert RECIPES["paper"].total_steps(100) == 4000
 

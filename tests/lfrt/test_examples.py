@@ -50,6 +50,7 @@ def test_the_readme(tmp_path):
     assert {p.name for p in (tmp_path / "demo").iterdir()} == {
         "animation.gif",
         "bundle",
+        "report.html",
         "results.md",
         "scene",
         "views",

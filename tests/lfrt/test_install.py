@@ -72,7 +72,7 @@ def test_a_wheel_and_a_git_url_install_outside_the_checkout(tmp_path, version):
         "lfnets/weights/guided.safetensors",
         "lfrt/report/page.js",
     } < packed
-    origins = {"wheel": wheel.as_uri(), "git": f"git+{(tmp_path / 'source').as_uri()}"}
+    origins = {"wheel": wheel.as_uri(), "git": f"git+file://localhost{tmp_path}/source"}
 
     for name, origin in origins.items():
         install(origin)
@@ -85,8 +85,7 @@ def test_a_wheel_and_a_git_url_install_outside_the_checkout(tmp_path, version):
     assert "'.[export]'" in run("venv/bin/lfrt build guided -o bundle", status=1)
     for name, origin in origins.items():
         install(origin, "[export]")
-        run(
-            f"venv/bin/python -m export.build_engine net.py:net --layout stack --precision fp32 -o {name}-bundle"
-        )
+        model = "net.py:net --layout stack --precision fp32"
+        run(f"venv/bin/python -m export.build_engine {model} -o {name}-bundle")
         run(f"venv/bin/lfrt verify {name}-bundle")
     shutil.rmtree(tmp_path / "venv")

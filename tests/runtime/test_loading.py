@@ -55,6 +55,14 @@ def test_a_bundle_of_format_1_still_opens_whole():
         assert [check.passed for check in reference_checks(engine, bundle)] == [True] * 3
 
 
+def test_a_bundle_of_format_2_still_opens_whole():
+    """A tiny 4x pipeline with a per-view stage. It must never be rebuilt either."""
+    bundle = open_bundle(Path(__file__).parent / "format2")
+    assert bundle.manifest.stages[2].each == {"view": "views", "draft": "drafts"}
+    with lfrt.load(bundle.path, tile=2) as engine:
+        assert [check.passed for check in reference_checks(engine, bundle)] == [True] * 3
+
+
 def test_a_manifest_survives_other_line_endings(tiny, tmp_path):
     manifest = shutil.copytree(tiny.path, tmp_path / "bundle") / "manifest.json"
     manifest.write_bytes(b"\xef\xbb\xbf" + manifest.read_bytes().replace(b"\n", b"\r\n"))

@@ -84,7 +84,7 @@ def test_an_operator_that_tensorrt_lacks_is_named_with_its_module(tmp_path):
 
 class Fold(torch.nn.Module):
     def forward(self, patches, size):
-        return torch.nn.functional.fold(patches, size, 3, padding=1)
+        return torch.nn.functional.fold(patches, size, 3, dilation=2, padding=2)
 
 
 def check_calls(module, environment=None):
