@@ -29,9 +29,11 @@ def cameras_of(stored: Stored, views_in: int, views_out: int) -> NDArray[Any]:
     if stored.grid == (views_in, views_in):
         return _as_pixels(stored, stored.take(range(views_in), range(views_in)))
     if min(stored.grid) < views_out:
+        own = f"{views_in}x{views_in}, or " if views_in < views_out else ""
+        chain = " Put `--model guided` before it." if (stored.grid, views_in) == ((2, 2), 7) else ""
         raise Error(
             f"{stored.path} holds {stored.grid[0]}x{stored.grid[1]} views. This model takes "
-            f"{views_in}x{views_in}, or a grid of at least {views_out}x{views_out}."
+            f"{own}a grid of at least {views_out}x{views_out}.{chain}"
         )
     return _central(stored, views_out, captured_indices(views_in, views_out))
 

@@ -1,5 +1,6 @@
 """Light fields from disk: folders of views, single images and array files."""
 
+import math
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -115,7 +116,21 @@ def _open_folder(folder: Path, grid: tuple[int, int] | None) -> Stored:
     files = naming.arrange(
         folder, (f for f in visible(folder) if f.suffix.lower() in images.SUFFIXES), grid
     )
+    return _open_files(folder, files)
 
+
+def open_listed(paths: Sequence[Path]) -> Stored:
+    """One image for each camera of a square grid, row by row."""
+    side = math.isqrt(len(paths))
+    if side**2 != len(paths) or any(path.suffix.lower() not in images.SUFFIXES for path in paths):
+        raise Error(
+            f"Got {len(paths)} inputs. Name one light field, or one image for each camera, row by "
+            "row. For many light fields, use `lfrt batch`."
+        )
+    return _open_files(paths[0].parent, [paths[row * side :][:side] for row in range(side)])
+
+
+def _open_files(folder: Path, files: Sequence[Sequence[Path]]) -> Stored:
     limits.check_field(folder, (len(files), len(files[0]), 1, 1), 1)
 
     def take(rows: Sequence[int], columns: Sequence[int]) -> NDArray[Any]:

@@ -69,9 +69,3 @@ def blend_weights(views_in: int, views_out: int) -> NDArray[np.float32]:
     cameras = captured_indices(views_in, views_out)
     axis = np.stack([np.interp(range(views_out), cameras, one) for one in np.eye(views_in)], 1)
     return np.kron(axis, axis).astype(np.float32)
-
-
-def circle_of_views(side: int) -> NDArray[Any]:
-    """Sixteen (row, column) pairs that go once around the grid."""
-    turn = np.linspace(0, 2 * np.pi, 16, endpoint=False)
-    return np.array(np.rint((side - 1) / 2 * (1 + np.stack([np.sin(turn), np.cos(turn)], 1))), int)

@@ -20,6 +20,9 @@ HOW_TO_NAME = "Name the views by row and column, as in view_00_06.png."
 
 def arrange(folder: Path, files: Iterable[Path], grid: tuple[int, int] | None) -> list[list[Path]]:
     """Rows of view files. Numbers order the views, whatever their padding or first value."""
+    files = list(files)
+    if grid in (None, (2, 2)) and (corners := _by_corner(files)):
+        return corners
     views = _largest_family(folder, files)
     fields = list(zip(*views.values(), strict=True))
     varying = [index for index, field in enumerate(fields) if len(set(field)) > 1]
@@ -37,6 +40,17 @@ def arrange(folder: Path, files: Iterable[Path], grid: tuple[int, int] | None) -
             "Leave the grid out."
         )
     return rows
+
+
+def _by_corner(files: list[Path]) -> list[list[Path]] | None:
+    """Four photographs with names like `top-left.jpg`."""
+    places = itertools.product(("(top|upper)", "(bottom|lower)"), ("left", "right"))
+    found = [
+        [file for file in files if re.search(rf"{level}[\W_]*{side}", file.stem.lower())]
+        for level, side in places
+    ]
+    each_once = len(files) == 4 and all(len(named) == 1 for named in found)
+    return _in_rows([named[0] for named in found], 2) if each_once else None
 
 
 def _largest_family(folder: Path, files: Iterable[Path]) -> Numbered:

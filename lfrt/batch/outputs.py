@@ -12,8 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lfcore import images, writing
+from lfcore.animation import write_animation
 from lfcore.errors import Error
-from lfcore.layouts import circle_of_views
 from lfcore.video import video_writer
 from runtime.manifest import Geometry
 from runtime.selection import Position
@@ -22,7 +22,6 @@ Kind = Literal["views", "npy", "mat", "h5", "mosaic", "macpi", "eslf", "video", 
 
 QUILT_GRID = (6, 8)  # rows and columns, as a Looking Glass Portrait has them
 QUILT_SIDE = 4096  # at most
-ORBIT_RATE, ORBITS = Fraction(15), 3
 
 
 @dataclass(frozen=True)
@@ -68,10 +67,7 @@ class Form:
         elif self.kind == "quilt":
             images.write_image(path, quilt(views))
         elif self.kind == "video":
-            tour = views[0] if self.select else views[*circle_of_views(len(views)).T]
-            with video_writer(path, ORBIT_RATE) as add:
-                for view in [*tour] * ORBITS:
-                    add(view)
+            write_animation(path, views)
         else:
             writing.write(path, views, layout="mosaic" if self.kind == "mosaic" else "macpi")
 

@@ -14,7 +14,7 @@ from lfcore import video
 from lfcore.crops import cameras_of
 from lfcore.errors import Error
 from lfcore.intake import orientation_of
-from lfcore.orientation import Orientation
+from lfcore.orientation import ORIENTATIONS, Orientation
 from lfrt.batch.job import Job, Outcome, failure
 from lfrt.batch.tasks import Task
 from lfrt.reconstruction import check_match, in_stored_order
@@ -105,7 +105,10 @@ class Worker:
         if cameras is None or progress.order is None or progress.error:
             return progress, number, None
         try:
-            views = in_stored_order(self.engine, cameras, progress.order, self._wanted)
+            order = progress.order
+            if self.job.form.kind == "quilt":  # it moves sideways, however the views were stored
+                cameras, order = order.apply(cameras), ORIENTATIONS["as-stored"]
+            views = in_stored_order(self.engine, cameras, order, self._wanted)
             if number == progress.frames.start:
                 check_match(progress.task.name, self.engine.stats, self.job.force)
         except Exception as error:

@@ -51,8 +51,7 @@ def batch(
 
     Example: lfrt batch cam0.mp4 cam1.mp4 cam2.mp4 cam3.mp4 -o out/ --to quilt
     """
-    more = [text for text in inputs if select and options.is_position(text)]
-    wanted = options.positions([*select, *more]) if select else None
+    paths, wanted = options.paths_and_positions(inputs, select)
     if workers and not ray:
         raise Error("--workers goes with --ray. One process already uses every core.")
     job = Job(
@@ -63,7 +62,6 @@ def batch(
         reading,
         force,
     )
-    paths = [Path(text) for text in inputs if text not in more]
     tasks = find_tasks(paths, output, reading.layout is not None, segment)
     if to == "video" or any(task.is_take for task in tasks):
         video.pyav()

@@ -1,19 +1,17 @@
 """`lfrt demo`: the whole job on a generated scene."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import numpy as np
 import typer
-from numpy.typing import NDArray
-from PIL import Image
 
 from export.build_engine import print_build, require_exporter
 from lfcore import terminal
+from lfcore.animation import write_animation
 from lfcore.atomic import refuse_existing, staged
 from lfcore.colour import from_unit, to_unit
 from lfcore.crops import luma_of
-from lfcore.layouts import circle_of_views
 from lfcore.writing import write
 from lfrt import timing
 from lfrt.commands import bench
@@ -25,7 +23,6 @@ from runtime.bundle import open_bundle
 from runtime.loading import load
 
 SEED = (1, 7)  # no network was trained on it
-FRAME_MILLISECONDS = 70
 QUICK_MODEL = "vslfafe-small"  # `guided` takes minutes to trace and to time in PyTorch
 
 
@@ -61,7 +58,7 @@ def demo(
         write(folder / "scene", scene)
         write(folder / "views", dense)
         blended = from_unit(plain_result(to_unit(cameras), geometry), scene.dtype)
-        animate(folder / "animation.gif", [blended, dense, scene])
+        write_animation(folder / "animation.gif", np.concatenate([blended, dense, scene], 3))
 
         announce("Timing PyTorch with the paper's tiling")
         row = bench.measure(engine, bundle, cameras)
@@ -79,12 +76,3 @@ def demo(
     terminal.out.print()
     terminal.print_table(header, lines)
     terminal.out.print(f"{quality}\nOpen {output / 'report.html'} in a browser.")
-
-
-def animate(path: Path, light_fields: list[NDArray[Any]]) -> None:
-    """The light fields side by side, seen from a circle of views."""
-    circle = circle_of_views(len(light_fields[0]))
-    first, *rest = (
-        Image.fromarray(np.hstack([views[u, v] for views in light_fields])) for u, v in circle
-    )
-    first.save(path, save_all=True, append_images=rest, duration=FRAME_MILLISECONDS, loop=0)

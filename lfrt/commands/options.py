@@ -5,6 +5,7 @@ import inspect
 import re
 from collections.abc import Callable
 from dataclasses import is_dataclass
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import typer
@@ -67,14 +68,20 @@ def grouped(command: Callable[..., None]) -> Callable[..., None]:
     return flat
 
 
-def is_position(text: str) -> bool:
-    return bool(re.fullmatch(rf"\(?{NUMBER}, *{NUMBER}\)?", text.strip()))
-
-
-def positions(texts: list[str]) -> list[Position]:
-    if wrong := [text for text in texts if not is_position(text)]:
-        raise Error(f"--select {wrong[0]} is not a view. Write ROW,COLUMN, as in --select 3,0 3,6.")
-    return [(float(u), float(v)) for u, v in (re.findall(NUMBER, text) for text in texts)]
+def paths_and_positions(
+    inputs: list[str], select: list[str] | None
+) -> tuple[list[Path], list[Position] | None]:
+    """The parser gives an option one value, so the rest of `--select a b` are among the inputs."""
+    view = re.compile(rf"\s*\(?({NUMBER}), *({NUMBER})\)?\s*")
+    more = [text for text in inputs if select and view.fullmatch(text)]
+    wanted = []
+    for text in [*(select or []), *more]:
+        if not (match := view.fullmatch(text)):
+            raise Error(f"--select {text} is not a view. Write ROW,COLUMN, as in --select 3,0 3,6.")
+        wanted.append((float(match[1]), float(match[2])))
+    if not (paths := [Path(text) for text in inputs if text not in more]):
+        raise Error("There is no input. Name a light field.")
+    return paths, wanted or None
 
 
 def describe(engine: Engine) -> dict[str, Any]:

@@ -6,12 +6,12 @@ from typing import Annotated
 
 import typer
 
-from lfcore import terminal, writing
-from lfcore.atomic import refuse_existing
+from lfcore import animation, terminal, writing
+from lfcore.atomic import refuse_existing, staged
 from lfcore.crops import cameras_of
-from lfcore.errors import Error
-from lfcore.files import ImageLayout
+from lfcore.files import ImageLayout, open_listed
 from lfcore.intake import orientation_of
+from lfcore.video import pyav
 from lfrt.commands import options
 from lfrt.reconstruction import check_match, in_stored_order
 from lfrt.settings import Reading, Running
@@ -19,14 +19,16 @@ from lfrt.settings import Reading, Running
 
 @options.grouped
 def run(
-    source: Annotated[
-        Path,
-        typer.Argument(metavar="INPUT", help="A folder of views, an image, .npy, .mat or .h5."),
+    inputs: Annotated[
+        list[str],
+        typer.Argument(
+            help="A folder of views, an image, .npy, .mat or .h5; or each camera's image."
+        ),
     ],
     output: Annotated[
-        Path, typer.Option("--output", "-o", help="A new folder, image, .npy, .mat or .h5.")
+        Path,
+        typer.Option("--output", "-o", help="A new folder, image, .npy, .mat, .h5, .gif or .mp4."),
     ],
-    more: Annotated[list[str] | None, typer.Argument(hidden=True)] = None,
     model: options.Models = None,
     *,
     running: Running,
@@ -45,12 +47,12 @@ def run(
     Example: lfrt run scene/ -o out/
     """
     say = (terminal.aside if as_json else terminal.out).print
-    if more and not select:
-        raise Error(f"{more[0]} is one argument too many. Name one input.")
-    wanted = options.positions([*select, *(more or [])]) if select else None
+    paths, wanted = options.paths_and_positions(inputs, select)
     refuse_existing(output)
     writing.check_output(output, output_layout, image_format)
-    stored = reading.open(source)
+    if output.suffix.lower() == ".mp4":
+        pyav()
+    stored = reading.open(paths[0]) if len(paths) == 1 else open_listed(paths)
     with running.load(model) as engine:
         geometry = engine.manifest.geometry
         cameras = cameras_of(stored, geometry.views_in, geometry.views_out)
@@ -61,7 +63,7 @@ def run(
                 f"The input has {stored.grid[0]}x{stored.grid[1]} views: taking "
                 f"{which if side < geometry.views_out else ''}its central {centre}."
             )
-        order = orientation_of(cameras, source, reading.orientation)
+        order = orientation_of(cameras, stored.path, reading.orientation)
         say(f"Running {engine}")
         started = time.perf_counter()
         with terminal.progress_bar("Reconstructing", 1) as reach:
@@ -69,8 +71,11 @@ def run(
             dense = in_stored_order(engine, cameras, order, wanted, tiling)
         seconds = time.perf_counter() - started
     if tiling == "exact":
-        check_match(source, engine.stats, force)
-    if wanted and not writing.is_one_file(output):
+        check_match(stored.path, engine.stats, force)
+    if output.suffix.lower() in animation.SUFFIXES:
+        with staged(output) as scratch:
+            animation.write_animation(scratch, dense)
+    elif wanted and not writing.is_one_file(output):
         writing.write_folder(output, dict(zip(wanted, dense[0], strict=True)), image_format)
     else:
         writing.write(output, dense, layout=output_layout, image_format=image_format)

@@ -65,6 +65,25 @@ def test_a_quilt_runs_from_the_bottom_left_to_the_top_right(batch, scenes, tmp_p
     assert np.abs(np.int16(tiles) - views).max() <= 1
 
 
+def test_a_quilt_moves_sideways_however_the_views_are_stored(capsys, tmp_path):
+    cameras = generate(0, 20, 24)[::6, ::6]
+    for order, stored in (("as-stored", cameras), ("swap", cameras.swapaxes(0, 1))):
+        lfrt.write(scene := tmp_path / order / "a.npy", stored)
+        run_lfrt(
+            capsys,
+            "batch",
+            scene,
+            "-o",
+            scene.parent / "o",
+            "--to",
+            "quilt",
+            "--orientation",
+            order,
+            *QUICK,
+        )
+    assert contents(tmp_path / "as-stored/o") == contents(tmp_path / "swap/o") != {}
+
+
 def test_a_rerun_does_what_is_missing_changed_or_another_models(batch, scenes, tmp_path, tiny):
     batch(*QUICK)
     first = contents(tmp_path / "out")

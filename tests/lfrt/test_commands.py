@@ -9,6 +9,7 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 from safetensors.torch import load_file
 
 import lfrt
@@ -202,3 +203,19 @@ def test_a_frames_progress_rises_to_one(model):
         engine(np.zeros((2, 2, 4, 170), np.float32))
     assert shares == sorted(set(shares))
     assert shares[-1] == 1
+
+
+def test_four_photographs_are_listed_or_named_by_corner_and_become_an_animation(capsys, tmp_path):
+    corners = generate((1, 7), 20, 28)[::6, ::6]
+    names = ("Top-Left", "upper right", "cat_bottomleft", "lower_right")
+    files = [tmp_path / f"{name}.png" for name in names]
+    for file, view in zip(files, corners.reshape(4, 20, 28, 3), strict=True):
+        Image.fromarray(view).save(file)
+    assert np.array_equal(lfrt.read(tmp_path), corners)
+    for output in ("out.npy", "out.gif"):
+        run_lfrt(capsys, "run", *files, "-o", tmp_path / output, "--model", "vslfafe-small")
+    assert np.array_equal(np.load(tmp_path / "out.npy")[::6, ::6], corners)
+    assert Image.open(tmp_path / "out.gif").n_frames == 16
+    assert "3 inputs" in run_lfrt(capsys, "run", *files[:3], "-o", tmp_path / "o").err
+    refusal = run_lfrt(capsys, "run", *files, "-o", tmp_path / "o", "--model", "lfttsr-small")
+    assert "--model guided" in refusal.err

@@ -1,0 +1,30 @@
+"""The README's picture: a generated scene from its four corner views."""
+
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageDraw, ImageFont
+
+import lfrt
+from lfcore.animation import tour
+from lfcore.layouts import blend
+from lfnets.scenes import generate
+
+SIDE, GAP = 256, 8
+
+scene = generate((1, 12), SIDE, SIDE)
+with lfrt.load() as engine:
+    panels = {
+        "A plain blend": blend(scene[::6, ::6] / np.float32(255), 7),
+        "lfrt": engine(scene[::6, ::6]),
+        "The truth": scene,
+    }
+frames = []
+for views in zip(*map(tour, panels.values()), strict=True):
+    frames.append(Image.new("RGB", (3 * SIDE + 4 * GAP, SIDE + 5 * GAP), "#0e1116"))
+    for index, (label, view) in enumerate(zip(panels, views, strict=True)):
+        left = GAP + index * (SIDE + GAP)
+        frames[-1].paste(Image.fromarray(view), (left, 4 * GAP))
+        ImageDraw.Draw(frames[-1]).text((left, GAP), label, font=ImageFont.load_default(15))
+path = Path(__file__).with_name("picture.webp")
+frames[0].save(path, save_all=True, append_images=frames[1:], duration=80, quality=80)
