@@ -20,21 +20,29 @@ from runtime.manifest import Geometry
 class Trial:
     geometry: Geometry
     stored: NDArray[Any]
+    border: int
 
     @classmethod
-    def of(cls, scene: NDArray[Any], geometry: Geometry, name: object) -> "Trial":
-        """For a model that enlarges, the scene is cropped to whole cells and shrunk."""
+    def of(
+        cls, scene: NDArray[Any], geometry: Geometry, name: object, *, strict: bool = True
+    ) -> "Trial":
+        """For a model that enlarges, the scene is cropped to whole cells and shrunk.
+
+        Unless `strict`, a scene too small for the protocol's border is scored without one.
+        """
         scale = geometry.scale
         if scale == 1 and geometry.views_in == geometry.views_out:
             raise Error("This model adds neither views nor pixels to score. Use `lfrt verify`.")
-        least = max(metrics.SSIM_WINDOW + scale, 2 * _border(geometry) + metrics.SSIM_WINDOW)
+        roomy = strict or min(scene.shape[2:4]) >= 2 * metrics.BORDER + metrics.SSIM_WINDOW
+        border = metrics.BORDER if scale == 1 and roomy else 0
+        least = max(metrics.SSIM_WINDOW + scale, 2 * border + metrics.SSIM_WINDOW)
         if min(scene.shape[2:4]) < least:
             raise Error(
                 f"{name} has {scene.shape[3]}x{scene.shape[2]} views, and scoring leaves out a "
-                f"border of {_border(geometry)}. Use views of at least {least} pixels a side."
+                f"border of {border}. Use views of at least {least} pixels a side."
             )
         rows, columns = (side - side % scale for side in scene.shape[2:4])
-        return cls(geometry, scene[:, :, :rows, :columns])
+        return cls(geometry, scene[:, :, :rows, :columns], border)
 
     @cached_property
     def truth(self) -> NDArray[Any]:
@@ -59,7 +67,7 @@ class Trial:
         """(result, truth) for each view that counts. Every enlarged view is new."""
         geometry = self.geometry
         given = geometry.views_in if geometry.scale == 1 else geometry.views_out
-        return metrics.scored_views(luma_of(result), self.truth, given, _border(geometry))
+        return metrics.scored_views(luma_of(result), self.truth, given, self.border)
 
     def psnr(self, result: NDArray[Any]) -> float:
         return float(np.mean([metrics.psnr(*pair) for pair in self.pairs(result)]))
@@ -71,7 +79,7 @@ class Trial:
     def psnr_of_each(self, result: NDArray[Any]) -> NDArray[Any]:
         """(OUT, OUT)"""
         side = self.geometry.views_out
-        pairs = metrics.scored_views(luma_of(result), self.truth, side, _border(self.geometry))
+        pairs = metrics.scored_views(luma_of(result), self.truth, side, self.border)
         return np.reshape([metrics.psnr(*pair) for pair in pairs], (side, side))
 
 
@@ -79,7 +87,3 @@ def plain_result(cameras: NDArray[Any], geometry: Geometry) -> NDArray[Any]:
     """What a blend of the views and a bicubic enlargement make, with no network."""
     views = blend(cameras, geometry.views_out)
     return enlarge(views, geometry.scale) if geometry.scale > 1 else views
-
-
-def _border(geometry: Geometry) -> int:
-    return metrics.BORDER if geometry.scale == 1 else 0

@@ -38,10 +38,9 @@ def examine(
 ) -> Findings:
     """`views` is a dense scene, which is then the truth, or else what the model takes."""
     geometry = engine.manifest.geometry
-    has_truth = len(views) == geometry.views_out and (
-        len(views) > geometry.views_in or geometry.scale > 1
-    )
-    trial = Trial.of(views, geometry, name) if has_truth else None
+    adds_views = geometry.views_in < geometry.views_out
+    has_truth = len(views) == geometry.views_out and (adds_views or geometry.scale > 1)
+    trial = Trial.of(views, geometry, name, strict=False) if has_truth else None
     cameras = trial.cameras if trial else to_unit(views)
     progress(f"Running {engine}")
     result, ms = _timed(engine, cameras)
@@ -51,9 +50,10 @@ def examine(
         "model": engine.manifest.label,
         "engine": _label(engine),
         "ms": ms,
+        "cameras": captured_indices(geometry.views_in, geometry.views_out),
+        "copied": adds_views and geometry.scale == 1,
+        "plain": "Bicubic" if geometry.scale > 1 else "Blend",
     }
-    facts |= {"cameras": captured_indices(geometry.views_in, geometry.views_out)}
-    facts |= {"copied": geometry.scale == 1 and geometry.views_in < geometry.views_out}
     errors, points = {}, []
 
     def quality(made: NDArray[Any]) -> float:
@@ -61,16 +61,12 @@ def examine(
 
     if source:
         progress("Running PyTorch")
-        started, given = time.perf_counter(), luma_of(cameras)
-        theirs = source(given)
-        seconds, ours = time.perf_counter() - started, engine(given)
+        given = luma_of(cameras)
+        ours, started, theirs = engine(given), time.perf_counter(), source(given)
+        its_ms = 1000 * (time.perf_counter() - started)
         errors["PyTorch"], facts["fidelity_db"] = ours - theirs, metrics.psnr(ours, theirs)
-        # PyTorch's luma with the engine's chroma.
-        gain = 1 if result.ndim == 4 else 1 / np.float32(RGB_TO_YCBCR[0].sum())
-        fields["PyTorch"] = result - (gain * errors["PyTorch"]).reshape(
-            *luma.shape, *[1] * (result.ndim - 4)
-        )
-        points.append({"name": "PyTorch", "ms": 1000 * seconds, "db": quality(fields["PyTorch"])})
+        fields["PyTorch"] = _with_luma_moved(result, theirs - ours)
+        points.append({"name": "PyTorch", "ms": its_ms, "db": quality(fields["PyTorch"])})
     if trial:
         fields["Truth"], errors["Truth"] = to_unit(trial.stored), luma.clip(0, 1) - trial.truth
         facts |= {
@@ -78,9 +74,9 @@ def examine(
             "ssim": trial.ssim(result)[0],
             "plain_psnr": trial.psnr(trial.baseline()),
             "each_psnr": trial.psnr_of_each(result).tolist(),
+            "border": trial.border,
         }
-    facts["plain"] = "Bicubic" if geometry.scale > 1 else "Blend"
-    if not trial:
+    else:
         fields[facts["plain"]] = plain_result(cameras, geometry)
     points.append({"name": _label(engine), "ms": ms, "db": quality(result), "shown": True})
     for other in others:
@@ -90,6 +86,12 @@ def examine(
                 made, ms = _timed(other, cameras)
                 points.append({"name": _label(other), "ms": ms, "db": quality(made)})
     return Findings(fields, dict(reversed(errors.items())), facts | {"points": points})
+
+
+def _with_luma_moved(views: NDArray[Any], change: NDArray[Any]) -> NDArray[Any]:
+    """Chroma stays, since equal changes of R, G and B move only luma."""
+    in_pixels = change if views.ndim == 4 else change[..., None] / np.float32(RGB_TO_YCBCR[0].sum())
+    return np.asarray(views + in_pixels)
 
 
 def _label(engine: Engine) -> str:

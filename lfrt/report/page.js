@@ -44,7 +44,8 @@ function showHeadline() {
   document.title = `${data.scene} · lfrt report`;
   byId("scene").textContent = data.scene;
   byId("subtitle").textContent =
-    `${data.model} on ${data.engine} · ${side}×${side} views of ${width}×${height}`;
+    `${data.model} on ${data.engine} · ${side}×${side} views of ${width}×${height}` +
+    (data.border ? ` · scored without a ${data.border}-pixel border` : "");
   const gain = data.psnr - data.plain_psnr;
   const cards = [
     ["Y PSNR", data.psnr && decibels(data.psnr, 2)],

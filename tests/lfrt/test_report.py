@@ -94,6 +94,13 @@ def test_a_model_that_enlarges_luma(opened, tmp_path):
     assert "cam" not in page.inner_text("#grid")
 
 
+def test_a_grey_scene_too_small_for_the_papers_border(opened, tmp_path):
+    lfrt.write(tmp_path / "grey", generate((1, 7), 20, 24)[..., :1])
+    page = opened(tmp_path / "grey", "--model", "vslfafe-small")
+    assert "border" not in page.inner_text("#subtitle")
+    assert page.inner_text("#headline dt") == "Y PSNR"
+
+
 def test_the_disparity_of_a_plane():
     texture = noise(np.random.default_rng(0), 80, 0.8) / 8
     views = [[np.roll(texture, (2 * u, 2 * v), (0, 1)) for v in range(-3, 4)] for u in range(-3, 4)]
