@@ -25,7 +25,7 @@ from lfcore.crops import luma_of, truth_of
 from lfcore.files import open_views
 from lfcore.metrics import mean_psnr
 from runtime.backends.onnxruntime import open_session
-from runtime.backends.openvino import import_openvino
+from runtime.backends.openvino import import_openvino, read_model
 from runtime.manifest import DENSE, POSITIONS
 
 VIEWS_AT_ONCE = 7
@@ -65,7 +65,7 @@ def peers(model, frames, folder):
 
 def on_openvino(model, inputs):
     core = import_openvino().Core()
-    network = core.read_model(model)
+    network = read_model(core, model)
     network.reshape({name: list(array.shape) for name, array in inputs.items()})
     return core.compile_model(network, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
 

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from onnx import helper, numpy_helper
 
 from calibration.layers import LEVELS, Quantised
+from runtime.manifest import EQUALISED
 
 LEAST_UNSIGNED_CHANNELS = 32
 RESULT_HEADROOM = 1.25
@@ -60,7 +61,7 @@ def with_qdq(stage: bytes, layers: Mapping[str, Quantised]) -> bytes:
         # Values of order 1 keep every scale well inside the range of FP16.
         step, zero = np.array(1 / (LEVELS + 1), dtype), np.zeros((), np.int8)
         gains = (layer.gains * float(step)).astype(dtype).reshape(1, -1, 1, 1)
-        equalised = add("Mul", f"{source}.equalised", source, gains)
+        equalised = add("Mul", source + EQUALISED, source, gains)
         levels = add("QuantizeLinear", f"{source}.int8", equalised, step, zero)
         data = add("DequantizeLinear", f"{name}.data", levels, step, zero)
         scales = (layer.scales / float(step)).astype(dtype)
@@ -89,7 +90,7 @@ def with_unsigned(stage: bytes, layers: Mapping[str, Quantised]) -> bytes:
     def write(node: onnx.NodeProto, layer: Quantised) -> None:
         name, source = node.output[0], node.input[0]
         steps = layer.result_peaks * np.float32(RESULT_HEADROOM / LEVELS)
-        equalised = add("Mul", f"{source}.equalised", source, layer.gains.reshape(1, -1, 1, 1))
+        equalised = add("Mul", source + EQUALISED, source, layer.gains.reshape(1, -1, 1, 1))
         data = add("QuantizeLinear", f"{source}.uint8", equalised, one, middle), one, middle
         weight = layer.weight, layer.scales / steps, np.zeros(len(steps), np.int8)
         bias = np.rint(layer.bias / layer.scales).clip(-(2**30), 2**30).astype(np.int32)

@@ -12,6 +12,7 @@ from lfcore.errors import Error
 FORMAT = 2
 KEPT = "kept as traced: "  # starts the entries of `rewrites` that say what was not rewritten
 UNSIGNED = "int8_unsigned"  # the variant of INT8 for ONNX Runtime on a CPU, where a bundle has it
+EQUALISED = ".equalised"  # ends the name of what an INT8 layer rounds
 INEXACT_MARGIN = 8  # for a network with no finite reach, as BasicLFSR has it
 
 # The tensors that the runtime feeds to the stages and takes from them.

@@ -46,8 +46,6 @@ def open_session(model: bytes, provider: Any = "CPUExecutionProvider") -> Any:
     options.add_session_config_entry("session.use_env_allocators", "1")
     # An idle stage's threads would otherwise spin on the cores that the next stage needs.
     options.add_session_config_entry("session.force_spinning_stop", "1")
-    # Without VNNI, its sums of byte products would saturate.
-    options.add_session_config_entry("session.x64quantprecision", "1")
     return ort.InferenceSession(model, options, [provider], enable_fallback=False)
 
 
@@ -60,11 +58,8 @@ class OnnxRuntime(Backend):
         if precision == "bf16":
             raise Error("ONNX Runtime does not run BF16. Install the openvino extra, or use fp32.")
         self._gpu = device.gpu.index if isinstance(device, Cuda) else None
-        if (
-            precision == "int8"
-            and self._gpu is None
-            and stage_file(UNSIGNED, 0) in bundle.manifest.files
-        ):
+        has_own_int8 = precision == "int8" and stage_file(UNSIGNED, 0) in bundle.manifest.files
+        if has_own_int8 and self._gpu is None and _sums_bytes_exactly():
             self.models = bundle.stages(UNSIGNED)
         provider = [_cuda_provider(device)] if isinstance(device, Cuda) else []
         with self.failures_as_errors():
@@ -113,6 +108,20 @@ SMALLEST_MODEL = bytes.fromhex(
     "08093a370a100a017812017922084964656e746974791201675a0f0a0178120a"
     "0a08080112040a020801620f0a0179120a0a08080112040a02080142021014"
 )
+
+
+# The graph y = MatMulInteger(a, b), of unsigned by signed bytes.
+BYTE_PRODUCT = bytes.fromhex(
+    "08093a3e0a180a01610a0162120179220d4d61744d756c496e74656765721201"
+    "675a090a016112040a0208025a090a016212040a02080362090a017912040a02"
+    "080642040a001014"
+)
+
+
+def _sums_bytes_exactly() -> bool:
+    """On an x86 CPU without VNNI, the integer kernels clip each pair of products to 16 bits."""
+    factors = {"a": np.full((8, 64), 255, np.uint8), "b": np.full((64, 8), 127, np.int8)}
+    return bool((open_session(BYTE_PRODUCT).run(None, factors)[0] == 64 * 255 * 127).all())
 
 
 def _shrink_arena() -> None:

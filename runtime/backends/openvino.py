@@ -10,6 +10,7 @@ from lfcore.errors import Error, require
 from runtime.backends.base import Backend, Program, Tensors
 from runtime.bundle import Bundle
 from runtime.devices.base import Device
+from runtime.manifest import EQUALISED
 from runtime.planner import Appetite
 
 TELEMETRY = "openvino_telemetry"
@@ -28,6 +29,19 @@ def import_openvino() -> Any:
             sys.modules[TELEMETRY] = hidden
 
 
+def read_model(core: Any, stage: bytes) -> Any:
+    """OpenVINO moves an INT8 rounding above a concatenation, and the convolution that follows
+    then comes out wrong. A maximum that changes nothing holds the rounding in place."""
+    model, operators = core.read_model(stage), import_openvino().opset13
+    for node in model.get_ordered_ops():
+        if node.get_type_name() == "Multiply" and node.get_friendly_name().endswith(EQUALISED):
+            source = node.input_value(0)
+            if source.get_node().get_type_name() == "Concat":
+                lowest = operators.constant(-3e38, source.get_element_type())
+                node.input(0).replace_source_output(operators.maximum(source, lowest).output(0))
+    return model
+
+
 class OpenVino(Backend):
     name = "openvino"
     channels_last = True
@@ -41,7 +55,7 @@ class OpenVino(Backend):
             abilities = self._core.get_property("CPU", "OPTIMIZATION_CAPABILITIES")
             if precision == "bf16" and "BF16" not in abilities:
                 raise Error("This CPU has no BF16 instructions. Use fp32.")
-            self._networks = [self._core.read_model(stage) for stage in self.models]
+            self._networks = [read_model(self._core, stage) for stage in self.models]
 
     @contextmanager
     def bound(self, stages: Sequence[Tensors]) -> Iterator[list[Program]]:

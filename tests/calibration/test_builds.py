@@ -1,6 +1,7 @@
 import json
 
 import pytest
+import torch
 from torch import nn
 
 import lfrt
@@ -10,6 +11,7 @@ from export.sources import Spec, open_source
 from lfcore.errors import Error
 from lfcore.metrics import psnr
 from lfnets.scenes import generate
+from runtime.backends.onnxruntime import _sums_bytes_exactly
 from tests.support.networks import Lambda, built, luma, source_of
 
 
@@ -93,6 +95,8 @@ def test_a_cpu_that_gets_a_precision_wrong_does_not_use_it(monkeypatch):
 @pytest.mark.slow
 def test_guided_in_int8(tmp_path):
     assert build(open_source(Spec("guided")), tmp_path / "b", Options("int8")).calibration.layers
+    for backend in ("openvino", "onnxruntime"):  # each must reproduce the references to start
+        lfrt.load(tmp_path / "b", backend=backend, device="cpu").close()
 
 
 def test_scenes_that_never_reach_white_do_not_darken_a_white_frame(tmp_path, folder):
@@ -108,7 +112,22 @@ def test_onnx_runtime_gets_its_own_integer_kernel_for_wide_layers(tmp_path, fold
     )
     assert (made.path / "int8_unsigned_stage0.onnx").read_bytes().count(b"QLinearConv") == 2
     results = []
+    if not _sums_bytes_exactly():
+        pytest.skip("needs a CPU with VNNI")
     for backend in ("onnxruntime", "openvino"):
         with lfrt.load(made.path, backend=backend, device="cpu") as engine:
             results.append(engine(views))
     assert 56 < psnr(results[0], made.source(views)) < psnr(results[1], made.source(views))
+
+
+def test_openvino_gets_a_layer_after_a_concatenation_right(tmp_path, folder):
+    def forward(x, first, side, inner, last):
+        return x[:, :1] + 0.02 * last(inner(torch.cat([first(x).tanh(), side(x).sin()], 1)).relu())
+
+    layers = nn.Conv2d(4, 12, 1), nn.Conv2d(4, 4, 3, padding=1), nn.Conv2d(16, 32, 3, padding=1)
+    options, views = Options("int8", [folder], fine_tuning_steps=0), luma(20, 30) / 4 + 0.3
+    made = built(
+        Lambda(forward, *layers, nn.Conv2d(32, 49, 1)), tmp_path / "b", options, layout="stack"
+    )
+    with lfrt.load(made.path, backend="openvino") as engine:
+        assert psnr(engine(views), made.source(views)) > 60
