@@ -51,6 +51,7 @@ class Executor:
             group_pixels=self._device.group_pixels,
             half=self._backend.half,
             staging=request.pixel_bytes() * self._device.staged_copies,
+            held=request.relayed_bytes,
             tile=self._tile,
             appetite=self._backend.appetite,
         )

@@ -84,6 +84,7 @@ class Demand:
     group_pixels: int = 1  # of all the views in a group: what keeps the device busy
     half: bool = False
     staging: int = 0  # bytes of transfer buffers for each pixel position
+    held: int = 0  # bytes that count toward the limit, whatever the plan
     tile: int | None = None
     appetite: Appetite = field(default_factory=Appetite)
 
@@ -241,7 +242,8 @@ class _Layout:
             for stage, views, size in self._sizes(window)
         )
         # Four bytes a value in FP16 too: a CPU computes it in FP32, and some layers stay so.
-        return int(kept + math.prod(window) * self.pixel_bytes + 4 * live * appetite.slack)
+        working = math.prod(window) * self.pixel_bytes + 4 * live * appetite.slack
+        return int(self.demand.held + kept + working)
 
     def windows(self, budget: float) -> Iterator[tuple[int, int]]:
         """For each height, the widest window that fits."""

@@ -45,6 +45,7 @@ class Request:
     streams: set[int]  # of the caller: the work follows them, and they then follow it
     asynchronous: bool
     caller: Caller
+    relayed_bytes: int  # of an input that the model before made, which is ours and not the caller's
 
     @property
     def size(self) -> tuple[int, int]:
@@ -90,7 +91,7 @@ class Intake:
             return array
 
         model, cameras = self._cameras(frames, view)
-        first = cameras[0]
+        first, relayed_bytes = cameras[0], sum(camera.nbytes for camera in cameras) if caller else 0
         caller, luma = caller or Caller(model, isinstance(first, DeviceArray)), first.ndim == 2
         on_gpu = self.allocate_on_gpu is not None if relayed else caller.on_gpu
         like = caller.array if on_gpu == caller.on_gpu else None
@@ -124,7 +125,9 @@ class Intake:
             products.append(product(DISPARITY, outs[1], (), np.dtype(np.float32)))
         cameras = [camera[..., None] if luma else camera for camera in cameras]
         asynchronous = caller.on_gpu and stream is not None
-        return Request(cameras, colour, selection, products, streams, asynchronous, caller)
+        return Request(
+            cameras, colour, selection, products, streams, asynchronous, caller, relayed_bytes
+        )
 
     def _cameras(self, frames: Any, view: Callable[[Any], Array]) -> tuple[Any, list[Array]]:
         """One of the caller's own arrays, and each camera's pixels in row-major order."""

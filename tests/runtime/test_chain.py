@@ -32,6 +32,14 @@ def test_a_chain_is_its_models_in_turn(case):
         engine(frame)
 
 
+def test_the_views_between_count_toward_the_memory_limit(case):
+    frame, between = case[0], np.zeros((7, 7, 9, 11, 3), np.uint8)
+    with lfrt.load(CHAIN, **ON_CPU) as chain, lfrt.load(CHAIN[1], **ON_CPU) as alone:
+        chain(frame)
+        alone(between)
+        assert chain.plan.memory == alone.plan.memory + between.nbytes
+
+
 def test_models_that_do_not_fit_together():
     with pytest.raises(lfrt.Error, match="makes 7x7 views, but guided takes 2x2"):
         lfrt.load(CHAIN[::-1])
