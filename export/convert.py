@@ -14,11 +14,11 @@ from export.pipeline import pipeline_stages, trace_pipeline
 from export.rewrite import rewrite
 from export.sources import Source
 from export.stages import Staged, split_into_stages
-from export.trace import trace
+from export.trace import OperationCounter, trace
 from lfcore.errors import Error, brief
 from lfnets.lfttsr import LFTTSR
 from runtime.gates import TIED_FP32_DB
-from runtime.manifest import DENSE, KEPT, Geometry
+from runtime.manifest import DENSE, KEPT, VIEWS, Geometry
 
 # Primes, so that no side can be mistaken for a count of channels or views.
 QUICK_SIZE, TRACED_SIZE, CHECKED_SIZE = (7, 11), (23, 29), (41, 31)
@@ -43,9 +43,10 @@ class Converted:
         return TIED_FP32_DB if any(n.operator == "ArgMax" for n in self.graph.nodes) else None
 
     def probe(self, height: int, width: int, wanted: int) -> Values:
+        """Every tensor's shape, and the values of those that no pixel changes."""
         side = self.geometry.views_in
         views = np.random.default_rng(0).random((side, side, height, width), np.float32)
-        return self.graph.probe(graph_inputs(views, self.geometry, wanted))
+        return self.graph.outline(graph_inputs(views, self.geometry, wanted), [VIEWS])
 
     def staged(self) -> Staged:
         if isinstance(self.source.network, LFTTSR):
@@ -75,7 +76,8 @@ def convert(source: Source) -> Converted:
             if size == QUICK_SIZE:
                 continue
             raise
-        graph, fired = rewrite(traced, source.geometry, inputs)
+        prime_sides = not any_size and source.geometry.multiple == 1
+        graph, fired = rewrite(traced, source.geometry, inputs, prime_sides=prime_sides)
         converted = Converted(source, graph, lowered + fired)
         try:
             check = case.compare(converted.run(case.reference.views), converted.fp32_floor)
@@ -84,10 +86,28 @@ def convert(source: Source) -> Converted:
             fault = f"it differs by {check.error:.1e} of the range"
         except (Error, ValueError) as error:
             fault = f"it does not run ({brief(error.__cause__ or error, 160)})"
+        # A symbolic trace of such a loop is very slow, and then holds at one size only.
+        if size == TRACED_SIZE and _loops_over_pixels(source):
+            kept = sorted({r.removeprefix(KEPT).split(",")[0] for r in fired if r.startswith(KEPT)})
+            raise Error(
+                f"{source.name} loops over pixels in Python, and what it makes holds at one frame "
+                f"size only (operators that no rule took: {', '.join(kept) or 'none'}). Write that "
+                "loop with tensor operations, such as arange, reshape and permute."
+            )
     raise Error(
         f"The trace of {source.name} does not hold at another frame size: {fault}. Look for "
         "randomness, state, or a size that the code turns into a plain number."
     )
+
+
+def _loops_over_pixels(source: Source) -> bool:
+    counts: list[int] = []
+    for size in (TRACED_SIZE, CHECKED_SIZE):
+        views = generated_views(source.geometry, size)
+        with OperationCounter() as counter:
+            source(views)
+        counts.append(counter.count)
+    return counts[1] - counts[0] >= int(min(np.subtract(CHECKED_SIZE, TRACED_SIZE)))
 
 
 def _example(source: Source, size: tuple[int, int]) -> Values:

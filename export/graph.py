@@ -158,6 +158,18 @@ class Graph:
         made = [name for node in self.nodes for name in node.outputs if name]
         return self.constants | inputs | self.run(inputs, made)
 
+    def outline(self, inputs: Values, pictures: Iterable[str]) -> Values:
+        """Like `probe`, but what depends on the pictures keeps only its shape, in no memory."""
+        values, heavy = self.constants | inputs, self.dependants(pictures)
+        last_reader = {name: node for node in self.nodes for name in node.inputs}
+        for node in self.nodes:
+            results = evaluate(node, [values[name] if name else None for name in node.inputs])
+            values.update(zip(node.outputs, results, strict=True))
+            for name in heavy.intersection([*node.inputs, *node.outputs]):
+                if last_reader.get(name, node) is node and values[name].dtype.kind == "f":
+                    values[name] = np.broadcast_to(values[name].dtype.type(), values[name].shape)
+        return values
+
 
 def evaluate(node: Node, arguments: Sequence[NDArray[Any] | None]) -> list[NDArray[Any]]:
     """One node on other values than its own."""

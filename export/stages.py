@@ -48,10 +48,10 @@ def split_into_stages(graph: Graph, geometry: Geometry, probe: Prober) -> Staged
     full_size = {name for name, tensor in tensors.items() if tensor.reduction == 1}
     means = [node for node in graph.nodes if _is_frame_mean(node, few, full_size)]
     parts = _cut(graph, means, full_size)
-    pairs = pair_values(graph, few, many)
+    pairs, lines = pair_values(graph, few, many), _line_values(graph, few, many)
     reaches: list[int | None] = [None] * len(parts)
     stride = 1
-    if not pairs:  # a long probe of global attention would not fit in memory
+    if not (pairs or lines):  # a long probe of such attention would not fit in memory
         reaches, stride = _reaches(parts, means, full_size, geometry, probe)
     if geometry.positional:
         parts[-1:] = shared_and_own(parts[-1], set(tensors), POSITIONS)
@@ -60,7 +60,8 @@ def split_into_stages(graph: Graph, geometry: Geometry, probe: Prober) -> Staged
     for part, reach in zip(parts, reaches, strict=True):
         work, live, widest = costs(part, many, MANY_VIEWS if POSITIONS in part.inputs else 1)
         _sum_over_share(part, means)
-        stages.append(Stage(part.inputs, part.outputs, reach, work, live, widest, pairs))
+        stage = Stage(part.inputs, part.outputs, reach, work, live, widest, pairs)
+        stages.append(replace(stage, line_values=lines))
     tensors |= {node.output: replace(tensors[node.inputs[0]], kind="mean") for node in means}
     tensors |= {SHARE: Tensor("planar", 1, 1), POSITIONS: Tensor("positions", None, 2)}
     used = dict.fromkeys(
@@ -73,13 +74,27 @@ def split_into_stages(graph: Graph, geometry: Geometry, probe: Prober) -> Staged
 
 def pair_values(graph: Graph, few: Values, many: Values) -> float:
     """For each pair of pixels, the values of tensors that grow with the square of their number."""
-    small, large = (values[VIEWS][0, 0].size for values in (few, many))
-    quadratic = [
-        many[name].size / large**2
+    return _attention_values(graph, few, many, lambda rows, columns: (rows * columns) ** 2)
+
+
+def _line_values(graph: Graph, few: Values, many: Values) -> float:
+    """The same for each pair of pixels that share a row, or a column."""
+    return max(
+        _attention_values(graph, few, many, lambda rows, columns: rows * columns**2),
+        _attention_values(graph, few, many, lambda rows, columns: columns * rows**2),
+    )
+
+
+def _attention_values(
+    graph: Graph, few: Values, many: Values, pairs: Callable[[int, int], int]
+) -> float:
+    small, large = (pairs(*values[VIEWS].shape[2:]) for values in (few, many))
+    growing = [
+        many[name].size / large
         for name in graph.dependants(graph.inputs)
-        if many[name].size * small**2 == few[name].size * large**2
+        if many[name].size * small == few[name].size * large
     ]
-    return 2 * max(quadratic, default=0)  # a product and its softmax
+    return 2 * max(growing, default=0)  # a product and its softmax
 
 
 def planar_tensors(graph: Graph, few: Values, many: Values) -> dict[str, Tensor]:

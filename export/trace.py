@@ -7,11 +7,13 @@ import warnings
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from operator import attrgetter
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.fx import GraphModule
 from torch.fx.experimental import _config as shape_settings
+from torch.overrides import TorchFunctionMode
 
 from export.graph import OPSET, Graph, Values, from_proto
 from export.lowering import lower
@@ -50,6 +52,14 @@ def trace_lowered(
         _constants_as_buffers(traced)
         fired = lower(traced, arguments)
         return _exported(traced, arguments, varying), fired
+
+
+class OperationCounter(TorchFunctionMode):
+    count = 0
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.count += 1
+        return func(*args, **(kwargs or {}))
 
 
 def _constants_as_buffers(traced: GraphModule) -> None:

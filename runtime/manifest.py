@@ -75,6 +75,12 @@ class Stage:
     pair_values: float = 0  # alive for each pair of pixels, as in global attention
     # Its tensors that hold a few views, and the tensors of all views that they are slices of.
     each: dict[str, str] = field(default_factory=dict)
+    line_values: float = 0  # for each pair of pixels in a row or column, as in EPI attention
+
+    def peak_values(self, rows: int, columns: int) -> float:
+        pixels = rows * columns
+        pairs = self.pair_values * pixels + self.line_values * max(rows, columns)
+        return pixels * (self.live_values + pairs)
 
     @property
     def reads(self) -> list[str]:

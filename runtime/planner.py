@@ -238,8 +238,7 @@ class _Layout:
     def memory(self, window: tuple[int, int]) -> int:
         kept, appetite = 0 if window == self.frame else self.kept_bytes, self.demand.appetite
         live = (max if appetite.stages_share_memory else sum)(
-            views * math.prod(size) * (stage.live_values + stage.pair_values * math.prod(size))
-            for stage, views, size in self._sizes(window)
+            views * stage.peak_values(*size) for stage, views, size in self._sizes(window)
         )
         # Four bytes a value in FP16 too: a CPU computes it in FP32, and some layers stay so.
         working = math.prod(window) * self.pixel_bytes + 4 * live * appetite.slack

@@ -16,10 +16,16 @@ from export.rewrite.merge import merge_siblings
 from runtime.manifest import Geometry
 
 
-def rewrite(traced: Graph, geometry: Geometry, inputs: Values) -> tuple[Graph, Counter[str]]:
-    """An equivalent graph on stacked views, and how often each rule fired."""
+def rewrite(
+    traced: Graph, geometry: Geometry, inputs: Values, *, prime_sides: bool = False
+) -> tuple[Graph, Counter[str]]:
+    """An equivalent graph on stacked views, and how often each rule fired.
+
+    With `prime_sides`, the trace holds at the size of `inputs` only, and a length that is a
+    multiple of a side is taken to grow with it. The caller must check that guess at another size.
+    """
     program = lift(traced, geometry, inputs)
     simplify_activations(program)
     merge_siblings(program)
     fold_linear_layers(program)
-    return to_onnx(program)
+    return to_onnx(program, prime_sides)

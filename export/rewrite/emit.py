@@ -17,10 +17,13 @@ from export.rewrite.store import Store
 from runtime.manifest import DENSE, DISPARITY, KEPT, POSITIONS, UNMATCHED, VIEWS
 
 ACCUMULATED = "concat → 1x1, accumulated in place"
+# For each operator, the inputs that hold lengths.
+LENGTHS = {"Reshape": [1], "Expand": [1], "Split": [1], "Slice": [1, 2], "Resize": [3]}
+TO_THE_END = 2**31 - 1  # a slice's end from here on is no length
 
 
-def to_onnx(program: Program) -> tuple[Graph, Counter[str]]:
-    graph = _Emitter(program).graph
+def to_onnx(program: Program, prime_sides: bool) -> tuple[Graph, Counter[str]]:
+    graph = _Emitter(program, prime_sides).graph
     fired = program.fired.copy()
     emitted = {node.output for node in graph.nodes}
     for node in program.traced.nodes:
@@ -62,8 +65,8 @@ def _hoisted(nodes: list[Node], eager: set[str]) -> list[Node]:
 
 
 class _Emitter:
-    def __init__(self, program: Program) -> None:
-        self.program, traced = program, program.traced
+    def __init__(self, program: Program, prime_sides: bool) -> None:
+        self.program, self.prime_sides, traced = program, prime_sides, program.traced
         inputs = [VIEWS, POSITIONS][: len(traced.inputs)]
         self.graph = graph = Graph(constants=dict(traced.constants), inputs=inputs)
         geometry = program.geometry
@@ -131,9 +134,18 @@ class _Emitter:
                 outputs = [
                     self.graph.name("unused") if o in self.available else o for o in node.outputs
                 ]
-                self.graph.nodes.append(replace(node, outputs=outputs))
+                lengths = LENGTHS.get(node.operator, []) if self.prime_sides else []
+                inputs = [self._freed(n) if i in lengths else n for i, n in enumerate(node.inputs)]
+                self.graph.nodes.append(replace(node, inputs=inputs, outputs=outputs))
                 self.available.update(outputs)
         return name
+
+    def _freed(self, name: str) -> str:
+        """Constant lengths, as multiples of the frame's sides."""
+        lengths = self.program.traced.constants.get(name, np.zeros(0)).ravel().tolist()
+        axes = [self.program.probe.factors(n) if abs(n) < TO_THE_END else n for n in lengths]
+        grows = any(isinstance(axis, tuple) and any(axis[1:]) for axis in axes)
+        return self.store.shape(*axes) if grows else name
 
     def _layer(self, layer: Layer) -> None:
         store, graph = self.store, self.graph

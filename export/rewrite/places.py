@@ -55,6 +55,11 @@ class Probe:
     def split(self, places: Ids) -> tuple[Ids, Ids]:
         return np.divmod(places, self.pixels + 1)
 
+    def factors(self, length: int) -> tuple[int, bool, bool]:
+        """A fixed factor, and whether H and W multiply it."""
+        rows, columns = (bool(length) and not length % side for side in (self.height, self.width))
+        return length // (self.height**rows * self.width**columns), rows, columns
+
     def shifted(self, pixels: Ids, down: Ids, right: Ids) -> tuple[Ids, NDArray[np.bool_]]:
         """Pixel numbers after a shift, and whether they are still in the frame."""
         y, x = pixels // self.width + down, pixels % self.width + right

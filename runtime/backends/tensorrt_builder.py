@@ -131,10 +131,13 @@ def largest_window(manifest: Manifest, index: int) -> tuple[int, int]:
     """No tensor of the stage may pass the limit on its elements."""
     stage, multiple = manifest.stages[index], manifest.geometry.multiple
     values = MAX_VALUES / manifest.views_factor(index, largest_group(manifest))
-    pixels = min(
-        values / max(1, stage.widest_values), math.sqrt(values / (stage.pair_values or 1e-9))
-    )
-    shrink = min(1, math.sqrt(pixels / math.prod(LARGEST_WINDOW)))
+    pixels = math.prod(LARGEST_WINDOW)
+    by_power = {  # of a side, with which each kind of tensor grows
+        2: stage.widest_values * pixels,
+        3: stage.line_values * pixels * max(LARGEST_WINDOW),
+        4: stage.pair_values * pixels**2,
+    }
+    shrink = min((values / max(values, size)) ** (1 / power) for power, size in by_power.items())
     rows, columns = (int(side * shrink) // multiple * multiple for side in LARGEST_WINDOW)
     return rows, columns
 

@@ -9,6 +9,7 @@ import onnx
 import pytest
 import torch
 from torch import nn
+from torch.nn import functional as F  # noqa: N812
 
 import lfrt
 from export.build import Options, build
@@ -59,6 +60,56 @@ def test_alternating_filters_and_3d_convolutions_through_einops():
     converted = rewritten(Lambda(forward, *layers), views_in=3, views_out=3)
     assert (kept(converted), reaches(converted)) == ([], [3])
     assert "Transpose" not in operators(converted)
+
+
+def looped_to_macpi(x):
+    h, w = x.shape[2] // 2, x.shape[3] // 2
+    return torch.cat([torch.cat([x[..., i::h, j::w] for j in range(w)], 3) for i in range(h)], 2)
+
+
+def view_by_view(function):
+    def on_mosaic(x):
+        h, w = x.shape[2] // 2, x.shape[3] // 2
+        views = function(x.view(2, h, 2, w).transpose(1, 2).reshape(4, 1, h, w))
+        return torch.cat([torch.cat(list(row), 2) for row in views.split(2)], 1)[None]
+
+    return on_mosaic
+
+
+SIZED = {
+    "bicubic": view_by_view(lambda v: F.interpolate(v, scale_factor=2, mode="bicubic")),
+    "a size in pixels": lambda x: F.interpolate(x, [2 * n for n in x.shape[2:]], mode="bilinear"),
+    "softmax": view_by_view(
+        lambda v: F.pixel_shuffle(v.flatten(1).softmax(1).view_as(v).expand(-1, 4, -1, -1), 2)
+    ),
+}
+
+
+@pytest.mark.parametrize("skip", SIZED)
+def test_per_pixel_loops_beside_a_kept_operator_that_names_the_size(skip):
+    def forward(x, conv):
+        macpi = conv(looped_to_macpi(x))
+        rows = [torch.cat([macpi[..., i::2, j::2] for j in range(2)], 3) for i in range(2)]
+        return F.pixel_shuffle(torch.cat(rows, 2), 2) + SIZED[skip](x)
+
+    assert kept(rewritten(Lambda(forward, nn.Conv2d(1, 4, 3, 1, 2, 2)), views_out=2, scale=2))
+
+
+def running_maximum(x):
+    return torch.stack([x[:, :, : row + 1].amax(2) for row in range(x.shape[2])], 2)
+
+
+def masked_by_a_loop(x):
+    mask = torch.zeros(x.shape[3])
+    for column in range(len(mask)):
+        mask[column] = column % 3
+    return x * mask
+
+
+@pytest.mark.parametrize("forward", [running_maximum, masked_by_a_loop])
+def test_a_loop_that_cannot_be_freed_of_its_size_is_named(forward):
+    with pytest.raises(lfrt.Error, match=r"loops over pixels.*took: .*(ReduceMax|Mul)"):
+        rewritten(Lambda(forward), views_out=2)
 
 
 BASICLFSR_MODEL = """
@@ -121,6 +172,19 @@ def test_global_attention_runs_whole_or_with_the_users_consent(tmp_path):
         lfrt.load(made.path, memory_limit="100MB")(views)
     tiled = lfrt.load(made.path, memory_limit="100MB", accept_tiling_error=True)(views)
     assert 0 < np.abs(tiled - made.source(views)).max() < 0.5
+
+
+@pytest.mark.parametrize("axes", [(2, 3), (3, 2)])
+def test_attention_along_rows_or_columns_is_planned_for_what_it_holds(tmp_path, axes):
+    def forward(x):
+        tokens = x[0].permute(axes[0] - 1, axes[1] - 1, 0)
+        attended = (tokens @ tokens.transpose(1, 2)).softmax(2) @ tokens
+        return attended.permute(2, axes[0] - 2, axes[1] - 2)[None]
+
+    made = built(Lambda(forward), tmp_path / "b", Options("fp32"), layout="stack", views_out=2)
+    with lfrt.load(made.path) as engine:
+        assert error(engine(luma(200, 200)), made.source(luma(200, 200))) < 1e-4
+        assert engine.plan.memory > 2 * 4 * 200**3
 
 
 @pytest.mark.parametrize("where", ["cpu", "simulated"])

@@ -252,3 +252,11 @@ def test_other_reductions_stay_and_are_never_tiled(forward):
 def test_the_frames_size_is_never_baked_in():
     converted = on_macpi(lambda x: x * x.shape[3] / 100)
     assert kept(converted) == ["Mul, because it uses the frame's size"]
+
+
+def test_a_probe_for_shapes_holds_no_picture():
+    converted = rewritten(tiny_vslfafe())
+    values = converted.probe(9, 14, 2)
+    convolved = [values[n.output] for n in converted.graph.nodes if n.operator == "Conv"]
+    assert {value.shape[2:] for value in convolved} == {(9, 14), (1, 1)}
+    assert not any(any(value.strides) for value in convolved)
