@@ -53,6 +53,9 @@ def _through(node: Node, values: Values, last: Values, bounds: Bounds) -> list[N
         return [functools.reduce(np.maximum, (last[name] for name in reached))]
     if operator == "GridSample" and values[source].ndim == 4:
         return [_sampled(node, values, last, bounds)]
+    if operator == "MatMul" and len(reached) == 2 and all(values[n].ndim > 1 for n in reached):
+        left, right = (last[name] for name in reached)
+        return [np.maximum(left.max(-1, keepdims=True), right.max(-2, keepdims=True))]
     result = _from_first_input(node, values, last[source]) if reached == [source] else None
     if result is None:
         return [np.max([last[name].max() for name in reached])] * len(node.outputs)

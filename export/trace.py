@@ -62,6 +62,21 @@ class OperationCounter(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
+class _SymbolicLinspace(TorchFunctionMode):
+    """PyTorch's own turns a symbolic side into a plain number. Grids and positions use it."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return (_linspace if func is torch.linspace else func)(*args, **(kwargs or {}))
+
+
+def _linspace(start: Any, end: Any, steps: Any, **kind: Any) -> Tensor:
+    if not isinstance(steps, torch.SymInt):
+        return torch.linspace(start, end, steps, **kind)
+    numbers = torch.arange(steps, dtype=torch.float32)
+    values: Tensor = start + numbers * (end - start) / numbers.max().clamp(min=1)
+    return values.to(kind.get("dtype") or torch.float32)
+
+
 def _constants_as_buffers(traced: GraphModule) -> None:
     """A second trace would give its own constants the names that these have."""
     for node in traced.graph.find_nodes(op="get_attr"):
@@ -97,6 +112,7 @@ def _tracing() -> Iterator[None]:
             warnings.catch_warnings(action="ignore"),
             contextlib.redirect_stderr(io.StringIO()),
             torch.no_grad(),
+            _SymbolicLinspace(),
         ):
             yield
     except Error:

@@ -174,6 +174,27 @@ def test_global_attention_runs_whole_or_with_the_users_consent(tmp_path):
     assert 0 < np.abs(tiled - made.source(views)).max() < 0.5
 
 
+def test_attention_across_one_pixels_views_tiles_exactly(tmp_path):
+    def forward(x, conv):
+        tokens = conv(x).permute(0, 2, 3, 1).reshape(-1, 4, 2)
+        attended = (tokens @ tokens.transpose(1, 2)).softmax(2) @ tokens
+        return attended.sum(2).view(1, *x.shape[2:], 4).permute(0, 3, 1, 2)
+
+    network = Lambda(forward, nn.Conv2d(4, 8, 3, padding=1))
+    made = built(network, tmp_path / "b", Options("fp32"), layout="stack", views_out=2)
+    assert [stage.reach for stage in made.built.manifest.stages] == [1]
+    with lfrt.load(made.path, tile=9) as engine:
+        assert error(engine(luma(31, 38)), made.source(luma(31, 38))) < 1e-5
+
+
+def test_positions_from_linspace_follow_the_frames_size():
+    def forward(x):
+        h, w = x.shape[2:]
+        return x * torch.linspace(-1, 1, h)[:, None] + torch.linspace(0, w - 1, steps=w).sin()
+
+    assert kept(rewritten(Lambda(forward), views_out=2))
+
+
 @pytest.mark.parametrize("axes", [(2, 3), (3, 2)])
 def test_attention_along_rows_or_columns_is_planned_for_what_it_holds(tmp_path, axes):
     def forward(x):
