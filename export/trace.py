@@ -7,7 +7,7 @@ import warnings
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from operator import attrgetter
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -72,7 +72,7 @@ class _SymbolicLinspace(TorchFunctionMode):
 def _linspace(start: Any, end: Any, steps: Any, **kind: Any) -> Tensor:
     if not isinstance(steps, torch.SymInt):
         return torch.linspace(start, end, steps, **kind)
-    numbers = torch.arange(steps, dtype=torch.float32)
+    numbers = torch.arange(cast(int, steps), dtype=torch.float32)
     values: Tensor = start + numbers * (end - start) / numbers.max().clamp(min=1)
     return values.to(kind.get("dtype") or torch.float32)
 
