@@ -127,7 +127,7 @@ class Narrowing:
 def narrowing(graph: Graph, values: Values, precision: str) -> Narrowing:
     """Learned features go narrow. Pixels, means, coordinates, scores and last sums stay FP32."""
     floats = {name for name, value in values.items() if value.dtype == np.float32}
-    layers = [n for n in graph.nodes if n.operator in WEIGHTED and not _on_pixels(n, values)]
+    layers = [n for n in graph.nodes if n.operator in WEIGHTED and not _is_fixed(n, values)]
     weighted = {node.output for node in layers}
     # In a pipeline, what one network hands to the next is a picture again.
     pictures = {name for name in (REFERENCE, DRAFTS) if name in values}
@@ -151,13 +151,13 @@ def narrowing(graph: Graph, values: Values, precision: str) -> Narrowing:
     return Narrowing(TYPES[precision], (made & floats & learned & per_pixel) - exact, floats)
 
 
-def _on_pixels(node: Node, values: Values) -> bool:
-    """A resize or a change of colour space, which is a convolution only in form."""
-    if node.operator != "Conv" or values[node.inputs[0]].shape[1] > 3:
+def _is_fixed(node: Node, values: Values) -> bool:
+    """A resize, a mean or a change of colour space, which is a convolution only in form."""
+    if node.operator != "Conv":
         return False
     weight = values[node.inputs[1]]
-    resizes = weight.shape[1] == 1 and np.allclose(weight.reshape(len(weight), -1).sum(1), 1)
-    return resizes or weight.shape == (3, 3, 1, 1)
+    averages = weight.shape[1] == 1 and np.allclose(weight.reshape(len(weight), -1).sum(1), 1)
+    return averages or (weight.shape == (3, 3, 1, 1) and values[node.inputs[0]].shape[1] == 3)
 
 
 def _leading_to(graph: Graph, results: set[str], passing: Collection[str]) -> set[str]:

@@ -107,8 +107,10 @@ def _chroma(frame: Frame, rows: int, columns: int, scale: int) -> NDArray[Any]:
     height, width = frame.cameras[0].shape[:2]
     around = np.ix_(_mirrored(frame.top, rows, height), _mirrored(frame.left, columns, width))
     chroma = np.stack([_ycbcr(frame, camera[around])[1:] for camera in frame.cameras])
-    wide = _enlarge_last(chroma, scale).swapaxes(2, 3)
-    return _enlarge_last(wide, scale).swapaxes(2, 3).reshape(len(chroma), -1)
+    down = _enlarge_last(np.eye(rows + 4, dtype=np.float32), scale).T  # a strip has few rows
+    with np.errstate(invalid="ignore"):
+        enlarged: NDArray[Any] = down @ _enlarge_last(chroma, scale)
+    return enlarged.reshape(len(chroma), -1)
 
 
 def _mirrored(start: int, count: int, size: int) -> NDArray[Any]:
@@ -122,5 +124,6 @@ def _mirrored(start: int, count: int, size: int) -> NDArray[Any]:
 def _enlarge_last(padded: NDArray[Any], scale: int) -> NDArray[Any]:
     """MATLAB's bicubic enlargement along the last axis, which has two extra pixels at each end."""
     taps = enlarging_taps(scale).T.astype(np.float32)
-    enlarged: NDArray[Any] = np.lib.stride_tricks.sliding_window_view(padded, 5, -1) @ taps
+    shifted = np.stack([padded[..., tap : padded.shape[-1] - 4 + tap] for tap in range(5)])
+    enlarged: NDArray[Any] = shifted.reshape(5, -1).T @ taps
     return enlarged.reshape(*padded.shape[:-1], -1)

@@ -69,6 +69,11 @@ def bicubic(node: Node, values: Values) -> Iterator[Proposal]:
             yield Proposal(node, forms.fixed_bicubic, (source, factor))
 
 
+def sliding_mean(node: Node, values: Values) -> Iterator[Proposal]:
+    if _name(node) == "avg_pool2d" and (side := _square(node.args[1])):
+        yield Proposal(node, forms.box_filter, (node.args[0], *side))
+
+
 def shuffles(node: Node, values: Values) -> Iterator[Proposal]:
     if _name(node) == "pixel_unshuffle" and _name(node.args[0]) == "pixel_shuffle":
         yield Proposal(node, torch.clone, (_behind(node, {"pixel_unshuffle"}).args[0],))
@@ -90,6 +95,7 @@ RULES = {
     "unfold, gather and fold → nine gathers and a shuffle": transfer,
     "fold → shifted cells and a shuffle": fold,
     "bicubic resize → fixed convolution": bicubic,
+    "sliding mean → fixed convolution": sliding_mean,
     "pixel shuffle and its inverse removed": shuffles,
     "views ↔ grids → one transpose of whole channel runs": grids,
 }

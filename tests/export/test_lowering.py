@@ -9,7 +9,7 @@ from export.lowering.patterns import RULES
 from lfnets.blending import across_views
 from tests.support.networks import Lambda, built, error, luma
 
-SEARCH, TRANSFER, FOLD, BICUBIC, SHUFFLES, GRIDS = RULES
+SEARCH, TRANSFER, FOLD, BICUBIC, MEAN, SHUFFLES, GRIDS = RULES
 
 
 def published_search(x, normalise=True):
@@ -45,6 +45,9 @@ CASES = {
     "bicubic to a size": (lambda x: F.interpolate(x, (16, 24), mode="bicubic"), [BICUBIC]),
     "bicubic by corners": (lambda x: F.interpolate(x, None, 2, "bicubic", True), []),
     "uneven bicubic": (lambda x: F.interpolate(x, (16, 36), mode="bicubic"), []),
+    "sliding mean": (lambda x: F.avg_pool2d(x, 3, 1, 1), [MEAN]),
+    "mean without padding's zeros": (lambda x: F.avg_pool2d(x, 3, 1, 1, False, False), []),
+    "strided mean": (lambda x: F.avg_pool2d(x, 3, 2, 1), []),
     "shuffles": (lambda x: F.pixel_unshuffle(F.pixel_shuffle(x, 2), 2), [SHUFFLES]),
     "unequal shuffles": (lambda x: F.pixel_unshuffle(F.pixel_shuffle(x, 2), 4), []),
     "grids": (lambda x, conv: across_views(conv, x), [GRIDS] * 2),

@@ -38,8 +38,8 @@ def test_every_shipped_stage_builds_with_fp16_convolutions(name):
     stages = range(len(bundle.manifest.stages))
     types = Counter(kind for i in stages for kind in convolution_types(bundle, "fp16", i))
     assert types["Half"] > 15
-    # A bilinear blend stays in FP32, as do bicubic resizes and the features that a search compares.
-    assert types.total() - types["Half"] <= (6 if name == "lfttsr-small" else 1)
+    # A bilinear blend stays in FP32, as do bicubic resizes, and a search with its features.
+    assert types.total() - types["Half"] <= (9 if name == "lfttsr-small" else 1)
 
 
 def test_every_convolution_meant_for_int8_is_int8(small_int8):
