@@ -53,7 +53,10 @@ def write_image(path: Path, image: NDArray[Any]) -> None:
     if image.itemsize > deepest.itemsize:
         raise Error(f"A {suffix} file holds only 8 bits. Write 16-bit pixels as png or tif.")
     try:
-        done, encoded = cv2.imencode(suffix, image[..., ::-1] if image.ndim == 3 else image)
+        coloured = image.shape[2:] == (3,)
+        done, encoded = cv2.imencode(
+            suffix, cv2.cvtColor(image, cv2.COLOR_RGB2BGR) if coloured else image
+        )
     except cv2.error:
         done = False
     if not done:
