@@ -181,8 +181,16 @@ def test_a_model_that_enlarges_is_scored_on_its_scene_shrunk(capsys, tmp_path):
         psnr(enlarge(shrink(truth, 4), 4)[2, 2], truth[2, 2]), abs=0.01
     )
     assert (bicubic < alone).all()
-    assert (alone < whole).all()
+    assert alone.mean() < whole.mean()
     assert "TTSR alone" in (tmp_path / "figure.svg").read_text()
+
+
+def test_refinement_helps_every_diagonal_view_of_a_real_scene(capsys, shared):
+    arguments = ("eval", shared / "data/tune/town", "--model", "lfttsr-small", "--json")
+    [row] = json.loads(run_lfrt(capsys, *arguments).out)["scenes"]
+    _, alone, whole = map(np.array, row["diagonal"].values())
+    assert (alone < whole).all()
+    assert row["psnr"] > row["bicubic_psnr"] + 1.5
 
 
 def test_a_chain_turns_four_small_views_into_49_large_ones(capsys, tmp_path):
