@@ -87,7 +87,7 @@ def convert(source: Source) -> Converted:
         except (Error, ValueError) as error:
             fault = f"it does not run ({brief(error.__cause__ or error, 160)})"
         # A symbolic trace of such a loop is very slow, and then holds at one size only.
-        if size == TRACED_SIZE and _loops_over_pixels(source):
+        if size == TRACED_SIZE and not any_size and _loops_over_pixels(source):
             kept = sorted({r.removeprefix(KEPT).split(",")[0] for r in fired if r.startswith(KEPT)})
             raise Error(
                 f"{source.name} loops over pixels in Python, and what it makes holds at one frame "

@@ -60,8 +60,9 @@ def split_into_stages(graph: Graph, geometry: Geometry, probe: Prober) -> Staged
     for part, reach in zip(parts, reaches, strict=True):
         work, live, widest = costs(part, many, MANY_VIEWS if POSITIONS in part.inputs else 1)
         _sum_over_share(part, means)
-        stage = Stage(part.inputs, part.outputs, reach, work, live, widest, pairs)
-        stages.append(replace(stage, line_values=lines))
+        stages.append(
+            Stage(part.inputs, part.outputs, reach, work, live, widest, pairs, line_values=lines)
+        )
     tensors |= {node.output: replace(tensors[node.inputs[0]], kind="mean") for node in means}
     tensors |= {SHARE: Tensor("planar", 1, 1), POSITIONS: Tensor("positions", None, 2)}
     used = dict.fromkeys(
