@@ -33,7 +33,7 @@ gpu-check:
 
 # The ready bundles, from the shipped weights.
 bundles: .venv/.ready
-	for name in $(basename $(notdir $(wildcard lfnets/weights/*.safetensors))); do \
+	for name in $(basename $(notdir $(wildcard lfrt/nets/weights/*.safetensors))); do \
 		rm -rf runtime/bundles/$$name; \
 		CUDA_VISIBLE_DEVICES= $(BIN)/lfrt build $$name -o runtime/bundles/$$name || exit; \
 	done

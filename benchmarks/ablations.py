@@ -6,17 +6,17 @@ from pathlib import Path
 
 import numpy as np
 
-from export.sources import Source
-from lfcore.crops import luma_of, truth_of
-from lfcore.files import open_views
-from lfcore.metrics import mean_psnr
-from lfnets.catalogue import NETWORKS
-from lfnets.patches import Patches
-from lfnets.recipes import RECIPES
-from lfnets.scenes import generate
-from lfnets.starting import initialised
-from lfnets.training import Trainer
-from runtime.manifest import Geometry
+from lfrt.catalogue import NETWORKS
+from lfrt.core.crops import luma_of, truth_of
+from lfrt.core.io.files import open_views
+from lfrt.core.metrics import mean_psnr
+from lfrt.core.scenes.generator import generate
+from lfrt.export.frontend.sources import Source
+from lfrt.runtime.bundle.manifest import Geometry
+from lfrt.training.loop import Trainer
+from lfrt.training.patches import Patches
+from lfrt.training.recipes import RECIPES
+from lfrt.training.starting import initialised
 
 VARIANTS = {
     "whole": {},

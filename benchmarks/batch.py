@@ -10,7 +10,7 @@ import numpy as np
 import psutil
 
 import lfrt
-from lfnets.scenes import generate
+from lfrt.core.scenes.generator import generate
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("bundle")

@@ -6,9 +6,9 @@ from functools import partial
 import numpy as np
 
 import lfrt
-from export.sources import Spec, open_source
-from lfcore.crops import luma_of
-from lfrt import timing
+from lfrt.core.crops import luma_of
+from lfrt.evaluation import timing
+from lfrt.export.frontend.sources import Spec, open_source
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("runs", nargs="+", help="each as MODEL:BACKEND:PRECISION")

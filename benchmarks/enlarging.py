@@ -8,11 +8,11 @@ import numpy as np
 import torch
 
 import lfrt
-from export.sources import Spec, open_source
-from lfcore.crops import luma_of, truth_of
-from lfcore.files import open_views
-from lfrt import timing
-from lfrt.scoring import Trial
+from lfrt.core.crops import luma_of, truth_of
+from lfrt.core.io.files import open_views
+from lfrt.evaluation import timing
+from lfrt.evaluation.scoring import Trial
+from lfrt.export.frontend.sources import Spec, open_source
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--time", nargs="*", default=[], help="each as BUNDLE:BACKEND:PRECISION")

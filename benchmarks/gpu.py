@@ -8,14 +8,14 @@ import numpy as np
 import torch
 
 import lfrt
-from export.build import Options, build
-from export.sources import Spec, open_source
-from kernels import layouts
-from kernels.driver import open_gpu
-from kernels.launcher import Launcher
-from lfrt import timing
-from runtime.interop import view_of
-from runtime.loading import ON_GPU
+from lfrt.evaluation import timing
+from lfrt.export.build import Options, build
+from lfrt.export.frontend.sources import Spec, open_source
+from lfrt.kernels import layouts
+from lfrt.kernels.driver import open_gpu
+from lfrt.kernels.launcher import Launcher
+from lfrt.runtime.interop import view_of
+from lfrt.runtime.loading import ON_GPU
 
 
 def times(call, count=200):

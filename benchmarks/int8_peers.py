@@ -15,18 +15,18 @@ import numpy as np
 import onnx
 from onnxruntime.quantization import CalibrationDataReader, quantize_static
 
-from calibration.qdq import with_qdq
-from export.build import Options, build
-from export.convert import convert
-from export.module_layout import dense_views, graph_inputs
-from export.scenes import Scenes
-from export.sources import Spec, open_source
-from lfcore.crops import luma_of, truth_of
-from lfcore.files import open_views
-from lfcore.metrics import mean_psnr
-from runtime.backends.onnxruntime import open_session
-from runtime.backends.openvino import import_openvino, read_model
-from runtime.manifest import DENSE, POSITIONS
+from lfrt.calibration.qdq import with_qdq
+from lfrt.core.crops import luma_of, truth_of
+from lfrt.core.io.files import open_views
+from lfrt.core.metrics import mean_psnr
+from lfrt.export.build import Options, build
+from lfrt.export.checks.scenes import Scenes
+from lfrt.export.frontend.convert import convert
+from lfrt.export.frontend.module_layout import dense_views, graph_inputs
+from lfrt.export.frontend.sources import Spec, open_source
+from lfrt.runtime.backends.onnxruntime import open_session
+from lfrt.runtime.backends.openvino import import_openvino, read_model
+from lfrt.runtime.bundle.manifest import DENSE, POSITIONS
 
 VIEWS_AT_ONCE = 7
 

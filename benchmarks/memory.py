@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 import lfrt
-from lfcore.units import format_bytes, parse_bytes, parse_pair
+from lfrt.core.units import format_bytes, parse_bytes, parse_pair
 
 
 def status(field):

@@ -10,15 +10,15 @@ from pathlib import Path
 import numpy as np
 
 import lfrt
-from export.convert import convert
-from export.half import narrowing
-from export.sources import Spec, open_source
-from lfcore.colour import RGB_TO_YCBCR, to_unit
-from lfcore.crops import luma_of, truth_of
-from lfcore.files import open_views
-from lfcore.layouts import blend
-from lfcore.metrics import mean_psnr
-from runtime.bundle import open_bundle
+from lfrt.core.colour import RGB_TO_YCBCR, to_unit
+from lfrt.core.crops import luma_of, truth_of
+from lfrt.core.io.files import open_views
+from lfrt.core.layouts import blend
+from lfrt.core.metrics import mean_psnr
+from lfrt.export.frontend.convert import convert
+from lfrt.export.frontend.sources import Spec, open_source
+from lfrt.export.precision.half import narrowing
+from lfrt.runtime.bundle.folder import open_bundle
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("model", help="a shipped name")

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 import lfrt
-from lfnets.scenes import generate
+from lfrt.core.scenes.generator import generate
 
 READER = """
 import sys, time, h5py, scipy.io, lfrt

@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from calibration.sensitivity import Sample, relative_error
-from calibration.simulator import Simulator
+from lfrt.calibration.sensitivity import Sample, relative_error
+from lfrt.calibration.simulator import Simulator
 
 WEIGHT_RATE = 1e-3  # of a layer's typical weight
 GAIN_RATE = 5e-3

@@ -12,8 +12,8 @@ import onnx
 from numpy.typing import NDArray
 from onnx import helper, numpy_helper
 
-from calibration.layers import LEVELS, Quantised
-from runtime.manifest import EQUALISED
+from lfrt.calibration.layers import LEVELS, Quantised
+from lfrt.runtime.bundle.manifest import EQUALISED
 
 LEAST_UNSIGNED_CHANNELS = 32
 RESULT_HEADROOM = 1.25

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from calibration.layers import LEVELS
+from lfrt.calibration.layers import LEVELS
 
 BINS = 1024
 PERCENTILE = 0.9999

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from calibration.layers import LEVELS, Layer
-from calibration.simulator import Inputs, Simulator
+from lfrt.calibration.layers import LEVELS, Layer
+from lfrt.calibration.simulator import Inputs, Simulator
 
 DAMPING = 0.003
 

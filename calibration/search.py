@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 
 import torch
 
-from calibration import ranges
-from calibration.fine_tuning import fine_tune
-from calibration.layers import LEVELS, Layer, Quantised
-from calibration.rounding import correct_biases, round_with_feedback
-from calibration.sensitivity import Sample, harms, relative_error
-from calibration.simulator import Inputs, Simulator
-from calibration.statistics import Statistics, observe
-from lfcore.errors import Error
+from lfrt.calibration import ranges
+from lfrt.calibration.fine_tuning import fine_tune
+from lfrt.calibration.layers import LEVELS, Layer, Quantised
+from lfrt.calibration.rounding import correct_biases, round_with_feedback
+from lfrt.calibration.sensitivity import Sample, harms, relative_error
+from lfrt.calibration.simulator import Inputs, Simulator
+from lfrt.calibration.statistics import Statistics, observe
+from lfrt.core.errors import Error
 
 OBSERVED_SAMPLES = 24
 JUDGED_SAMPLES = 8

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from calibration.layers import Layer
-from calibration.simulator import Inputs, Simulator
+from lfrt.calibration.layers import Layer
+from lfrt.calibration.simulator import Inputs, Simulator
 
 
 class Sample(NamedTuple):

@@ -10,10 +10,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from calibration.layers import Layer
-from runtime.backends.pytorch import interpreter
-from runtime.backends.pytorch.interpreter import Graph, Specialised, Step
-from runtime.manifest import DENSE
+from lfrt.calibration.layers import Layer
+from lfrt.runtime.backends.pytorch import interpreter
+from lfrt.runtime.backends.pytorch.interpreter import Graph, Specialised, Step
+from lfrt.runtime.bundle.manifest import DENSE
 
 Inputs = Mapping[str, NDArray[Any]]
 Behaviour = Callable[[Layer, Tensor], Tensor]

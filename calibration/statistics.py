@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from calibration.layers import Layer
-from calibration.ranges import BINS
-from calibration.simulator import Inputs, Simulator
+from lfrt.calibration.layers import Layer
+from lfrt.calibration.ranges import BINS
+from lfrt.calibration.simulator import Inputs, Simulator
 
 SAMPLED_PIXELS = 2048  # of each frame, for the second moments
 

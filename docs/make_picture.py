@@ -6,9 +6,9 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 import lfrt
-from lfcore.animation import tour
-from lfcore.layouts import blend
-from lfnets.scenes import generate
+from lfrt.core.io.animation import tour
+from lfrt.core.layouts import blend
+from lfrt.core.scenes.generator import generate
 
 SIDE, GAP = 256, 8
 

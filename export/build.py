@@ -5,17 +5,17 @@ from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from calibration.search import Calibration
-from export.convert import convert
-from export.engines import build_engines, check_targets
-from export.precisions import GateError, Precisions
-from export.scenes import Scenes
-from export.sources import Source
-from lfcore.atomic import staged
-from lfcore.errors import Error
-from runtime.bundle import write_bundle
-from runtime.gates import GATES, Check
-from runtime.manifest import Manifest
+from lfrt.calibration.search import Calibration
+from lfrt.core.errors import Error
+from lfrt.core.io.atomic import staged
+from lfrt.export.checks.scenes import Scenes
+from lfrt.export.engines import build_engines, check_targets
+from lfrt.export.frontend.convert import convert
+from lfrt.export.frontend.sources import Source
+from lfrt.export.precision.precisions import GateError, Precisions
+from lfrt.runtime.bundle.folder import write_bundle
+from lfrt.runtime.bundle.gates import GATES, Check
+from lfrt.runtime.bundle.manifest import Manifest
 
 PRECISIONS = ("fp32", *GATES)
 # What is tried beside FP32, for each precision that may be named. INT8 uses FP16 on a GPU.

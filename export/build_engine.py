@@ -7,15 +7,15 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from lfcore import terminal
-from lfcore.atomic import refuse_existing
-from lfcore.errors import Error, require
-from lfcore.units import parse_pair
-from runtime.gates import CHECK_COLUMNS
+from lfrt.core import terminal
+from lfrt.core.errors import Error, require
+from lfrt.core.io.atomic import refuse_existing
+from lfrt.core.units import parse_pair
+from lfrt.runtime.bundle.gates import CHECK_COLUMNS
 
 if TYPE_CHECKING:
-    from calibration.search import Calibration
-    from export.build import Built
+    from lfrt.calibration.search import Calibration
+    from lfrt.export.build import Built
 
 EXPORTER_MODULES = ("torch", "onnx", "onnxscript", "safetensors")
 
@@ -85,8 +85,8 @@ def build_engine(
     refuse_existing(output)
     targets, scenes = _with_further_values(target or [], calibration or [], more or [])
     require_exporter()
-    from export.build import Options, build
-    from export.sources import Spec, open_source
+    from lfrt.export.build import Options, build
+    from lfrt.export.frontend.sources import Spec, open_source
 
     options = Options(precision, scenes, max_loss, targets, fine_tune, seed)
     grids = parse_pair(views, "--views", "2:7") if views else None

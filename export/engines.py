@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 
-from kernels.driver import gpu_count, open_gpu
-from lfcore.errors import Error
-from runtime import cache
-from runtime.backends import tensorrt_builder as builder
-from runtime.bundle import ENGINES, Bundle
-from runtime.loading import FASTEST_FIRST, start
+from lfrt.core.errors import Error
+from lfrt.kernels.driver import gpu_count, open_gpu
+from lfrt.runtime import cache
+from lfrt.runtime.backends import tensorrt_builder as builder
+from lfrt.runtime.bundle.folder import ENGINES, Bundle
+from lfrt.runtime.loading import FASTEST_FIRST, start
 
 
 def check_targets(targets: Sequence[str]) -> None:

@@ -12,8 +12,8 @@ import onnxruntime as ort
 from numpy.typing import NDArray
 from onnx import helper, numpy_helper
 
-from lfcore.errors import Error, brief
-from runtime.bundle import EXTERNAL_DATA_KEY
+from lfrt.core.errors import Error, brief
+from lfrt.runtime.bundle.folder import EXTERNAL_DATA_KEY
 
 OPSET = 20
 IR_VERSION = 9

@@ -4,7 +4,7 @@ from functools import cache
 from importlib import resources
 from typing import Any, NamedTuple
 
-from lfcore.errors import Error, brief, require
+from lfrt.core.errors import Error, brief, require
 
 
 class Compiled(NamedTuple):
@@ -13,7 +13,7 @@ class Compiled(NamedTuple):
 
 
 def source_text(source: str) -> str:
-    return resources.files("kernels").joinpath("cuda", source).read_text("utf-8")
+    return resources.files("lfrt.kernels").joinpath("cuda", source).read_text("utf-8")
 
 
 @cache

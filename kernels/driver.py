@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from kernels.arrays import DeviceArray
-from kernels.compiler import compile_kernel
-from kernels.launcher import BLOCK, Launch
-from lfcore.errors import Error, OutOfMemoryError, require
+from lfrt.core.errors import Error, OutOfMemoryError, require
+from lfrt.kernels.arrays import DeviceArray
+from lfrt.kernels.compiler import compile_kernel
+from lfrt.kernels.launcher import BLOCK, Launch
 
 
 def gpu_count() -> int:

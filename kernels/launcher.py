@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from kernels.arrays import DeviceArray
-from kernels.pixels import SLOT, Frame
+from lfrt.kernels.arrays import DeviceArray
+from lfrt.kernels.pixels import SLOT, Frame
 
 BLOCK = 256
 VECTOR_BYTES = 16

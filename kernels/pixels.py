@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from lfcore.colour import RGB_TO_YCBCR, YCBCR_OFFSET, white_level
+from lfrt.core.colour import RGB_TO_YCBCR, YCBCR_OFFSET, white_level
 
 Space = Literal["rgb", "bgr", "grey", "luma"]
 

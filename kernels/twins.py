@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from kernels.pixels import Frame
-from lfcore.resizing import enlarging_taps
+from lfrt.core.resizing import enlarging_taps
+from lfrt.kernels.pixels import Frame
 
 STRIP_PIXELS = 16384  # keeps a strip's temporaries in the cache
 

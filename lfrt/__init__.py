@@ -8,20 +8,20 @@ with lfrt.load() as engine:
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from lfcore.errors import Error
-from runtime.engine import Engine
-from runtime.loading import load
-from runtime.stats import Stats
+from lfrt.core.errors import Error
+from lfrt.runtime.engine import Engine
+from lfrt.runtime.loading import load
+from lfrt.runtime.stats import Stats
 
 if TYPE_CHECKING:
-    from lfcore.files import read
-    from lfcore.writing import write
+    from lfrt.core.io.files import read
+    from lfrt.core.io.writing import write
 
 __all__ = ["Engine", "Error", "Stats", "load", "read", "write"]
 __version__ = "0.1.0"
 
 # A camera loop needs neither, and their image libraries are slow to import.
-_ON_FIRST_USE = {"read": "lfcore.files", "write": "lfcore.writing"}
+_ON_FIRST_USE = {"read": "lfrt.core.io.files", "write": "lfrt.core.io.writing"}
 
 
 def __getattr__(name: str) -> Any:

@@ -1,8 +1,8 @@
 """The `lfrt` command."""
 
-from export.build_engine import build_engine
-from lfcore import terminal
 from lfrt.commands import batch, bench, demo, doctor, evaluate, inspect, report, run, train, verify
+from lfrt.core import terminal
+from lfrt.export.build_engine import build_engine
 
 app = terminal.new_app(no_args_is_help=True, help="Fast, checked engines for light-field networks.")
 app.command("run")(run.run)

@@ -5,13 +5,13 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from lfcore import terminal
-from lfcore.errors import Error
-from lfcore.orientation import Orientation
-from lfcore.paper_tiling import run_paper_tiles
-from runtime.engine import Engine
-from runtime.selection import Position
-from runtime.stats import UNMATCHED_LIMIT, Stats
+from lfrt.core import terminal
+from lfrt.core.errors import Error
+from lfrt.core.orientation import Orientation
+from lfrt.core.paper_tiling import run_paper_tiles
+from lfrt.runtime.engine import Engine
+from lfrt.runtime.selection import Position
+from lfrt.runtime.stats import UNMATCHED_LIMIT, Stats
 
 CONFIDENT_MISMATCH = 0.4
 

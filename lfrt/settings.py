@@ -7,13 +7,13 @@ from typing import Annotated
 
 import typer
 
-from lfcore.crops import Stored
-from lfcore.files import ImageLayout, open_views
-from lfcore.intake import check_orientation
-from lfcore.orientation import ORIENTATIONS
-from lfcore.units import parse_pair
-from runtime.engine import Engine
-from runtime.loading import Model, load
+from lfrt.core.crops import Stored
+from lfrt.core.intake import check_orientation
+from lfrt.core.io.files import ImageLayout, open_views
+from lfrt.core.orientation import ORIENTATIONS
+from lfrt.core.units import parse_pair
+from lfrt.runtime.engine import Engine
+from lfrt.runtime.loading import Model, load
 
 Backend = Annotated[str, typer.Option(help="auto, tensorrt, torch, openvino or onnxruntime.")]
 Device = Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N. Default: the fastest.")]

@@ -11,14 +11,14 @@ from typing import Any
 import numpy as np
 from torch import nn
 
-from export.cases import generated_views
-from export.research_code import Adapted
-from export.sources import Source
-from lfrt import timing
 from lfrt.commands.verify import against_source
-from runtime.bundle import Bundle, open_bundle
-from runtime.gates import Check
-from runtime.loading import load
+from lfrt.evaluation import timing
+from lfrt.export.checks.cases import generated_views
+from lfrt.export.frontend.research_code import Adapted
+from lfrt.export.frontend.sources import Source
+from lfrt.runtime.bundle.folder import Bundle, open_bundle
+from lfrt.runtime.bundle.gates import Check
+from lfrt.runtime.loading import load
 
 
 def _source(bundle: Bundle, module: nn.Module) -> Source:

@@ -14,8 +14,8 @@ from typing import Any
 
 from filelock import FileLock
 
-from lfcore.atomic import staged
-from lfcore.errors import Error
+from lfrt.core.errors import Error
+from lfrt.core.io.atomic import staged
 
 log = logging.getLogger("lfrt")
 

@@ -9,16 +9,16 @@ from typing import Any, Literal, Self
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from kernels.pixels import Space
-from lfcore.errors import Error
-from runtime.backends.base import Backend
-from runtime.devices.cuda import LANES, Cuda
-from runtime.executor import Executor
-from runtime.manifest import Manifest
-from runtime.planner import Plan
-from runtime.request import Intake, Request
-from runtime.stats import Recorder, Stats, chained
-from runtime.streaming import FrameStream
+from lfrt.core.errors import Error
+from lfrt.kernels.pixels import Space
+from lfrt.runtime.backends.base import Backend
+from lfrt.runtime.bundle.manifest import Manifest
+from lfrt.runtime.devices.cuda import LANES, Cuda
+from lfrt.runtime.executor import Executor
+from lfrt.runtime.request import Intake, Request
+from lfrt.runtime.stats import Recorder, Stats, chained
+from lfrt.runtime.streaming import FrameStream
+from lfrt.runtime.tiling.planner import Plan
 
 Select = Sequence[Sequence[float]] | None
 

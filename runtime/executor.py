@@ -6,14 +6,14 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from lfcore.errors import Error, OutOfMemoryError, brief
-from runtime.backends.base import Backend
-from runtime.devices.base import Job, Report
-from runtime.manifest import Manifest
-from runtime.planner import Demand, Plan, plan_tiles, smaller_plan
-from runtime.request import Request
-from runtime.stats import Recorder
-from runtime.workspace import Workspace
+from lfrt.core.errors import Error, OutOfMemoryError, brief
+from lfrt.runtime.backends.base import Backend
+from lfrt.runtime.bundle.manifest import Manifest
+from lfrt.runtime.devices.base import Job, Report
+from lfrt.runtime.request import Request
+from lfrt.runtime.stats import Recorder
+from lfrt.runtime.tiling.planner import Demand, Plan, plan_tiles, smaller_plan
+from lfrt.runtime.tiling.workspace import Workspace
 
 
 class Executor:

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from kernels.arrays import DeviceArray
-from lfcore.errors import Error, OutOfMemoryError, brief
+from lfrt.core.errors import Error, OutOfMemoryError, brief
+from lfrt.kernels.arrays import DeviceArray
 
 Array = NDArray[Any] | DeviceArray
 

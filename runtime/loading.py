@@ -11,25 +11,25 @@ from dataclasses import replace
 from numbers import Integral
 from typing import Any
 
-from kernels.driver import gpu_count
-from kernels.pixels import Space
-from lfcore.errors import Error
-from lfcore.units import parse_bytes
-from runtime.bundle import Bundle, open_bundle
-from runtime.devices.base import Device
-from runtime.devices.cuda import Cuda
-from runtime.devices.host import Host
-from runtime.engine import Engine
-from runtime.gates import Check, judge
-from runtime.planner import inexact_remedy
+from lfrt.core.errors import Error
+from lfrt.core.units import parse_bytes
+from lfrt.kernels.driver import gpu_count
+from lfrt.kernels.pixels import Space
+from lfrt.runtime.bundle.folder import Bundle, open_bundle
+from lfrt.runtime.bundle.gates import Check, judge
+from lfrt.runtime.devices.base import Device
+from lfrt.runtime.devices.cuda import Cuda
+from lfrt.runtime.devices.host import Host
+from lfrt.runtime.engine import Engine
+from lfrt.runtime.tiling.planner import inexact_remedy
 
 log = logging.getLogger("lfrt")
 
 BACKENDS = {
-    "tensorrt": ("runtime.backends.tensorrt", "TensorRT"),
-    "torch": ("runtime.backends.pytorch.backend", "Torch"),
-    "openvino": ("runtime.backends.openvino", "OpenVino"),
-    "onnxruntime": ("runtime.backends.onnxruntime", "OnnxRuntime"),
+    "tensorrt": ("lfrt.runtime.backends.tensorrt", "TensorRT"),
+    "torch": ("lfrt.runtime.backends.pytorch.backend", "Torch"),
+    "openvino": ("lfrt.runtime.backends.openvino", "OpenVino"),
+    "onnxruntime": ("lfrt.runtime.backends.onnxruntime", "OnnxRuntime"),
 }
 # From the fastest.
 ON_GPU = ("tensorrt", "torch", "onnxruntime")

@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from kernels.arrays import DeviceArray
-from kernels.pixels import Colour, Space, colour_for
-from lfcore.colour import PIXEL_DTYPES
-from lfcore.errors import Error
-from lfcore.limits import MAX_SIDE
-from runtime.interop import Array, empty_like, stream_handle, view_of
-from runtime.manifest import DISPARITY, Manifest
-from runtime.selection import Selection, select_views
+from lfrt.core.colour import PIXEL_DTYPES
+from lfrt.core.errors import Error
+from lfrt.core.limits import MAX_SIDE
+from lfrt.kernels.arrays import DeviceArray
+from lfrt.kernels.pixels import Colour, Space, colour_for
+from lfrt.runtime.bundle.manifest import DISPARITY, Manifest
+from lfrt.runtime.interop import Array, empty_like, stream_handle, view_of
+from lfrt.runtime.selection import Selection, select_views
 
 
 @dataclass(frozen=True)

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from kernels.pixels import SLOT
-from lfcore.errors import Error
-from lfcore.layouts import captured_indices
-from runtime.manifest import Geometry
+from lfrt.core.errors import Error
+from lfrt.core.layouts import captured_indices
+from lfrt.kernels.pixels import SLOT
+from lfrt.runtime.bundle.manifest import Geometry
 
 Position = tuple[float, float]
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from runtime.devices.base import Report
+from lfrt.runtime.devices.base import Report
 
 RECENT_FRAMES = 1000
 UNMATCHED_LIMIT = 0.03  # occlusion and noise alone leave about 0.01

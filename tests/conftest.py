@@ -2,9 +2,9 @@ from pathlib import Path
 
 import pytest
 
-from export.build import Options, build
-from export.sources import Spec, open_source
-from kernels.driver import gpu_count, open_gpu
+from lfrt.export.build import Options, build
+from lfrt.export.frontend.sources import Spec, open_source
+from lfrt.kernels.driver import gpu_count, open_gpu
 from tests.support import networks
 from tests.support.rig import Rig, simulate
 

@@ -7,13 +7,13 @@ crops, shuffles and dilation only move features about, so they have no place in 
 
 from collections import Counter
 
-from export.graph import Graph, Values
-from export.rewrite.activations import simplify_activations
-from export.rewrite.emit import to_onnx
-from export.rewrite.fold import fold_linear_layers
-from export.rewrite.lift import lift
-from export.rewrite.merge import merge_siblings
-from runtime.manifest import Geometry
+from lfrt.export.graph import Graph, Values
+from lfrt.export.rewrite.activations import simplify_activations
+from lfrt.export.rewrite.emit import to_onnx
+from lfrt.export.rewrite.fold import fold_linear_layers
+from lfrt.export.rewrite.lift import lift
+from lfrt.export.rewrite.merge import merge_siblings
+from lfrt.runtime.bundle.manifest import Geometry
 
 
 def rewrite(

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from export.rewrite.program import Pointwise, Program
+from lfrt.export.rewrite.program import Pointwise, Program
 
 RULE = "one-slope PReLU → LeakyRelu"
 

@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from export.graph import Graph, Node
-from export.module_layout import from_module_layout, result_shape
-from export.rewrite.lift import AFTER_KEPT
-from export.rewrite.places import Ids
-from export.rewrite.program import Adopted, Conv, Input, Layer, Mean, Pointwise, Program
-from export.rewrite.store import Store
-from runtime.manifest import DENSE, DISPARITY, KEPT, POSITIONS, UNMATCHED, VIEWS
+from lfrt.export.frontend.module_layout import from_module_layout, result_shape
+from lfrt.export.graph import Graph, Node
+from lfrt.export.rewrite.lift import AFTER_KEPT
+from lfrt.export.rewrite.places import Ids
+from lfrt.export.rewrite.program import Adopted, Conv, Input, Layer, Mean, Pointwise, Program
+from lfrt.export.rewrite.store import Store
+from lfrt.runtime.bundle.manifest import DENSE, DISPARITY, KEPT, POSITIONS, UNMATCHED, VIEWS
 
 ACCUMULATED = "concat → 1x1, accumulated in place"
 # For each operator, the inputs that hold lengths.

@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from export.rewrite.places import Ids
-from export.rewrite.program import Conv, Program
+from lfrt.export.rewrite.places import Ids
+from lfrt.export.rewrite.program import Conv, Program
 
 RULE = "chain of 1x1s → one"
 

@@ -6,12 +6,12 @@ features are adopted, and the rules go on from there.
 
 import numpy as np
 
-from export.graph import POINTWISE, Graph, Node, Values, move, reduced_axes
-from export.module_layout import from_module_layout, to_module_layout
-from export.rewrite.linear import lift_convolution, lift_product, lift_reduction
-from export.rewrite.places import ZERO, Ids, NearMissError, Probe, distinct
-from export.rewrite.program import Adopted, Input, Pointwise, Program
-from runtime.manifest import POSITIONS, VIEWS, Geometry
+from lfrt.export.frontend.module_layout import from_module_layout, to_module_layout
+from lfrt.export.graph import POINTWISE, Graph, Node, Values, move, reduced_axes
+from lfrt.export.rewrite.linear import lift_convolution, lift_product, lift_reduction
+from lfrt.export.rewrite.places import ZERO, Ids, NearMissError, Probe, distinct
+from lfrt.export.rewrite.program import Adopted, Input, Pointwise, Program
+from lfrt.runtime.bundle.manifest import POSITIONS, VIEWS, Geometry
 
 NO_RULE = "no rule takes it"
 AFTER_KEPT = "it follows an operator that was kept"

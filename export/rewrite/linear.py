@@ -13,9 +13,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from export.graph import windows
-from export.rewrite.places import ZERO, Ids, NearMissError, distinct
-from export.rewrite.program import Conv, Mean, Program
+from lfrt.export.graph import windows
+from lfrt.export.rewrite.places import ZERO, Ids, NearMissError, distinct
+from lfrt.export.rewrite.program import Conv, Mean, Program
 
 
 def lift_convolution(

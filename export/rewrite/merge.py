@@ -11,8 +11,8 @@ from collections.abc import Callable, Hashable, Iterator
 
 import numpy as np
 
-from export.rewrite.places import Ids
-from export.rewrite.program import Conv, Layer, Pointwise, Program
+from lfrt.export.rewrite.places import Ids
+from lfrt.export.rewrite.program import Conv, Layer, Pointwise, Program
 
 RULE = "parallel branches → one 1x1"
 

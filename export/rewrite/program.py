@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from export.graph import Graph, Node
-from export.rewrite.places import Ids, Order, Probe
-from runtime.manifest import Geometry
+from lfrt.export.graph import Graph, Node
+from lfrt.export.rewrite.places import Ids, Order, Probe
+from lfrt.runtime.bundle.manifest import Geometry
 
 
 @dataclass(eq=False)

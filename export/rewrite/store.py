@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from export.graph import Graph
-from export.rewrite.places import Ids, Order, weave
-from export.rewrite.program import Program
-from runtime.manifest import VIEWS
+from lfrt.export.graph import Graph
+from lfrt.export.rewrite.places import Ids, Order, weave
+from lfrt.export.rewrite.program import Program
+from lfrt.runtime.bundle.manifest import VIEWS
 
 
 class Stored(NamedTuple):

@@ -6,10 +6,10 @@ import pickle
 from collections.abc import Generator, Iterator, Sequence
 from typing import Any
 
-from lfcore.errors import Error, brief, require
 from lfrt.batch.job import Job, Outcome
 from lfrt.batch.tasks import Task
 from lfrt.batch.worker import Worker
+from lfrt.core.errors import Error, brief, require
 
 MOST_TASKS_AT_ONCE = 8  # within which a worker overlaps reading, inference and writing
 RETRIES = 3  # an input that kills every worker must not do so for ever

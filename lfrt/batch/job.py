@@ -7,12 +7,12 @@ from functools import cached_property
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from lfcore.errors import Error, brief
 from lfrt.batch.ledger import Ledger
 from lfrt.batch.outputs import Form
 from lfrt.batch.tasks import Task
+from lfrt.core.errors import Error, brief
+from lfrt.runtime.bundle.folder import open_bundle
 from lfrt.settings import Reading, Running
-from runtime.bundle import open_bundle
 
 
 class Outcome(NamedTuple):

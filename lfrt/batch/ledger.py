@@ -14,8 +14,8 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from lfcore.atomic import refuse_existing
-from lfcore.errors import Error
+from lfrt.core.errors import Error
+from lfrt.core.io.atomic import refuse_existing
 
 BOOKS = ".lfrt"
 VERSION = 1

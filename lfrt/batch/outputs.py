@@ -11,12 +11,12 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 
-from lfcore import images, writing
-from lfcore.animation import write_animation
-from lfcore.errors import Error
-from lfcore.video import video_writer
-from runtime.manifest import Geometry
-from runtime.selection import Position
+from lfrt.core.errors import Error
+from lfrt.core.io import images, writing
+from lfrt.core.io.animation import write_animation
+from lfrt.core.io.video import video_writer
+from lfrt.runtime.bundle.manifest import Geometry
+from lfrt.runtime.selection import Position
 
 Kind = Literal["views", "npy", "mat", "h5", "mosaic", "macpi", "eslf", "video", "quilt"]
 

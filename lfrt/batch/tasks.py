@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 from os.path import commonprefix
 from pathlib import Path
 
-from lfcore import images, video
-from lfcore.errors import Error
-from lfcore.files import scenes_in, visible
+from lfrt.core.errors import Error
+from lfrt.core.io import images, video
+from lfrt.core.io.files import scenes_in, visible
 
 
 @dataclass(frozen=True)

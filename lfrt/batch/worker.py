@@ -10,16 +10,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from lfcore import video
-from lfcore.crops import cameras_of
-from lfcore.errors import Error
-from lfcore.intake import orientation_of
-from lfcore.orientation import ORIENTATIONS, Orientation
 from lfrt.batch.job import Job, Outcome, failure
 from lfrt.batch.tasks import Task
+from lfrt.core.crops import cameras_of
+from lfrt.core.errors import Error
+from lfrt.core.intake import orientation_of
+from lfrt.core.io import video
+from lfrt.core.orientation import ORIENTATIONS, Orientation
 from lfrt.reconstruction import check_match, in_stored_order
-from runtime.selection import select_views
-from runtime.streaming import FrameStream
+from lfrt.runtime.selection import select_views
+from lfrt.runtime.streaming import FrameStream
 
 WAITING_RESULTS = 2
 

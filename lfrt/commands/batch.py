@@ -8,8 +8,6 @@ from typing import Annotated
 
 import typer
 
-from lfcore import terminal, video
-from lfcore.errors import Error
 from lfrt.batch.cluster import run_on_ray
 from lfrt.batch.job import Job, Outcome
 from lfrt.batch.ledger import Ledger
@@ -17,8 +15,11 @@ from lfrt.batch.outputs import Form, Kind
 from lfrt.batch.tasks import Task, find_tasks
 from lfrt.batch.worker import Worker
 from lfrt.commands import options
+from lfrt.core import terminal
+from lfrt.core.errors import Error
+from lfrt.core.io import video
+from lfrt.runtime.bundle.folder import DEFAULT_MODEL, open_bundle, shipped_names
 from lfrt.settings import Reading, Running
-from runtime.bundle import DEFAULT_MODEL, open_bundle, shipped_names
 
 
 @options.grouped

@@ -6,19 +6,19 @@ import numpy as np
 import typer
 from numpy.typing import NDArray
 
-from export.build_engine import Trust, Weights
-from lfcore import terminal
-from lfcore.crops import luma_of
-from lfcore.errors import Error
-from lfcore.limits import MAX_SIDE
-from lfcore.units import parse_pair
-from lfrt import timing
 from lfrt.commands import options
-from lfrt.contenders import every_engine, own_source, source_of
+from lfrt.core import terminal
+from lfrt.core.crops import luma_of
+from lfrt.core.errors import Error
+from lfrt.core.limits import MAX_SIDE
+from lfrt.core.units import parse_pair
+from lfrt.evaluation import timing
+from lfrt.evaluation.contenders import every_engine, own_source, source_of
+from lfrt.export.build_engine import Trust, Weights
+from lfrt.runtime.bundle.folder import Bundle, open_bundle
+from lfrt.runtime.engine import Engine
+from lfrt.runtime.loading import reference_checks
 from lfrt.settings import Device
-from runtime.bundle import Bundle, open_bundle
-from runtime.engine import Engine
-from runtime.loading import reference_checks
 
 SECONDS_EACH = 2
 RESULT_SIDE = 512

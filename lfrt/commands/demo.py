@@ -6,21 +6,21 @@ from typing import Annotated
 import numpy as np
 import typer
 
-from export.build_engine import print_build, require_exporter
-from lfcore import terminal
-from lfcore.animation import write_animation
-from lfcore.atomic import refuse_existing, staged
-from lfcore.colour import from_unit, to_unit
-from lfcore.crops import luma_of
-from lfcore.writing import write
-from lfrt import timing
 from lfrt.commands import bench
-from lfrt.contenders import every_engine
+from lfrt.core import terminal
+from lfrt.core.colour import from_unit, to_unit
+from lfrt.core.crops import luma_of
+from lfrt.core.io.animation import write_animation
+from lfrt.core.io.atomic import refuse_existing, staged
+from lfrt.core.io.writing import write
+from lfrt.evaluation import timing
+from lfrt.evaluation.contenders import every_engine
+from lfrt.evaluation.scoring import Trial, plain_result
+from lfrt.export.build_engine import print_build, require_exporter
 from lfrt.report.findings import examine
 from lfrt.report.page import render
-from lfrt.scoring import Trial, plain_result
-from runtime.bundle import open_bundle
-from runtime.loading import load
+from lfrt.runtime.bundle.folder import open_bundle
+from lfrt.runtime.loading import load
 
 SEED = (1, 7)  # no network was trained on it
 QUICK_MODEL = "vslfafe-small"  # `guided` takes minutes to trace and to time in PyTorch
@@ -39,9 +39,9 @@ def demo(
     """
     refuse_existing(output)
     require_exporter()
-    from export.build import build
-    from export.sources import Spec, open_source
-    from lfnets.scenes import generate
+    from lfrt.core.scenes.generator import generate
+    from lfrt.export.build import build
+    from lfrt.export.frontend.sources import Spec, open_source
 
     source = open_source(Spec(model))
     geometry = source.geometry

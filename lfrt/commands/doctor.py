@@ -5,13 +5,13 @@ from importlib import metadata
 from typing import Any
 
 import lfrt
-from kernels.driver import gpu_count
-from lfcore import terminal
-from lfcore.errors import Error
 from lfrt.commands import options
-from runtime.bundle import open_bundle
-from runtime.cache import cache_folder
-from runtime.loading import ON_CPU, ON_GPU, reference_checks, start
+from lfrt.core import terminal
+from lfrt.core.errors import Error
+from lfrt.kernels.driver import gpu_count
+from lfrt.runtime.bundle.folder import open_bundle
+from lfrt.runtime.cache import cache_folder
+from lfrt.runtime.loading import ON_CPU, ON_GPU, reference_checks, start
 
 PACKAGES = (
     "numpy onnxruntime onnxruntime-gpu openvino torch triton onnx onnxscript cuda-bindings "

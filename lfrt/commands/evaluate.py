@@ -8,19 +8,19 @@ from typing import Annotated, Any
 import numpy as np
 import typer
 
-from lfcore import terminal
-from lfcore.crops import truth_of
-from lfcore.intake import in_order
-from lfcore.units import parse_bytes
 from lfrt.commands import options
-from lfrt.diagonal_figure import check_figure, draw_diagonals
+from lfrt.core import terminal
+from lfrt.core.crops import truth_of
+from lfrt.core.intake import in_order
+from lfrt.core.units import parse_bytes
+from lfrt.evaluation.diagonal_figure import check_figure, draw_diagonals
+from lfrt.evaluation.scoring import Trial
 from lfrt.reconstruction import reconstruct
-from lfrt.scoring import Trial
+from lfrt.runtime.bundle.folder import open_bundle
+from lfrt.runtime.bundle.manifest import DRAFTS
+from lfrt.runtime.engine import Engine
+from lfrt.runtime.loading import choose_engine
 from lfrt.settings import Reading, Running
-from runtime.bundle import open_bundle
-from runtime.engine import Engine
-from runtime.loading import choose_engine
-from runtime.manifest import DRAFTS
 
 COLUMNS = {
     "psnr": ("Y PSNR", ".2f"),

@@ -8,17 +8,18 @@ from typing import Annotated, Any
 import numpy as np
 import typer
 
-from export.build_engine import Trust, Weights, require_exporter
-from lfcore import containers, images, terminal
-from lfcore.crops import Stored, cameras_of, luma_of
-from lfcore.errors import Error
-from lfcore.files import open_views
-from lfcore.orientation import ORIENTATIONS, measure
-from lfcore.units import parse_pair
 from lfrt.commands import options
+from lfrt.core import terminal
+from lfrt.core.crops import Stored, cameras_of, luma_of
+from lfrt.core.errors import Error
+from lfrt.core.io import containers, images
+from lfrt.core.io.files import open_views
+from lfrt.core.orientation import ORIENTATIONS, measure
+from lfrt.core.units import parse_pair
+from lfrt.export.build_engine import Trust, Weights, require_exporter
+from lfrt.runtime.bundle.folder import ENGINES, MANIFEST, Bundle, open_bundle, shipped_names
+from lfrt.runtime.bundle.manifest import KEPT, Manifest
 from lfrt.settings import Grid, Key
-from runtime.bundle import ENGINES, MANIFEST, Bundle, open_bundle, shipped_names
-from runtime.manifest import KEPT, Manifest
 
 Facts = dict[str, Any]
 COLOURS: dict[tuple[int, ...], str] = {(): "luma", (1,): "grey", (3,): "RGB"}
@@ -51,7 +52,7 @@ def inspect(
         facts = _light_field(open_views(path, layout, sides, key))
     else:
         require_exporter()
-        from export.sources import Spec
+        from lfrt.export.frontend.sources import Spec
 
         grids = parse_pair(views, "--views", "2:7") if views else None
         facts = _model(
@@ -111,11 +112,11 @@ def _graph(manifest: Manifest) -> Facts:
 
 
 def _model(spec: Any) -> Facts:
-    from export.convert import convert
-    from export.precisions import Precisions
-    from export.scenes import Scenes
-    from export.sources import open_source
-    from lfnets.checkpoints import read_weights
+    from lfrt.export.checks.scenes import Scenes
+    from lfrt.export.frontend.checkpoints import read_weights
+    from lfrt.export.frontend.convert import convert
+    from lfrt.export.frontend.sources import open_source
+    from lfrt.export.precision.precisions import Precisions
 
     path, facts = Path(spec.model), dict[str, Any](kind="model")
     is_checkpoint = path.is_file() and path.suffix.lower() not in (".onnx", ".py")

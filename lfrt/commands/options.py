@@ -10,11 +10,11 @@ from typing import Annotated, Any, Literal
 
 import typer
 
-from lfcore import terminal
-from lfcore.errors import Error
-from runtime.bundle import DEFAULT_MODEL
-from runtime.engine import Engine
-from runtime.selection import Position
+from lfrt.core import terminal
+from lfrt.core.errors import Error
+from lfrt.runtime.bundle.folder import DEFAULT_MODEL
+from lfrt.runtime.engine import Engine
+from lfrt.runtime.selection import Position
 
 NUMBER = r"\d+(?:\.\d+)?"
 

@@ -5,18 +5,18 @@ from typing import Annotated
 
 import typer
 
-from export.build_engine import Trust, Weights
-from lfcore import terminal
-from lfcore.atomic import refuse_existing, staged
-from lfcore.crops import cameras_of, truth_of
-from lfcore.intake import in_order
 from lfrt.commands import options
-from lfrt.contenders import every_engine, own_source, source_of
+from lfrt.core import terminal
+from lfrt.core.crops import cameras_of, truth_of
+from lfrt.core.intake import in_order
+from lfrt.core.io.atomic import refuse_existing, staged
+from lfrt.evaluation.contenders import every_engine, own_source, source_of
+from lfrt.export.build_engine import Trust, Weights
 from lfrt.reconstruction import check_match
 from lfrt.report.findings import examine
 from lfrt.report.page import render
+from lfrt.runtime.bundle.folder import open_bundle
 from lfrt.settings import Reading, Running
-from runtime.bundle import open_bundle
 
 
 @options.grouped

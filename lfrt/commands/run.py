@@ -6,13 +6,14 @@ from typing import Annotated
 
 import typer
 
-from lfcore import animation, terminal, writing
-from lfcore.atomic import refuse_existing, staged
-from lfcore.crops import cameras_of
-from lfcore.files import ImageLayout, open_listed
-from lfcore.intake import orientation_of
-from lfcore.video import pyav
 from lfrt.commands import options
+from lfrt.core import terminal
+from lfrt.core.crops import cameras_of
+from lfrt.core.intake import orientation_of
+from lfrt.core.io import animation, writing
+from lfrt.core.io.atomic import refuse_existing, staged
+from lfrt.core.io.files import ImageLayout, open_listed
+from lfrt.core.io.video import pyav
 from lfrt.reconstruction import check_match, in_stored_order
 from lfrt.settings import Reading, Running
 

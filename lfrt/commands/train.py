@@ -15,22 +15,22 @@ import typer
 from numpy.typing import NDArray
 from rich.progress import MofNCompleteColumn, Progress
 
-from export.build_engine import require_exporter
-from lfcore import terminal
-from lfcore.atomic import refuse_existing
-from lfcore.colour import ycbcr
-from lfcore.crops import luma_of, truth_of
-from lfcore.errors import Error
-from lfcore.files import scenes_in
-from lfcore.intake import in_order
-from lfnets.patches import Patches
-from lfnets.recipes import RECIPES
-from lfnets.scenes import generate, generate_fine
 from lfrt.commands import options
+from lfrt.core import terminal
+from lfrt.core.colour import ycbcr
+from lfrt.core.crops import luma_of, truth_of
+from lfrt.core.errors import Error
+from lfrt.core.intake import in_order
+from lfrt.core.io.atomic import refuse_existing
+from lfrt.core.io.files import scenes_in
+from lfrt.core.scenes.generator import generate, generate_fine
+from lfrt.export.build_engine import require_exporter
 from lfrt.settings import Reading
+from lfrt.training.patches import Patches
+from lfrt.training.recipes import RECIPES
 
 if TYPE_CHECKING:
-    from lfnets.training import Trainer
+    from lfrt.training.loop import Trainer
 
 STATE, WEIGHTS = "state.pt", "weights.safetensors"
 GENERATED_SIDE = 96
@@ -78,9 +78,10 @@ def train(
     require_exporter()
     import torch
 
-    from lfnets import starting, training
-    from lfnets.lfttsr import LFTTSR
-    from lfnets.resizing import SCALE
+    from lfrt.nets.lfttsr.network import LFTTSR
+    from lfrt.nets.lfttsr.resizing import SCALE
+    from lfrt.training import loop as training
+    from lfrt.training import starting
 
     if threads:
         torch.set_num_threads(threads)

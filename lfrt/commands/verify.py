@@ -6,19 +6,19 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from export.build_engine import Trust, Weights
-from lfcore import terminal
-from lfcore.errors import Error
 from lfrt.commands import options
-from lfrt.contenders import source_of
+from lfrt.core import terminal
+from lfrt.core.errors import Error
+from lfrt.evaluation.contenders import source_of
+from lfrt.export.build_engine import Trust, Weights
+from lfrt.runtime.bundle.folder import Bundle, open_bundle
+from lfrt.runtime.bundle.gates import CHECK_COLUMNS, Check
+from lfrt.runtime.engine import Engine
+from lfrt.runtime.loading import choose_engine, reference_checks
 from lfrt.settings import Backend, Device, Precision
-from runtime.bundle import Bundle, open_bundle
-from runtime.engine import Engine
-from runtime.gates import CHECK_COLUMNS, Check
-from runtime.loading import choose_engine, reference_checks
 
 if TYPE_CHECKING:
-    from export.sources import Source
+    from lfrt.export.frontend.sources import Source
 
 SIZES = ((37, 53), (64, 45))
 
@@ -67,8 +67,8 @@ def verify(
 
 
 def _locate(bundle: Bundle, like: Engine, source: "Source") -> str:
-    from export.convert import convert
-    from export.divergence import first_divergence
+    from lfrt.export.checks.divergence import first_divergence
+    from lfrt.export.frontend.convert import convert
 
     gpu = re.match(r"cuda:(\d+)", like.device)
     return first_divergence(
@@ -77,8 +77,8 @@ def _locate(bundle: Bundle, like: Engine, source: "Source") -> str:
 
 
 def against_source(bundle: Bundle, like: Engine, source: "Source") -> list[Check]:
-    from export.cases import generated_case
-    from export.parity import tiled_check, whole_checks
+    from lfrt.export.checks.cases import generated_case
+    from lfrt.export.checks.parity import tiled_check, whole_checks
 
     def start(tile: int | None) -> Engine:
         device = like.device.split()[0]

@@ -8,15 +8,15 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from lfcore import metrics
-from lfcore.colour import RGB_TO_YCBCR, to_unit
-from lfcore.crops import luma_of
-from lfcore.layouts import captured_indices
-from lfrt.scoring import Trial, plain_result
-from runtime.engine import Engine
+from lfrt.core import metrics
+from lfrt.core.colour import RGB_TO_YCBCR, to_unit
+from lfrt.core.crops import luma_of
+from lfrt.core.layouts import captured_indices
+from lfrt.evaluation.scoring import Trial, plain_result
+from lfrt.runtime.engine import Engine
 
 if TYPE_CHECKING:
-    from export.sources import Source
+    from lfrt.export.frontend.sources import Source
 
 TIMED_SECONDS = 1
 

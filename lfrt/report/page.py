@@ -11,9 +11,9 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 
-from lfcore import disparity
-from lfcore.colour import from_unit
-from lfcore.crops import luma_of
+from lfrt.core import disparity
+from lfrt.core.colour import from_unit
+from lfrt.core.crops import luma_of
 from lfrt.report.findings import Findings
 
 BYTES_A_PIXEL = 52  # of all the pictures together, as text: 13.6 MB for 512x512 views

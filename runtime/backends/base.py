@@ -4,11 +4,11 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
-from lfcore.errors import Error, OutOfMemoryError, brief
-from runtime.bundle import Bundle
-from runtime.devices.base import Device
-from runtime.devices.cuda import Cuda
-from runtime.planner import Appetite
+from lfrt.core.errors import Error, OutOfMemoryError, brief
+from lfrt.runtime.bundle.folder import Bundle
+from lfrt.runtime.devices.base import Device
+from lfrt.runtime.devices.cuda import Cuda
+from lfrt.runtime.tiling.planner import Appetite
 
 Program = Callable[[], object]
 Tensors = Mapping[str, Any]

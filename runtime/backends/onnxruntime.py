@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 import onnxruntime as ort
 
-from lfcore.errors import Error
-from runtime.backends.base import Backend, Program, Tensors
-from runtime.bundle import Bundle
-from runtime.devices.base import Device
-from runtime.devices.cuda import Cuda
-from runtime.manifest import UNSIGNED, stage_file
-from runtime.planner import Appetite
+from lfrt.core.errors import Error
+from lfrt.runtime.backends.base import Backend, Program, Tensors
+from lfrt.runtime.bundle.folder import Bundle
+from lfrt.runtime.bundle.manifest import UNSIGNED, stage_file
+from lfrt.runtime.devices.base import Device
+from lfrt.runtime.devices.cuda import Cuda
+from lfrt.runtime.tiling.planner import Appetite
 
 CUDA_PROVIDER = "CUDAExecutionProvider"
 FATAL_ONLY = 4  # failures reach the user as exceptions

@@ -6,12 +6,12 @@ from contextlib import contextmanager
 from functools import cache, partial
 from typing import Any
 
-from lfcore.errors import Error, require
-from runtime.backends.base import Backend, Program, Tensors
-from runtime.bundle import Bundle
-from runtime.devices.base import Device
-from runtime.manifest import EQUALISED
-from runtime.planner import Appetite
+from lfrt.core.errors import Error, require
+from lfrt.runtime.backends.base import Backend, Program, Tensors
+from lfrt.runtime.bundle.folder import Bundle
+from lfrt.runtime.bundle.manifest import EQUALISED
+from lfrt.runtime.devices.base import Device
+from lfrt.runtime.tiling.planner import Appetite
 
 TELEMETRY = "openvino_telemetry"
 

@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from lfcore.errors import Error, OutOfMemoryError
-from runtime import cache
-from runtime.backends import tensorrt_builder as builder
-from runtime.backends.base import ALLOCATION_FAILURES, Backend, Program, Tensors
-from runtime.bundle import ENGINES, Bundle
-from runtime.devices.cuda import Cuda
-from runtime.planner import Appetite
+from lfrt.core.errors import Error, OutOfMemoryError
+from lfrt.runtime import cache
+from lfrt.runtime.backends import tensorrt_builder as builder
+from lfrt.runtime.backends.base import ALLOCATION_FAILURES, Backend, Program, Tensors
+from lfrt.runtime.bundle.folder import ENGINES, Bundle
+from lfrt.runtime.devices.cuda import Cuda
+from lfrt.runtime.tiling.planner import Appetite
 
 
 class TensorRT(Backend):

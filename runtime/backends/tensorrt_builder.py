@@ -12,10 +12,10 @@ from dataclasses import asdict, dataclass
 from functools import cache
 from typing import Any
 
-from kernels.driver import Gpu
-from lfcore.errors import Error, brief
-from runtime.manifest import Manifest
-from runtime.planner import MAX_VALUES, largest_group
+from lfrt.core.errors import Error, brief
+from lfrt.kernels.driver import Gpu
+from lfrt.runtime.bundle.manifest import Manifest
+from lfrt.runtime.tiling.planner import MAX_VALUES, largest_group
 
 CLASSIC, RTX = "tensorrt", "tensorrt_rtx"
 SUPPORTED = {CLASSIC: ((10, 3), (12, 0)), RTX: ((1, 2), (2, 0))}

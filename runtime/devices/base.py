@@ -10,9 +10,9 @@ from typing import Any, Protocol
 
 from numpy.typing import DTypeLike, NDArray
 
-from kernels.pixels import Frame
-from runtime.planner import Box
-from runtime.request import Product, Request
+from lfrt.kernels.pixels import Frame
+from lfrt.runtime.request import Product, Request
+from lfrt.runtime.tiling.planner import Box
 
 
 @dataclass(frozen=True)

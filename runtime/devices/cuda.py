@@ -7,13 +7,13 @@ from typing import Any
 
 from numpy.typing import DTypeLike, NDArray
 
-from kernels.arrays import DeviceArray, array_at
-from kernels.driver import open_gpu, release
-from kernels.launcher import Launcher
-from lfcore.errors import Error
-from runtime.devices.base import Report
-from runtime.devices.lane import CudaJob, Lane
-from runtime.request import Request
+from lfrt.core.errors import Error
+from lfrt.kernels.arrays import DeviceArray, array_at
+from lfrt.kernels.driver import open_gpu, release
+from lfrt.kernels.launcher import Launcher
+from lfrt.runtime.devices.base import Report
+from lfrt.runtime.devices.lane import CudaJob, Lane
+from lfrt.runtime.request import Request
 
 LANES = 3  # one frame uploads, one computes and one downloads
 FREE_MEMORY_SHARE = 0.8

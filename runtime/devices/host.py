@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from kernels import twins
-from kernels.pixels import Frame
-from runtime.devices.base import Report
-from runtime.planner import Box
-from runtime.request import Product, Request
+from lfrt.kernels import twins
+from lfrt.kernels.pixels import Frame
+from lfrt.runtime.devices.base import Report
+from lfrt.runtime.request import Product, Request
+from lfrt.runtime.tiling.planner import Box
 
 DEFAULT_MEMORY_LIMIT = 4 * 2**30
 

@@ -14,13 +14,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from kernels.arrays import DeviceArray, array_at
-from kernels.driver import Gpu, release
-from kernels.launcher import Launcher
-from kernels.pixels import Frame
-from runtime.devices.base import Report
-from runtime.planner import Box
-from runtime.request import Product, Request
+from lfrt.kernels.arrays import DeviceArray, array_at
+from lfrt.kernels.driver import Gpu, release
+from lfrt.kernels.launcher import Launcher
+from lfrt.kernels.pixels import Frame
+from lfrt.runtime.devices.base import Report
+from lfrt.runtime.request import Product, Request
+from lfrt.runtime.tiling.planner import Box
 
 BAD_INPUT, BAD_OUTPUT, UNMATCHED, VALUES = range(4)  # words of a lane's mailbox
 MAILBOX_WORDS = 1024

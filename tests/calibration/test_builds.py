@@ -5,13 +5,13 @@ import torch
 from torch import nn
 
 import lfrt
-from export import scenes
-from export.build import Options, build
-from export.sources import Spec, open_source
-from lfcore.errors import Error
-from lfcore.metrics import psnr
-from lfnets.scenes import generate
-from runtime.backends.onnxruntime import _sums_bytes_exactly
+from lfrt.core.errors import Error
+from lfrt.core.metrics import psnr
+from lfrt.core.scenes.generator import generate
+from lfrt.export.build import Options, build
+from lfrt.export.checks import scenes
+from lfrt.export.frontend.sources import Spec, open_source
+from lfrt.runtime.backends.onnxruntime import _sums_bytes_exactly
 from tests.support.networks import Lambda, built, luma, source_of
 
 
@@ -80,7 +80,7 @@ def test_the_amount_read_does_not_grow_with_the_data(folder, monkeypatch):
 
 
 def test_a_cpu_that_gets_a_precision_wrong_does_not_use_it(monkeypatch):
-    from runtime.backends.openvino import OpenVino
+    from lfrt.runtime.backends.openvino import OpenVino
 
     def run(backend, request):
         request.infer()

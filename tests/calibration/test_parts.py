@@ -5,17 +5,17 @@ import pytest
 import torch
 from torch import nn
 
-from calibration import ranges, search
-from calibration.fine_tuning import fine_tune
-from calibration.layers import Layer
-from calibration.qdq import with_qdq
-from calibration.rounding import correct_biases, round_with_feedback
-from calibration.sensitivity import Sample, harms, relative_error
-from calibration.simulator import Simulator
-from calibration.statistics import observe
-from export.convert import convert
-from export.module_layout import graph_inputs
-from runtime.backends.onnxruntime import open_session
+from lfrt.calibration import ranges, search
+from lfrt.calibration.fine_tuning import fine_tune
+from lfrt.calibration.layers import Layer
+from lfrt.calibration.qdq import with_qdq
+from lfrt.calibration.rounding import correct_biases, round_with_feedback
+from lfrt.calibration.sensitivity import Sample, harms, relative_error
+from lfrt.calibration.simulator import Simulator
+from lfrt.calibration.statistics import observe
+from lfrt.export.frontend.convert import convert
+from lfrt.export.frontend.module_layout import graph_inputs
+from lfrt.runtime.backends.onnxruntime import open_session
 from tests.support.networks import Lambda, luma, source_of
 
 

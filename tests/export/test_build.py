@@ -7,11 +7,11 @@ from torch import nn
 from torch.nn import functional as F  # noqa: N812
 
 import lfrt
-from export.build import Options, build
-from export.sources import Spec, open_source
-from lfcore.errors import Error
-from lfnets.scenes import generate
-from runtime.bundle import open_bundle
+from lfrt.core.errors import Error
+from lfrt.core.scenes.generator import generate
+from lfrt.export.build import Options, build
+from lfrt.export.frontend.sources import Spec, open_source
+from lfrt.runtime.bundle.folder import open_bundle
 from tests.support import foreign_vslfafe
 from tests.support.networks import Lambda, built, error, lively, luma, pixels
 
@@ -138,7 +138,7 @@ def test_a_layer_that_would_overflow_stays_in_fp32(tmp_path):
 
 
 def test_an_overflow_that_was_not_mended_fails_the_gate(tmp_path, monkeypatch):
-    monkeypatch.setattr("export.half.SAFE_MAGNITUDE", np.inf)
+    monkeypatch.setattr("lfrt.export.precision.half.SAFE_MAGNITUDE", np.inf)
     with pytest.raises(Error, match=r"saturated.*layers\.1 \(Conv\) overflows.*--precision fp32"):
         built(overflowing(4200), tmp_path / "b", Options("fp16", max_loss=3), layout="stack")
     assert not list(tmp_path.iterdir())

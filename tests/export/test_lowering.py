@@ -4,9 +4,9 @@ from torch import nn
 from torch.nn import functional as F  # noqa: N812
 
 import lfrt
-from export.lowering import lower
-from export.lowering.patterns import RULES
-from lfnets.blending import across_views
+from lfrt.export.frontend.lowering import lower
+from lfrt.export.frontend.lowering.patterns import RULES
+from lfrt.nets.lfttsr.blending import across_views
 from tests.support.networks import Lambda, built, error, luma
 
 SEARCH, TRANSFER, FOLD, BICUBIC, MEAN, SHUFFLES, GRIDS = RULES

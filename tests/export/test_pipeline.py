@@ -6,15 +6,15 @@ import pytest
 import torch
 
 import lfrt
-from export.build import Options, build
-from export.lowering.forms import CHUNKS
-from export.sources import Spec, open_source
-from lfcore.colour import ycbcr
-from lfcore.metrics import psnr
-from runtime.backends import tensorrt_builder as builder
-from runtime.bundle import open_bundle
-from runtime.loading import ON_CPU
-from runtime.planner import Demand, plan_tiles
+from lfrt.core.colour import ycbcr
+from lfrt.core.metrics import psnr
+from lfrt.export.build import Options, build
+from lfrt.export.frontend.lowering.forms import CHUNKS
+from lfrt.export.frontend.sources import Spec, open_source
+from lfrt.runtime.backends import tensorrt_builder as builder
+from lfrt.runtime.bundle.folder import open_bundle
+from lfrt.runtime.loading import ON_CPU
+from lfrt.runtime.tiling.planner import Demand, plan_tiles
 from tests.support.networks import Made, lively, luma, pixels
 
 

@@ -12,13 +12,12 @@ from torch import nn
 from torch.nn import functional as F  # noqa: N812
 
 import lfrt
-from export.build import Options, build
-from export.rewrite import fold
-from export.sources import Spec, open_source
-from lfnets import catalogue
-from lfnets.distgasr import Config, DistgASR
-from lfrt import testing
-from runtime.bundle import open_bundle, write_bundle
+from lfrt import catalogue, testing
+from lfrt.export.build import Options, build
+from lfrt.export.frontend.sources import Spec, open_source
+from lfrt.export.rewrite import fold
+from lfrt.nets.distgasr.network import Config, DistgASR
+from lfrt.runtime.bundle.folder import open_bundle, write_bundle
 from tests.export.test_build import assert_runs_like_its_source
 from tests.export.test_rewrites import kept, operators, reaches, rewritten, weights
 from tests.support.commands import run_lfrt

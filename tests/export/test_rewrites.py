@@ -5,10 +5,10 @@ import torch
 from torch import nn
 from torch.nn import functional as F  # noqa: N812
 
-from export.convert import convert
-from export.rewrite import activations, emit, fold, merge
-from export.stages import split_into_stages
-from runtime.manifest import KEPT
+from lfrt.export.frontend.convert import convert
+from lfrt.export.rewrite import activations, emit, fold, merge
+from lfrt.export.staging.stages import split_into_stages
+from lfrt.runtime.bundle.manifest import KEPT
 from tests.support import foreign_vslfafe
 from tests.support.networks import Lambda, error, lively, luma, source_of, tiny_vslfafe
 

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from kernels import layouts, twins
-from kernels.pixels import SLOT, Frame, colour_for
+from lfrt.kernels import layouts, twins
+from lfrt.kernels.pixels import SLOT, Frame, colour_for
 
 
 def noise(shape, dtype, seed=0):
@@ -104,7 +104,7 @@ if __name__ == "__main__":  # AddressSanitizer must be the first library of a pr
     import sys
     from functools import partial
 
-    from kernels.launcher import Launcher
+    from lfrt.kernels.launcher import Launcher
     from tests.support.cuda_on_cpu import as_device, submit
 
     def sanitised(step, *arrays):

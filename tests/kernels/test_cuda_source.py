@@ -4,8 +4,8 @@ import sys
 
 import pytest
 
-from kernels.compiler import compile_kernel
-from lfcore.errors import Error
+from lfrt.core.errors import Error
+from lfrt.kernels.compiler import compile_kernel
 from tests.kernels import cases
 from tests.support.rig import Rig
 

@@ -5,9 +5,9 @@ import pytest
 import torch
 from PIL import Image
 
-from kernels import layouts, twins
-from kernels.pixels import SLOT, Frame, colour_for
-from lfcore.layouts import from_views
+from lfrt.core.layouts import from_views
+from lfrt.kernels import layouts, twins
+from lfrt.kernels.pixels import SLOT, Frame, colour_for
 
 
 def test_layouts():

@@ -6,14 +6,14 @@ import numpy as np
 import pytest
 import torch
 
-from export.cases import generated_views
-from export.sources import Spec, open_source
-from lfcore.colour import luma as luma_of
-from lfcore.metrics import mean_psnr, psnr
-from lfnets.scenes import generate
-from lfrt.scoring import Trial
-from runtime.backends.pytorch import interpreter
-from runtime.bundle import open_bundle, shipped_names
+from lfrt.core.colour import luma as luma_of
+from lfrt.core.metrics import mean_psnr, psnr
+from lfrt.core.scenes.generator import generate
+from lfrt.evaluation.scoring import Trial
+from lfrt.export.checks.cases import generated_views
+from lfrt.export.frontend.sources import Spec, open_source
+from lfrt.runtime.backends.pytorch import interpreter
+from lfrt.runtime.bundle.folder import open_bundle, shipped_names
 from tests.runtime.fused_cases import stage_tensors
 from tests.support.networks import Lambda, built, error, luma
 

@@ -3,10 +3,10 @@
 import numpy as np
 import pytest
 
-from export.build import build
-from export.sources import Spec, open_source
-from lfcore.crops import luma_of
-from lfrt import timing
+from lfrt.core.crops import luma_of
+from lfrt.evaluation import timing
+from lfrt.export.build import build
+from lfrt.export.frontend.sources import Spec, open_source
 from tests.support.networks import pixels
 
 pytestmark = pytest.mark.latency

@@ -6,11 +6,11 @@ import torch
 from torch import nn
 from torch.nn import functional as F  # noqa: N812
 
-from export.graph import Graph
-from export.trace import trace
-from lfcore.errors import Error
-from runtime.backends.pytorch import interpreter
-from runtime.manifest import VIEWS, Geometry
+from lfrt.core.errors import Error
+from lfrt.export.frontend.trace import trace
+from lfrt.export.graph import Graph
+from lfrt.runtime.backends.pytorch import interpreter
+from lfrt.runtime.bundle.manifest import VIEWS, Geometry
 from tests.support.networks import Lambda
 
 

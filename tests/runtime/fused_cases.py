@@ -4,9 +4,9 @@ import sys
 
 import torch
 
-from runtime.backends.pytorch import fused, fusion, interpreter
-from runtime.bundle import open_bundle
-from runtime.manifest import SHARE
+from lfrt.runtime.backends.pytorch import fused, fusion, interpreter
+from lfrt.runtime.bundle.folder import open_bundle
+from lfrt.runtime.bundle.manifest import SHARE
 
 
 def stage_tensors(manifest, stage, size, device="cpu"):

@@ -10,12 +10,12 @@ import tempfile
 
 import pytest
 
-from runtime.backends import tensorrt_builder
-from runtime.backends.tensorrt import TensorRT
-from runtime.bundle import open_bundle
-from runtime.devices.cuda import Cuda
-from runtime.planner import Demand, plan_tiles
-from runtime.workspace import Workspace
+from lfrt.runtime.backends import tensorrt_builder
+from lfrt.runtime.backends.tensorrt import TensorRT
+from lfrt.runtime.bundle.folder import open_bundle
+from lfrt.runtime.devices.cuda import Cuda
+from lfrt.runtime.tiling.planner import Demand, plan_tiles
+from lfrt.runtime.tiling.workspace import Workspace
 from tests.support.rig import simulate
 
 real = importlib.import_module(sys.argv[1])

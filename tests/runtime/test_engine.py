@@ -9,9 +9,9 @@ import pytest
 import torch
 
 import lfrt
-from lfcore.colour import RGB_TO_YCBCR, to_unit
-from lfcore.colour import luma as luma_of
-from runtime.backends.onnxruntime import OnnxRuntime
+from lfrt.core.colour import RGB_TO_YCBCR, to_unit
+from lfrt.core.colour import luma as luma_of
+from lfrt.runtime.backends.onnxruntime import OnnxRuntime
 from tests.support.networks import error, luma, pixels
 
 

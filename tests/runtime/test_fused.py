@@ -8,13 +8,14 @@ import pytest
 import torch
 from torch import nn
 
-from runtime.backends.pytorch import interpreter, tuning
-from runtime.bundle import open_bundle
+from lfrt.runtime.backends.pytorch import interpreter, tuning
+from lfrt.runtime.bundle.folder import open_bundle
 from tests.support import networks
 
 triton = pytest.importorskip("triton")
 
-from runtime.backends.pytorch import fused, fusion, triton_kernels  # noqa: E402
+from lfrt.kernels import triton_kernels  # noqa: E402
+from lfrt.runtime.backends.pytorch import fused, fusion
 from tests.runtime import fused_cases  # noqa: E402
 
 

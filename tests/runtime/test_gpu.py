@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 
 import lfrt
-from kernels import driver
-from kernels.arrays import DeviceArray, array_at
-from runtime import interop
+from lfrt.kernels import driver
+from lfrt.kernels.arrays import DeviceArray, array_at
+from lfrt.runtime import interop
 from tests.support.networks import error, luma, pixels
 from tests.support.rig import simulate
 

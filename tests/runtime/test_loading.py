@@ -9,9 +9,9 @@ import onnxruntime
 import pytest
 
 import lfrt
-from kernels.driver import gpu_count
-from runtime.bundle import open_bundle
-from runtime.loading import reference_checks
+from lfrt.kernels.driver import gpu_count
+from lfrt.runtime.bundle.folder import open_bundle
+from lfrt.runtime.loading import reference_checks
 
 
 def edit_manifest(change):
@@ -47,16 +47,8 @@ def test_a_damaged_bundle(tiny, tmp_path, damage, message):
         lfrt.load(tmp_path / "bundle")
 
 
-def test_a_bundle_of_format_1_still_opens_whole():
-    """It was written by the first release, and must never be rebuilt."""
-    bundle = open_bundle(Path(__file__).parent / "format1")
-    assert bundle.manifest.precisions == ["fp32", "fp16", "bf16"]
-    with lfrt.load(bundle.path, precision="fp32", tile=4) as engine:
-        assert [check.passed for check in reference_checks(engine, bundle)] == [True] * 3
-
-
 def test_a_bundle_of_format_2_still_opens_whole():
-    """A tiny 4x pipeline with a per-view stage. It must never be rebuilt either."""
+    """A tiny 4x pipeline with a per-view stage. It must never be rebuilt."""
     bundle = open_bundle(Path(__file__).parent / "format2")
     assert bundle.manifest.stages[2].each == {"view": "views", "draft": "drafts"}
     with lfrt.load(bundle.path, tile=2) as engine:

@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from lfcore.errors import Error
-from runtime.bundle import open_bundle
-from runtime.planner import MAX_VALUES, Appetite, Demand, plan_tiles
+from lfrt.core.errors import Error
+from lfrt.runtime.bundle.folder import open_bundle
+from lfrt.runtime.tiling.planner import MAX_VALUES, Appetite, Demand, plan_tiles
 
 SMALL = open_bundle("vslfafe-small").manifest
 

@@ -11,12 +11,12 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from export.build import Options
-from export.engines import build_engines, check_targets
-from lfcore.errors import Error
-from runtime import cache
-from runtime.backends import tensorrt_builder as builder
-from runtime.bundle import ENGINES, open_bundle, shipped_names
+from lfrt.core.errors import Error
+from lfrt.export.build import Options
+from lfrt.export.engines import build_engines, check_targets
+from lfrt.runtime import cache
+from lfrt.runtime.backends import tensorrt_builder as builder
+from lfrt.runtime.bundle.folder import ENGINES, open_bundle, shipped_names
 from tests.support.networks import Lambda, built
 
 pytestmark = pytest.mark.usefixtures("tensorrt_rtx")

@@ -23,6 +23,6 @@ def run_lfrt(capsys, *arguments):
     with pytest.MonkeyPatch.context() as patch, pytest.raises(SystemExit) as ending:
         patch.setattr(sys, "argv", ["lfrt", *map(str, arguments)])
         # Keep the process's own logging and signals as they are.
-        patch.setattr("lfcore.terminal._take_over_process", lambda: None)
+        patch.setattr("lfrt.core.terminal._take_over_process", lambda: None)
         main()
     return Outcome(ending.value.code or 0, *capsys.readouterr())

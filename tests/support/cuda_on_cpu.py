@@ -6,9 +6,9 @@ import tempfile
 from functools import cache
 from pathlib import Path
 
-from kernels.arrays import DeviceArray
-from kernels.compiler import source_text
-from kernels.launcher import BLOCK
+from lfrt.kernels.arrays import DeviceArray
+from lfrt.kernels.compiler import source_text
+from lfrt.kernels.launcher import BLOCK
 
 HEADER = Path(__file__).with_suffix(".h")
 

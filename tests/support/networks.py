@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import nn
 
-from export.build import Built, Options, build
-from export.sources import Source
-from lfnets.vslfafe import VSLFAFE, Config
-from runtime.manifest import Geometry
+from lfrt.export.build import Built, Options, build
+from lfrt.export.frontend.sources import Source
+from lfrt.nets.vslfafe.network import VSLFAFE, Config
+from lfrt.runtime.bundle.manifest import Geometry
 
 TINY = Config(channels=4, blocks=2, spatial_layers=1, angular_layers=2, residual_layers=1)
 

@@ -3,12 +3,12 @@
 import numpy as np
 
 import lfrt
-from kernels import driver
-from kernels.arrays import array_at
-from kernels.compiler import compile_kernel
-from kernels.launcher import Launcher
-from runtime import loading
-from runtime.backends import tensorrt_builder
+from lfrt.kernels import driver
+from lfrt.kernels.arrays import array_at
+from lfrt.kernels.compiler import compile_kernel
+from lfrt.kernels.launcher import Launcher
+from lfrt.runtime import loading
+from lfrt.runtime.backends import tensorrt_builder
 
 
 class Rig:

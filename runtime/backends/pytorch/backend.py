@@ -7,13 +7,13 @@ from functools import partial
 
 import torch
 
-from lfcore.errors import Error
-from runtime.backends.base import Backend, Program, Tensors
-from runtime.backends.pytorch import interpreter, tuning
-from runtime.bundle import Bundle
-from runtime.devices.base import Device
-from runtime.devices.cuda import Cuda
-from runtime.planner import Appetite
+from lfrt.core.errors import Error
+from lfrt.runtime.backends.base import Backend, Program, Tensors
+from lfrt.runtime.backends.pytorch import interpreter, tuning
+from lfrt.runtime.bundle.folder import Bundle
+from lfrt.runtime.devices.base import Device
+from lfrt.runtime.devices.cuda import Cuda
+from lfrt.runtime.tiling.planner import Appetite
 
 
 class Torch(Backend):

@@ -8,7 +8,7 @@ import triton
 from torch import Tensor
 from torch.nn import functional
 
-from runtime.backends.pytorch import triton_kernels
+from lfrt.kernels import triton_kernels
 
 VIEWS = 4
 MAX_CHANNELS = 128  # wider ones do not fit in registers

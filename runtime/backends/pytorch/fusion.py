@@ -7,9 +7,9 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from runtime.backends.pytorch import fused
-from runtime.backends.pytorch.interpreter import Graph, Step
-from runtime.manifest import SHARE
+from lfrt.runtime.backends.pytorch import fused
+from lfrt.runtime.backends.pytorch.interpreter import Graph, Step
+from lfrt.runtime.bundle.manifest import SHARE
 
 
 def fuse(graph: Graph, tuning: fused.Tuning) -> Graph:

@@ -14,8 +14,8 @@ import torch
 from onnx import helper, numpy_helper
 from torch import Tensor
 
-from lfcore.errors import Error
-from runtime.backends.pytorch.operators import OPERATORS, STEERING
+from lfrt.core.errors import Error
+from lfrt.runtime.backends.pytorch.operators import OPERATORS, STEERING
 
 
 @dataclass(frozen=True)

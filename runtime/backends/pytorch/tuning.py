@@ -10,11 +10,11 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from lfcore.errors import brief
-from runtime import cache
-from runtime.backends.base import Program
-from runtime.backends.pytorch.interpreter import Graph, Specialised
-from runtime.manifest import POSITIONS, SHARE
+from lfrt.core.errors import brief
+from lfrt.runtime import cache
+from lfrt.runtime.backends.base import Program
+from lfrt.runtime.backends.pytorch.interpreter import Graph, Specialised
+from lfrt.runtime.bundle.manifest import POSITIONS, SHARE
 
 log = logging.getLogger("lfrt")
 
@@ -32,7 +32,8 @@ def fastest_graph(
         return graph
     import triton
 
-    from runtime.backends.pytorch import fused, fusion, triton_kernels
+    from lfrt.kernels import triton_kernels
+    from lfrt.runtime.backends.pytorch import fused, fusion
 
     graphs = [graph, *(fusion.fuse(graph, tuning) for tuning in fused.TUNINGS)]
     if len(graphs[1].steps) == len(graph.steps):

@@ -1,1 +1,0 @@
-"""From a trained network to a checked bundle: trace, rewrite, split, gate."""

@@ -1,0 +1,1 @@
+"""Comparisons of a bundle with its source."""

@@ -1,0 +1,84 @@
+"""The first layer at which an engine leaves its source."""
+
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import onnx
+from onnx import TensorProto, helper
+
+from lfrt.export.checks.cases import generated_views
+from lfrt.export.frontend.convert import Converted
+from lfrt.export.frontend.module_layout import graph_inputs
+from lfrt.runtime.bundle.folder import Bundle, write_bundle
+from lfrt.runtime.bundle.manifest import POSITIONS, Tensor, stage_file
+from lfrt.runtime.loading import start
+
+SIZE = (24, 32)
+# Relative RMS errors that rounding alone does not explain.
+TOLERANCES = {"fp32": 1e-4, "fp16": 1e-2, "bf16": 8e-2, "int8": 0.25}
+TAP = "tap."
+
+
+def first_divergence(
+    bundle: Bundle, converted: Converted, backend: str, gpu: int | None, precision: str
+) -> str:
+    """The stages run on that very back end, with every convolution's result as one more output."""
+    geometry, manifest = converted.geometry, bundle.manifest
+    views = generated_views(geometry, SIZE)
+    inputs = graph_inputs(views, geometry, 1)
+    expected = converted.graph.probe(inputs)
+    layers = {n.output: n.module or n.output for n in converted.graph.nodes if n.operator == "Conv"}
+    variant = manifest.variant(precision, gpu is not None)
+    files, stages, tensors = {}, [], dict(manifest.tensors)
+    for index, (data, stage) in enumerate(
+        zip(bundle.stages(variant), manifest.stages, strict=True)
+    ):
+        model, taps = onnx.load_model_from_string(data), []
+        for node in list(model.graph.node):
+            name = node.name.rpartition(":")[2]
+            tensor = (
+                _described(expected[name].shape, inputs["views"].shape[2])
+                if name in layers and not stage.each
+                else None
+            )
+            if tensor and TAP + name not in tensors:
+                model.graph.node.append(
+                    helper.make_node("Cast", node.output, [TAP + name], to=TensorProto.FLOAT)
+                )
+                model.graph.output.append(
+                    helper.make_tensor_value_info(TAP + name, TensorProto.FLOAT, None)
+                )
+                tensors[TAP + name] = tensor
+                taps.append(TAP + name)
+        files[stage_file(variant, index)] = model.SerializeToString()
+        stages.append(replace(stage, outputs=[*stage.outputs, *taps], reach=None))
+    with tempfile.TemporaryDirectory() as folder:
+        tapped = write_bundle(
+            Path(folder), replace(manifest, stages=stages, tensors=tensors), files, []
+        )
+        with start(tapped, backend, gpu, precision) as engine:
+            found = engine.inner_tensors(views, inputs.get(POSITIONS))
+    for name, layer in layers.items():
+        if TAP + name in found:
+            error = np.linalg.norm(found[TAP + name] - expected[name]) / (
+                np.linalg.norm(expected[name]) + 1e-12
+            )
+            if not error <= TOLERANCES[precision]:
+                return (
+                    f"It first leaves the source at {layer}, by {error:.1e} of that layer's values."
+                )
+    if not any(name.startswith(TAP) for name in found):
+        return "The source has other layers than the bundle."
+    return "No single convolution strays by more than rounding."
+
+
+def _described(shape: tuple[int, ...], height: int) -> Tensor | None:
+    if (
+        len(shape) != 4
+        or height % shape[2]
+        or shape[2] * SIZE[1] not in (shape[3] * SIZE[0], SIZE[1])
+    ):
+        return None
+    return Tensor("planar", shape[0], shape[1], height // shape[2] if shape[2] > 1 else 2**20)

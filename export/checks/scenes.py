@@ -1,0 +1,103 @@
+"""The light fields that gate a reduced precision, and those that calibrate INT8.
+
+One scene is in memory at a time, and only a fixed number of crops is kept.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lfrt.core.crops import cameras_of, luma_of, truth_of
+from lfrt.core.intake import in_order
+from lfrt.core.io.files import open_views, scenes_in
+from lfrt.core.layouts import captured
+from lfrt.core.resizing import shrink
+from lfrt.core.scenes.generator import generate
+from lfrt.export.checks.cases import SEED, Case, case_of
+from lfrt.export.frontend.sources import Source
+
+GATE_SCENES = 8
+GATE_FLOPS = 1.5e11  # for one scene, which sets how much of it is used
+LEAST_GATE_SIDE, GENERATED_SIDE = 64, 96
+MOST_SHRUNK_SIDE = 32  # of a generated scene, for a network that enlarges
+CALIBRATION_SCENES = 32
+CROP_SIDE = 48
+HELD_BACK_EVERY = 3
+
+
+@dataclass(frozen=True)
+class Scenes:
+    source: Source
+    paths: Sequence[Path]
+    seed: int = 0
+
+    @classmethod
+    def found_in(cls, source: Source, given: Sequence[Path], seed: int) -> "Scenes":
+        return cls(source, [scene for path in given for scene in scenes_in(path)], seed)
+
+    def split(self) -> tuple["Scenes", "Scenes"]:
+        """(to calibrate, to gate). A lone scene gates, and generated ones then calibrate."""
+        held = self.paths[::HELD_BACK_EVERY]
+        return replace(self, paths=[p for p in self.paths if p not in held]), replace(
+            self, paths=held
+        )
+
+    def gate_cases(self, flops: float) -> list[Case]:
+        """As much of the middle of each scene as a network of this cost can afford."""
+        side = max(*self.source.trial(LEAST_GATE_SIDE), int((GATE_FLOPS / max(flops, 1)) ** 0.5))
+        if not self.paths:
+            side = min(side, *self.source.trial(GENERATED_SIDE))
+            return [self._generated((SEED, 0, n), side) for n in range(GATE_SCENES)]
+        return [
+            self._cut(path.name, self._read(path), side, (0.5, 0.5))
+            for path in self._some(GATE_SCENES)
+        ]
+
+    def crops(self, count: int) -> list[Case]:
+        """Taken in turn from each scene, so that any first few of them are varied."""
+        [side] = self.source.trial(CROP_SIDE)
+        if not self.paths:
+            return [self._generated((SEED, 1 + self.seed, n), side) for n in range(count)]
+        paths, rng = self._some(CALIBRATION_SCENES), np.random.default_rng(self.seed)
+
+        def cut(path: Path) -> Iterator[Case]:
+            views = self._read(path)
+            for place in rng.random((-(-count // len(paths)), 2)):
+                yield self._cut(path.name, views, side, place)
+
+        return [
+            case for turn in zip(*[list(cut(path)) for path in paths], strict=True) for case in turn
+        ][:count]
+
+    def _some(self, count: int) -> list[Path]:
+        order = np.random.default_rng(self.seed).permutation(len(self.paths))
+        return [self.paths[index] for index in sorted(order[:count])]
+
+    def _read(self, path: Path) -> NDArray[Any]:
+        geometry, stored = self.source.geometry, open_views(path)
+        if min(stored.grid) >= geometry.views_out:
+            return in_order(truth_of(stored, geometry.views_out), path)
+        return in_order(cameras_of(stored, geometry.views_in, geometry.views_out), path)
+
+    def _generated(self, seed: tuple[int, ...], side: int) -> Case:
+        scale = self.source.geometry.scale
+        least = scale * min(side, MOST_SHRUNK_SIDE) if scale > 1 else GENERATED_SIDE
+        full = max([least, *(scale * each for each in self.source.fixed_size or ())])
+        scene = generate(seed, full, full, self.source.geometry.views_out)
+        return self._cut(f"generated scene {seed[-1]}", scene, side, (0.5, 0.5))
+
+    def _cut(self, name: str, views: NDArray[Any], side: int, place: Any) -> Case:
+        """A network that enlarges gets the scene shrunk, which leaves the scene as its truth."""
+        geometry, scale = self.source.geometry, self.source.geometry.scale
+        size = np.array(views.shape[2:4])
+        sides = scale * np.minimum(self.source.fixed_size or (side, side), size // scale)
+        top, left = ((size - sides) * place).astype(int)
+        luma = luma_of(views[:, :, top : top + sides[0], left : left + sides[1]])
+        given = captured(luma, geometry.views_in)
+        given = shrink(given, scale) if scale > 1 else given
+        has_truth = len(luma) == geometry.views_out and given.shape != luma.shape
+        return case_of(self.source, name, given, luma if has_truth else None)

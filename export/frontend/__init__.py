@@ -1,0 +1,1 @@
+"""From the model that a user names to a traced graph."""

@@ -1,0 +1,1 @@
+"""The graph split into stages, with the reach and cost of each."""

@@ -1,0 +1,1 @@
+"""Light fields on disk: images, array files and video."""

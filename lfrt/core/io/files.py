@@ -1,0 +1,169 @@
+"""Light fields from disk: folders of views, single images and array files."""
+
+import math
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lfrt.core import limits
+from lfrt.core.crops import Stored
+from lfrt.core.errors import Error, brief
+from lfrt.core.io import containers, images, naming
+from lfrt.core.layouts import to_views
+
+ImageLayout = Literal["mosaic", "macpi"]
+ESLF_GRID = (14, 14)
+
+
+def read(
+    path: str | os.PathLike[str],
+    *,
+    layout: ImageLayout | None = None,
+    grid: tuple[int, int] | None = None,
+    key: str | None = None,
+) -> NDArray[Any]:
+    """Every stored view, as (U, V, H, W, C) in the stored dtype and without alpha.
+
+    A single image needs its `layout` and `grid`. `key` picks among a container's arrays. Luma,
+    which is stored with no colour axis, stays (U, V, H, W).
+    """
+    stored = open_views(Path(path), layout, grid, key)
+    return stored.take(range(stored.grid[0]), range(stored.grid[1]))
+
+
+def open_views(
+    path: Path,
+    layout: str | None = None,
+    grid: tuple[int, int] | None = None,
+    key: str | None = None,
+) -> Stored:
+    if grid is not None:
+        if np.shape(grid) != (2,) or not all(n in range(1, limits.MAX_VIEWS + 1) for n in grid):
+            raise Error(f"The grid is two numbers from 1 to {limits.MAX_VIEWS}, not {grid}.")
+        grid = int(grid[0]), int(grid[1])
+    try:
+        if path.is_dir():
+            return _open_folder(path, grid)
+        limits.check_bytes(path, path.stat().st_size)
+    except OSError as error:
+        raise Error(f"Cannot read {path}: {error.strerror}. Check the path.") from error
+    if path.suffix.lower() in containers.SUFFIXES:
+        views = _open_container(path, grid, key)
+    elif path.suffix.lower() in images.SUFFIXES:
+        views = _open_image(path, layout, grid)
+    else:
+        raise Error(
+            f"lfrt does not read {path.name}. Give a folder of views, an image, .npy, .mat or .h5."
+        )
+
+    def take(rows: Sequence[int], columns: Sequence[int]) -> NDArray[Any]:
+        taken = _allocate(
+            path, (len(rows), len(columns), *views.shape[2:]), views.dtype.newbyteorder("=")
+        )
+        for u, v in np.ndindex(taken.shape[:2]):
+            taken[u, v] = views[rows[u], columns[v]]
+        return taken
+
+    return Stored(path, (views.shape[0], views.shape[1]), take)
+
+
+def _allocate(source: Path, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
+    limits.check_field(source, shape, dtype.itemsize)
+    try:
+        return np.empty(shape, dtype)
+    except MemoryError as error:
+        raise Error(f"{source} does not fit in this machine's memory. Crop it.") from error
+
+
+def _open_container(path: Path, grid: tuple[int, int] | None, key: str | None) -> NDArray[Any]:
+    try:
+        views = containers.open_container(path, grid, key)
+    except Error:
+        raise
+    except Exception as error:  # a damaged header trips each library in many ways
+        raise Error(f"{path} is not a whole array file ({brief(error)}). Save it again.") from error
+    if views.dtype.kind not in "uif":
+        raise Error(f"{path} holds {views.dtype}. Save it as uint8, uint16 or float.")
+    return views[..., :3] if views.ndim == 5 else views
+
+
+def is_eslf(path: Path) -> bool:
+    return path.stem.lower().endswith("_eslf")
+
+
+def scenes_in(path: Path) -> list[Path]:
+    """The light fields in a folder of them, or else the path itself."""
+    entries = visible(path) if path.is_dir() else []
+    inner = [
+        entry
+        for entry in entries
+        if entry.is_dir() or entry.suffix.lower() in containers.SUFFIXES or is_eslf(entry)
+    ]
+    pictures = [
+        entry for entry in entries if entry.suffix.lower() in images.SUFFIXES and entry not in inner
+    ]
+    return inner if inner and len(pictures) < 4 else [path]
+
+
+def visible(folder: Path) -> list[Path]:
+    return [entry for entry in sorted(folder.iterdir()) if not entry.name.startswith((".", "__"))]
+
+
+def _open_folder(folder: Path, grid: tuple[int, int] | None) -> Stored:
+    files = naming.arrange(
+        folder, (f for f in visible(folder) if f.suffix.lower() in images.SUFFIXES), grid
+    )
+    return _open_files(folder, files)
+
+
+def open_listed(paths: Sequence[Path]) -> Stored:
+    """One image for each camera of a square grid, row by row."""
+    side = math.isqrt(len(paths))
+    if side**2 != len(paths) or any(path.suffix.lower() not in images.SUFFIXES for path in paths):
+        raise Error(
+            f"Got {len(paths)} inputs. Name one light field, or one image for each camera, row by "
+            "row. For many light fields, use `lfrt batch`."
+        )
+    return _open_files(paths[0].parent, [paths[row * side :][:side] for row in range(side)])
+
+
+def _open_files(folder: Path, files: Sequence[Sequence[Path]]) -> Stored:
+    limits.check_field(folder, (len(files), len(files[0]), 1, 1), 1)
+
+    def take(rows: Sequence[int], columns: Sequence[int]) -> NDArray[Any]:
+        first_file = files[rows[0]][columns[0]]
+        first = images.read_image(first_file)
+        views = _allocate(folder, (len(rows), len(columns), *first.shape), first.dtype)
+        for u, v in np.ndindex(views.shape[:2]):
+            file = files[rows[u]][columns[v]]
+            view = images.read_image(file) if u or v else first
+            if (view.shape[:2], view.dtype) != (first.shape[:2], first.dtype):
+                raise Error(
+                    f"{file} is {_describe(view)}, but {first_file.name} is {_describe(first)}. "
+                    "Save every view at one size and depth."
+                )
+            if view.shape[2] > views.shape[4]:  # PNG optimisers save a colourless view as grey
+                views = views.repeat(3, 4)
+            views[u, v] = view
+        return views
+
+    return Stored(folder, (len(files), len(files[0])), take)
+
+
+def _describe(image: NDArray[Any]) -> str:
+    return f"{image.shape[1]}x{image.shape[0]} {image.dtype}"
+
+
+def _open_image(path: Path, layout: str | None, grid: tuple[int, int] | None) -> NDArray[Any]:
+    if is_eslf(path):
+        layout, grid = layout or "macpi", grid or ESLF_GRID
+    if layout not in ("mosaic", "macpi") or grid is None:
+        raise Error(
+            f"{path} is a single image. Give its layout (mosaic or macpi) and its grid, "
+            "as in --layout macpi --grid 7x7."
+        )
+    return to_views(images.read_image(path), "mosaic" if layout == "mosaic" else "macpi", grid)

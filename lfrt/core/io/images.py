@@ -1,0 +1,64 @@
+"""Single image files, as (H, W, C) arrays in RGB or grey with their stored depth."""
+
+import io
+from pathlib import Path
+from typing import Any
+
+import cv2
+import numpy as np
+from numpy.typing import NDArray
+from PIL.PngImagePlugin import PngImageFile
+
+from lfrt.core.colour import from_unit
+from lfrt.core.errors import Error, brief
+from lfrt.core.limits import MAX_IMAGE_PIXELS, check_bytes
+
+SUFFIXES = (".png", ".tif", ".tiff", ".bmp", ".jpg", ".jpeg", ".webp", ".ppm", ".pgm")
+SIXTEEN_BIT = (".png", ".tif", ".tiff", ".ppm", ".pgm")
+PNG_SIGNATURE = b"\x89PNG"
+
+
+def read_image(path: Path) -> NDArray[Any]:
+    """OpenCV decodes, because Pillow would cut 16-bit colour to 8 bits. Alpha is dropped."""
+    level = cv2.utils.logging.setLogLevel(cv2.utils.logging.LOG_LEVEL_SILENT)
+    try:
+        check_bytes(path, path.stat().st_size)
+        data = path.read_bytes()
+        if data.startswith(PNG_SIGNATURE):
+            PngImageFile(io.BytesIO(data)).verify()  # libpng would print its own complaint
+        image = cv2.imdecode(
+            np.frombuffer(data, np.uint8), cv2.IMREAD_ANYCOLOR | cv2.IMREAD_ANYDEPTH
+        )
+        if image is None:
+            raise OSError("it does not decode")
+    except (OSError, SyntaxError, ValueError, IndexError, cv2.error) as error:
+        if "CV_IO_MAX_IMAGE" in str(error):  # from the header, before any allocation
+            raise Error(
+                f"{path} is past the limit of {MAX_IMAGE_PIXELS:,} pixels. Crop it."
+            ) from error
+        raise Error(f"{path} is not a whole image ({brief(error)}). Copy it again.") from error
+    finally:
+        cv2.utils.logging.setLogLevel(level)
+    return image[..., None] if image.ndim == 2 else image[..., 2::-1]
+
+
+def write_image(path: Path, image: NDArray[Any]) -> None:
+    """Floats take the format's deepest integers."""
+    suffix = path.suffix.lower()
+    deepest = np.dtype(np.uint16 if suffix in SIXTEEN_BIT else np.uint8)
+    if image.dtype.kind == "f":
+        if not np.isfinite(image).all():
+            raise Error(f"{path.name} holds NaN or infinity, which an image cannot. Write a .npy.")
+        image = from_unit(image.astype(np.float32), deepest)
+    if image.itemsize > deepest.itemsize:
+        raise Error(f"A {suffix} file holds only 8 bits. Write 16-bit pixels as png or tif.")
+    try:
+        coloured = image.shape[2:] == (3,)
+        done, encoded = cv2.imencode(
+            suffix, cv2.cvtColor(image, cv2.COLOR_RGB2BGR) if coloured else image
+        )
+    except cv2.error:
+        done = False
+    if not done:
+        raise Error(f"A {suffix} file cannot hold an image of shape {image.shape}. Use png or tif.")
+    path.write_bytes(encoded.tobytes())

@@ -1,0 +1,116 @@
+"""Which files of a folder are its views, and where each sits on the grid."""
+
+import itertools
+import math
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+from pathlib import Path
+from typing import TypeVar
+
+from lfrt.core.errors import Error
+
+Item = TypeVar("Item")
+Numbered = dict[Path, tuple[int, ...]]
+
+COORDINATES = re.compile(r"(_-?\d+\.\d+){2}_?$")  # the Stanford archive appends camera positions
+COMPANIONS = re.compile(r"depth|disp|mask|preview|thumb|normal|conf")
+HOW_TO_NAME = "Name the views by row and column, as in view_00_06.png."
+
+
+def arrange(folder: Path, files: Iterable[Path], grid: tuple[int, int] | None) -> list[list[Path]]:
+    """Rows of view files. Numbers order the views, whatever their padding or first value."""
+    files = list(files)
+    if grid in (None, (2, 2)) and (corners := _by_corner(files)):
+        return corners
+    views = _largest_family(folder, files)
+    fields = list(zip(*views.values(), strict=True))
+    varying = [index for index, field in enumerate(fields) if len(set(field)) > 1]
+    written_by_us = re.fullmatch(r"view_\d+_\d+", next(iter(views)).stem)  # maybe a single row
+    if len(varying) > 1 or written_by_us:
+        row, column = (0, 1) if written_by_us else varying[-2:]  # a counter may come before them
+        rows = _by_row_and_column(folder, {f: (n[row], n[column]) for f, n in views.items()})
+    elif varying:
+        rows = _by_count(folder, {file: (n[varying[0]],) for file, n in views.items()}, grid)
+    else:
+        raise Error(f"{folder} holds no numbered set of views. {HOW_TO_NAME}")
+    if grid and grid != (len(rows), len(rows[0])):
+        raise Error(
+            f"{folder} holds {len(rows)}x{len(rows[0])} views, not {grid[0]}x{grid[1]}. "
+            "Leave the grid out."
+        )
+    return rows
+
+
+def _by_corner(files: list[Path]) -> list[list[Path]] | None:
+    """Four photographs with names like `top-left.jpg`."""
+    places = itertools.product(("(top|upper)", "(bottom|lower)"), ("left", "right"))
+    found = [
+        [file for file in files if re.search(rf"{level}[\W_]*{side}", file.stem.lower())]
+        for level, side in places
+    ]
+    each_once = len(files) == 4 and all(len(named) == 1 for named in found)
+    return _in_rows([named[0] for named in found], 2) if each_once else None
+
+
+def _largest_family(folder: Path, files: Iterable[Path]) -> Numbered:
+    """The biggest set of files whose names differ only in their numbers."""
+    families: dict[str, Numbered] = defaultdict(dict)
+    for file in files:
+        stem = COORDINATES.sub("", file.stem.lower())
+        numbers = tuple(map(int, re.findall(r"\d+", stem)))
+        families[re.sub(r"\d+", "#", stem) + file.suffix.lower()][file] = numbers
+    if not families:
+        raise Error(f"{folder} holds no images. Name the folder that has one image for each view.")
+    names = [name for name in families if not COMPANIONS.search(name) and len(families[name]) > 1]
+    first, *others = sorted(names or families, key=lambda name: -len(families[name]))
+    if others and len(families[others[0]]) == len(families[first]) > 1:
+        raise Error(
+            f"{folder} holds two sets of views, {first} and {others[0]}. Keep one in each folder."
+        )
+    return families[first]
+
+
+def _by_row_and_column(folder: Path, views: Numbered) -> list[list[Path]]:
+    files = _one_each(views)
+    rows, columns = (sorted(set(axis)) for axis in zip(*files, strict=True))
+    for axis, numbers in (("rows", rows), ("columns", columns)):
+        if not _evenly_spaced(numbers):
+            raise Error(f"{folder} has only view {axis} {numbers}. Add the missing views.")
+    for row, column in itertools.product(rows, columns):
+        if (row, column) not in files:
+            raise Error(f"{folder} lacks the view in row {row}, column {column}. Add it.")
+    return [[files[row, column] for column in columns] for row in rows]
+
+
+def _by_count(folder: Path, views: Numbered, grid: tuple[int, int] | None) -> list[list[Path]]:
+    numbered = sorted(_one_each(views).items())
+    height, width = grid or (math.isqrt(len(numbered)),) * 2
+    if height * width != len(numbered):
+        shape = f"{height}x{width}" if grid else "square"
+        raise Error(
+            f"{folder} holds {len(numbered)} views, which do not fill a {shape} grid. "
+            "Add the missing ones, or give the grid."
+        )
+    numbers = _in_rows([number for (number,), _ in numbered], width)
+    if len(numbered) > 4 and not all(map(_evenly_spaced, [*numbers, *zip(*numbers, strict=True)])):
+        raise Error(f"The view numbers in {folder} have gaps. Add the missing views.")
+    return _in_rows([file for _, file in numbered], width)
+
+
+def _one_each(views: Numbered) -> dict[tuple[int, ...], Path]:
+    files: dict[tuple[int, ...], Path] = {}
+    for file, place in views.items():
+        if files.setdefault(place, file) != file:
+            raise Error(
+                f"{files[place]} and {file.name} are the same view. Keep one scene in each folder."
+            )
+    return files
+
+
+def _evenly_spaced(numbers: Iterable[int]) -> bool:
+    return len({after - before for before, after in itertools.pairwise(numbers)}) <= 1
+
+
+def _in_rows(items: list[Item], width: int) -> list[list[Item]]:
+    return [items[start : start + width] for start in range(0, len(items), width)]

@@ -1,0 +1,1 @@
+"""Generated light fields, for training and for checks."""

@@ -1,0 +1,1 @@
+"""Scores and timings of an engine, beside what a user could pick instead."""

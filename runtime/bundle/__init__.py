@@ -1,0 +1,1 @@
+"""A bundle on disk: its manifest, files and gates."""

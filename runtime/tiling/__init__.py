@@ -1,0 +1,1 @@
+"""The tile planner, and the loop that follows its plan."""

@@ -1,0 +1,291 @@
+"""Tiles whose result is the whole frame's, chosen to fit a memory limit.
+
+The outputs of the first `kept` stages are stored for the whole frame. Later ones are recomputed.
+A stage gets its own pass over the tiles if it is kept, or if the next needs its means.
+A stage with no finite reach takes the whole frame, and then every stage is kept.
+"""
+
+import bisect
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from lfrt.core.errors import Error
+from lfrt.core.units import format_bytes
+from lfrt.runtime.bundle.manifest import DISPARITY, VIEWS, Manifest, Stage
+
+RESERVED_BYTES = 150_000_000  # for Python, the libraries and the weights
+RESERVED_SHARE = 0.1  # for the allocator's waste
+MAX_VALUES = 2**31 - 1  # in one tensor of TensorRT or cuDNN
+MIN_INTERIOR = 8
+MAX_GROUP = 15  # views that a per-view stage makes in one run
+CHROMA_REACH = 2  # of the bicubic that enlarges it
+
+
+class Box(NamedTuple):
+    rows: slice
+    columns: slice
+
+    def within(self, outer: "Box") -> "Box":
+        return Box(
+            *(slice(a.start - b.start, a.stop - b.start) for a, b in zip(self, outer, strict=True))
+        )
+
+    def scaled(self, factor: int) -> "Box":
+        return Box(*(slice(axis.start * factor, axis.stop * factor) for axis in self))
+
+    def clipped(self, height: int, width: int) -> "Box":
+        ends = zip(self, (height, width), strict=True)
+        return Box(*(slice(min(axis.start, end), min(axis.stop, end)) for axis, end in ends))
+
+    @property
+    def size(self) -> tuple[int, int]:
+        return self.rows.stop - self.rows.start, self.columns.stop - self.columns.start
+
+
+class Tile(NamedTuple):
+    window: Box  # what is computed
+    interior: Box  # what is used of it
+
+
+class Pass(NamedTuple):
+    stages: range
+    tiles: list[Tile]
+    stored: int  # the stage whose means and kept tensors it collects
+
+
+@dataclass(frozen=True)
+class Plan:
+    frame: tuple[int, int]
+    window: tuple[int, int]  # every tile has this size, so buffers and CUDA graphs serve them all
+    group: int  # views that a per-view stage makes at a time
+    passes: list[Pass]
+    kept: list[str]  # tensors stored for the whole frame
+    memory: int  # estimated bytes
+
+
+class Appetite(NamedTuple):
+    """How a back end uses memory, and what it can take."""
+
+    slack: float = 1.25  # its working memory over the live tensors': it holds reordered copies
+    stages_share_memory: bool = True  # since only one runs at a time
+    largest_windows: tuple[tuple[int, int], ...] = ()  # of each stage, if it has such limits
+
+
+@dataclass(frozen=True)
+class Demand:
+    """What a frame asks of the planner."""
+
+    height: int
+    width: int
+    views: int  # that the network makes
+    group_pixels: int = 1  # of all the views in a group: what keeps the device busy
+    half: bool = False
+    staging: int = 0  # bytes of transfer buffers for each pixel position
+    held: int = 0  # bytes that count toward the limit, whatever the plan
+    tile: int | None = None
+    appetite: Appetite = field(default_factory=Appetite)
+
+
+def spans(size: int, window: int, margin: int, stride: int) -> Iterator[tuple[slice, slice]]:
+    """(window, interior) along one axis. Nothing is padded: windows slide inward at the frame's
+    edges, where they need no margin and their interiors are wider."""
+    start = 0
+    while start < size:
+        origin = min(max(0, (start - margin) // stride * stride), size - window)
+        stop = size if origin + window == size else origin + window - margin
+        yield slice(origin, origin + window), slice(start, stop)
+        start = stop
+
+
+def largest_group(manifest: Manifest) -> int:
+    """A search over the whole frame fills any device with one view."""
+    return MAX_GROUP if any(s.per_view and not s.pair_values for s in manifest.stages) else 1
+
+
+def _layouts(manifest: Manifest, demand: Demand) -> list["_Layout"]:
+    views, busy = demand.views, max(1, demand.group_pixels // (demand.height * demand.width))
+    sizes = range(1, min(largest_group(manifest), busy) + 1)
+    groups = {math.ceil(views / math.ceil(views / size)) for size in sizes}  # as even as can be
+    passes = range(len(manifest.stages) - manifest.geometry.positional)
+    if any(stage.reach is None for stage in manifest.stages):
+        passes = passes[-1:]
+    return [_Layout(manifest, demand, kept, group) for kept in passes for group in groups]
+
+
+def _least_work(layouts: list["_Layout"], budget: float) -> Plan | None:
+    options = [(layout, window) for layout in layouts for window in layout.windows(budget)]
+    if not options:
+        return None
+    layout, window = min(options, key=lambda option: option[0].work(option[1]))
+    return layout.plan(window)
+
+
+def smaller_plan(manifest: Manifest, demand: Demand, failed: Plan) -> Plan | None:
+    """What to try after memory ran out, down to the smallest plan that there is."""
+    layouts = _layouts(manifest, demand)
+    least = min(layout.memory(layout.smallest()) for layout in layouts)
+    return _least_work(layouts, max(least, failed.memory / 2)) if least < failed.memory else None
+
+
+def plan_tiles(manifest: Manifest, demand: Demand, memory_limit: int) -> Plan:
+    """The plan that does the least work within the limit."""
+    layouts = _layouts(manifest, demand)
+    budget = (1 - RESERVED_SHARE) * max(memory_limit - RESERVED_BYTES, memory_limit / 2)
+    if plan := _least_work(layouts, budget):
+        return plan
+    frame = f"{demand.width}x{demand.height} views"
+    needed = min(layout.memory(layout.smallest()) for layout in layouts) / (1 - RESERVED_SHARE)
+    needed += min(needed, RESERVED_BYTES)
+    if not any(layout.runnable(layout.smallest()) for layout in layouts):
+        remedy = inexact_remedy(manifest) or "Use a smaller tile."
+        raise Error(f"This back end cannot take {frame} of {manifest.name} in one piece. {remedy}")
+    why = " in these tiles" if demand.tile else ""
+    raise Error(
+        f"{manifest.name} needs {format_bytes(needed * 1.001)} for {frame}{why}, over the memory "
+        f"limit of {format_bytes(memory_limit)}. Raise the limit"
+        f"{', or use a smaller tile' if demand.tile else ''}. {inexact_remedy(manifest)}"
+    )
+
+
+def inexact_remedy(manifest: Manifest) -> str:
+    if any(stage.each and stage.reach is None for stage in manifest.stages):
+        return "Its search takes the whole frame. To tile that too, build it with --search 2."
+    if manifest.tileable:
+        return ""
+    return (
+        f"It cannot be tiled exactly: small tiles came to {manifest.tiling_db} dB of the whole "
+        "frame. To tile it all the same, pass --accept-tiling-error."
+    )
+
+
+class _Layout:
+    """One choice of how many stages are kept, and of how many views make a group."""
+
+    def __init__(self, manifest: Manifest, demand: Demand, kept: int, group: int) -> None:
+        self.manifest, self.demand, self.stride = manifest, demand, manifest.stride
+        stages, geometry = manifest.stages, manifest.geometry
+        self.frame = geometry.padded(demand.height), geometry.padded(demand.width)
+        self.group, count = group, len(stages) - geometry.positional
+        self.own = [range(i, i + 1) for i in range(count - 1)] + [range(count - 1, len(stages))]
+        self.chains = {
+            own.start: range(min(kept, own.start), own.stop)
+            for own in self.own
+            if own.start < kept
+            or own.stop == len(stages)
+            or any(manifest.tensors[name].kind == "mean" for name in stages[own.start].outputs)
+        }
+        least = CHROMA_REACH if geometry.scale > 1 else 0
+        self.margins = {
+            stored: self._aligned(max(least, sum(stages[i].reach or 0 for i in chain)))
+            for stored, chain in self.chains.items()
+        }
+        self.margin = max(self.margins.values())
+        self.tile = demand.tile and self._aligned(demand.tile)
+        planar = {name: t for name, t in manifest.tensors.items() if t.kind == "planar"}
+        sizes = {
+            name: (t.batch or group)
+            * t.channels
+            * (2 if t.half and demand.half else 4)
+            / t.reduction**2
+            for name, t in planar.items()
+        }
+        made = [name for stage in stages[:kept] for name in stage.writes]
+        made += [n for s in stages if s.reach is None and s.each for n in (VIEWS, *s.each)]
+        results = (manifest.result, DISPARITY)
+        self.kept = [name for name in dict.fromkeys(made) if name in planar and name not in results]
+        self.kept_bytes = sum(sizes[name] for name in self.kept) * self.frame[0] * self.frame[1]
+        self.pixel_bytes = sum(sizes.values()) + demand.staging
+
+    def _aligned(self, length: int) -> int:
+        return -(-length // self.stride) * self.stride
+
+    def _side(self, size: int, wanted: int) -> int:
+        """The last window ends at the frame's edge and must still begin on the stride."""
+        return min(size, wanted + (size - wanted) % self.stride)
+
+    def _sides(self, size: int) -> list[int]:
+        """The window sides worth trying, from the smallest."""
+        if not self.manifest.tileable:
+            return [size]
+        if self.tile:
+            return [self._side(size, self.tile + 2 * self.margin)]
+        inner, least = size - 2 * self.margin, self._aligned(MIN_INTERIOR)
+        counts = range(1, max(1, inner // least) + 1)
+        interiors = {max(least, self._aligned(-(-inner // count))) for count in counts}
+        return sorted({self._side(size, interior + 2 * self.margin) for interior in interiors})
+
+    def smallest(self) -> tuple[int, int]:
+        return self._sides(self.frame[0])[0], self._sides(self.frame[1])[0]
+
+    def _sizes(self, window: tuple[int, int]) -> Iterator[tuple[Stage, int, tuple[int, int]]]:
+        """Each stage, how many views it runs on, and at what size."""
+        for index, stage in enumerate(self.manifest.stages):
+            views = self.manifest.views_factor(index, self.group)
+            yield stage, views, self.frame if stage.reach is None else window
+
+    def runnable(self, window: tuple[int, int]) -> bool:
+        limits = self.demand.appetite.largest_windows or itertools.repeat(self.frame)
+        return all(
+            rows <= most[0]
+            and columns <= most[1]
+            and rows * columns * views * s.widest_values <= MAX_VALUES
+            for (s, views, (rows, columns)), most in zip(self._sizes(window), limits, strict=False)
+        )
+
+    def memory(self, window: tuple[int, int]) -> int:
+        kept, appetite = 0 if window == self.frame else self.kept_bytes, self.demand.appetite
+        live = (max if appetite.stages_share_memory else sum)(
+            views * stage.peak_values(*size) for stage, views, size in self._sizes(window)
+        )
+        # Four bytes a value in FP16 too: a CPU computes it in FP32, and some layers stay so.
+        working = math.prod(window) * self.pixel_bytes + 4 * live * appetite.slack
+        return int(self.demand.held + kept + working)
+
+    def windows(self, budget: float) -> Iterator[tuple[int, int]]:
+        """For each height, the widest window that fits."""
+
+        def fits(window: tuple[int, int]) -> bool:
+            return self.runnable(window) and self.memory(window) <= budget
+
+        widths = self._sides(self.frame[1])
+        for height in self._sides(self.frame[0]):
+            if count := bisect.bisect(widths, False, key=lambda w: not fits((height, w))):
+                yield height, widths[count - 1]
+
+    def _spans(self, window: tuple[int, int], margin: int) -> list[list[tuple[slice, slice]]]:
+        return [
+            list(spans(size, side, margin, self.stride))
+            for size, side in zip(self.frame, window, strict=True)
+        ]
+
+    def work(self, window: tuple[int, int]) -> tuple[float, int, int]:
+        """What to minimise: the arithmetic, then the number of runs, then the memory."""
+        manifest, views = self.manifest, self.demand.views
+        costs = [
+            1 + s.multiply_adds * manifest.views_factor(i, views)
+            for i, s in enumerate(manifest.stages)
+        ]
+        if window == self.frame:
+            return sum(costs) * window[0] * window[1], -self.group, 0
+        total = 0.0
+        for stored, chain in self.chains.items():
+            rows, columns = self._spans(window, self.margins[stored])
+            tiled = len(rows) * len(columns) * math.prod(window)
+            pixels = math.prod(self.frame) if manifest.stages[stored].reach is None else tiled
+            total += pixels * sum(costs[i] for i in chain)
+        return total, -self.group, self.memory(window)
+
+    def plan(self, window: tuple[int, int]) -> Plan:
+        def tiles(stored: int) -> list[Tile]:
+            size = self.frame if self.manifest.stages[stored].reach is None else window
+            pairs = itertools.product(*self._spans(size, self.margins.get(stored, 0)))
+            return [Tile(Box(y[0], x[0]), Box(y[1], x[1])) for y, x in pairs]
+
+        if window == self.frame:  # one tile's part of a mean is all of it, and its buffers keep
+            passes = [Pass(own, tiles(own.start), own.start) for own in self.own]
+            return Plan(self.frame, window, self.group, passes, [], self.memory(window))
+        passes = [Pass(chain, tiles(stored), stored) for stored, chain in self.chains.items()]
+        return Plan(self.frame, window, self.group, passes, self.kept, self.memory(window))

@@ -1,0 +1,113 @@
+"""The page, in headless Chromium. Set LFRT_SCREENSHOTS to a folder to look at it."""
+
+import os
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from playwright.sync_api import sync_playwright
+
+import lfrt
+from lfrt.core import disparity
+from lfrt.core.scenes.generator import generate
+from lfrt.core.scenes.textures import noise
+from tests.support.commands import run_lfrt
+
+MARKUP = "<img src=x onerror=\"document.title='taken'\">&amp; $js <!--<script>"
+OFFLINE = "--disable-gpu --disable-quic --disable-background-networking --disable-component-update"
+
+
+@pytest.fixture(scope="module")
+def browser():
+    chromium = shutil.which("chromium") or pytest.skip("needs Chromium on the PATH")
+    with sync_playwright() as driver:
+        no_names = "--host-resolver-rules=MAP * ~NOTFOUND"
+        yield driver.chromium.launch(executable_path=chromium, args=[*OFFLINE.split(), no_names])
+
+
+@pytest.fixture
+def opened(browser, capsys, tmp_path, request):
+    page, faults = browser.new_page(viewport={"width": 1200, "height": 1000}, offline=True), []
+    page.on("console", lambda message: message.type == "error" and faults.append(message.text))
+    page.on("pageerror", lambda error: faults.append(error))
+    page.on("request", lambda sent: sent.url.startswith(("file:", "data:")) or faults.append(sent))
+
+    def opened(scene, *options):
+        outcome = run_lfrt(capsys, "report", scene, "-o", tmp_path / "report.html", *options)
+        assert outcome.status == 0, outcome.err
+        page.goto((tmp_path / "report.html").as_uri())
+        page.wait_for_selector("body[data-ready]")
+        return page
+
+    yield opened
+    if folder := os.environ.get("LFRT_SCREENSHOTS"):
+        page.screenshot(path=Path(folder, f"{request.node.name}.png"), full_page=True)
+    page.close()
+    assert not faults
+
+
+def test_a_dense_scene(opened, tmp_path):
+    lfrt.write(tmp_path / MARKUP, generate((1, 7), 72, 96))
+    page = opened(tmp_path / MARKUP, "--model", "vslfafe-small")
+    assert (page.inner_text("h1"), page.title()) == (MARKUP, f"{MARKUP} · lfrt report")
+    assert page.locator("#left option").all_inner_texts() == ["Engine", "PyTorch", "Truth"]
+    cells = page.locator("#grid button").all_inner_texts()
+    mean = np.mean([float(cell) for cell in cells if cell != "cam"])
+    assert (len(cells), cells.count("cam")) == (49, 4)
+    assert mean == pytest.approx(float(page.inner_text("#headline dd").split()[0]), abs=0.06)
+    counts = [
+        page.locator(f"{part} figure").count() for part in ("#errors", "#slices", "#disparity")
+    ]
+    assert counts == [2, 6, 2]
+    assert page.locator("#chart circle").count() == page.locator("#points tr").count() - 1 >= 4
+
+    def picture():
+        return page.evaluate("document.getElementById('picture').toDataURL()")
+
+    seen, box = [picture()], page.locator("#picture").bounding_box()
+    page.mouse.move(box["x"] + 50, box["y"] + 50)
+    page.mouse.down()
+    page.mouse.move(box["x"] + 400, box["y"] + 115)
+    page.mouse.up()
+    assert page.get_attribute("#grid [aria-pressed=true]", "title") == "View 4, 6"
+    seen.append(picture())
+    for slider, value in (("#wipe", "0.2"), ("#focus", "1"), ("#focus", "-1")):
+        page.fill(slider, value)
+        seen.append(picture())
+    page.select_option("#right", "PyTorch")
+    assert len({*seen, picture()}) == 6
+
+
+def test_four_photographs_have_no_truth_to_score_against(opened, tmp_path):
+    lfrt.write(tmp_path / "four", generate((1, 7), 30, 41)[::6, ::6])
+    page = opened(tmp_path / "four", "--no-compare")
+    assert page.locator("#right option").all_inner_texts() == ["Engine", "Blend"]
+    assert page.locator("#headline dt").all_inner_texts() == ["One frame"]
+    assert page.is_hidden("#error-section")
+
+
+def test_a_model_that_enlarges_luma(opened, tmp_path):
+    lfrt.write(tmp_path / "luma.npy", generate((1, 7), 42, 50)[..., 1])
+    page = opened(tmp_path / "luma.npy", "--model", "lfttsr-small", "--no-compare")
+    assert "48×40" in page.inner_text("#subtitle")  # noqa: RUF001
+    assert "cam" not in page.inner_text("#grid")
+
+
+def test_a_grey_scene_too_small_for_the_papers_border(opened, tmp_path):
+    lfrt.write(tmp_path / "grey", generate((1, 7), 20, 24)[..., :1])
+    page = opened(tmp_path / "grey", "--model", "vslfafe-small")
+    assert "border" not in page.inner_text("#subtitle")
+    assert page.inner_text("#headline dt") == "Y PSNR"
+
+
+def test_the_disparity_of_a_plane():
+    texture = noise(np.random.default_rng(0), 80, 0.8) / 8
+    views = [[np.roll(texture, (2 * u, 2 * v), (0, 1)) for v in range(-3, 4)] for u in range(-3, 4)]
+    assert np.abs(disparity.estimate(np.array(views))[12:-12, 12:-12] - 2).max() < 0.03
+
+
+@pytest.mark.slow
+def test_a_real_scene_of_512x512_is_under_15_mb(opened, shared, tmp_path):
+    opened(shared / "data/test/bicycle")
+    assert (tmp_path / "report.html").stat().st_size < 15e6
