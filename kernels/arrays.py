@@ -52,6 +52,10 @@ class DeviceArray:
         return self._layout.nbytes
 
     @property
+    def is_dense(self) -> bool:
+        return bool(self._layout.flags.c_contiguous)
+
+    @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
         described = self._layout.__array_interface__
         return {key: described[key] for key in ("shape", "typestr", "data", "strides", "version")}

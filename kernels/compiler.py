@@ -30,7 +30,7 @@ def compile_kernel(source: str, kernel: str, architecture: int) -> Compiled:
         text = source_text(source).encode()
         program = checked(nvrtc.nvrtcCreateProgram(text, source.encode(), 0, [], []))
     except RuntimeError as error:
-        raise Error(f"NVRTC does not load ({brief(error)}). Install the `cuda` extra.") from error
+        raise Error(f"NVRTC does not load ({brief(error)}). Run `lfrt doctor`.") from error
     try:
         checked(nvrtc.nvrtcAddNameExpression(program, kernel.encode()))
         options = [f"--gpu-architecture=sm_{architecture}".encode(), b"--std=c++17"]

@@ -3,6 +3,7 @@
 import ctypes
 import math
 import sys
+import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -17,19 +18,49 @@ from lfrt.kernels.arrays import DeviceArray
 from lfrt.kernels.compiler import compile_kernel
 from lfrt.kernels.launcher import BLOCK, Launch
 
+# Held by whoever captures a graph or synchronises the whole device: CUDA forbids both at once.
+CAPTURE_LOCK = threading.RLock()
+OLDEST_CUDA = 12
 
-def gpu_count() -> int:
+
+def _ask_driver(function: str) -> int:
     """Asks the driver itself, so the answer is the same with no CUDA package installed."""
     try:
         library = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
     except OSError:
         return 0
-    count = ctypes.c_int()
-    return 0 if library.cuInit(0) or library.cuDeviceGetCount(ctypes.byref(count)) else count.value
+    answer = ctypes.c_int()
+    failed = library.cuInit(0) or getattr(library, function)(ctypes.byref(answer))
+    return 0 if failed else answer.value
+
+
+def gpu_count() -> int:
+    return _ask_driver("cuDeviceGetCount")
+
+
+def driver_cuda() -> int:
+    """The major CUDA version of the driver, or 0 without one."""
+    return _ask_driver("cuDriverGetVersion") // 1000
+
+
+def extra_for(extra: str) -> str:
+    """The variant of `cuda`, `tensorrt` or `tensorrt-rtx` that suits this machine's driver."""
+    if driver_cuda() != OLDEST_CUDA:
+        return extra
+    return "cuda12" if extra == "cuda" else f"{extra}-cuda12"
 
 
 def bindings() -> Any:
-    return require("cuda.bindings.driver", "cuda", "A GPU back end")
+    driver, extra = driver_cuda(), extra_for("cuda")
+    if 0 < driver < OLDEST_CUDA:
+        raise Error(f"The NVIDIA driver is for CUDA {driver}. Update it to CUDA 12 or later.")
+    installed = int(require("cuda.bindings", extra, "A GPU back end").__version__.split(".")[0])
+    if 0 < driver < installed:
+        raise Error(
+            f"The NVIDIA driver is for CUDA {driver}, but cuda-bindings is for CUDA {installed}. "
+            f"Run `pip install '.[{extra}]'` in the lfrt checkout."
+        )
+    return require("cuda.bindings.driver", extra, "A GPU back end")
 
 
 @cache
@@ -138,11 +169,12 @@ class Gpu:
         """Record what `enqueue` puts on the stream as a graph, for cuGraphLaunch."""
         # Relaxed, so that other threads and the garbage collector may go on using CUDA.
         mode = self.api.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
-        self.call("cuStreamBeginCapture", stream, mode)
-        try:
-            enqueue()
-        finally:
-            graph = self.call("cuStreamEndCapture", stream)
+        with CAPTURE_LOCK:
+            self.call("cuStreamBeginCapture", stream, mode)
+            try:
+                enqueue()
+            finally:
+                graph = self.call("cuStreamEndCapture", stream)
         try:
             return self.call("cuGraphInstantiate", graph, 0)
         finally:

@@ -17,6 +17,7 @@ from lfrt.kernels.pixels import SLOT, Frame
 BLOCK = 256
 VECTOR_BYTES = 16
 SLOTS_PER_LAUNCH = 49
+PEAK_ROWS = 16
 PIXEL_TYPES = {"u1": "unsigned char", "u2": "unsigned short", "f2": "Half", "f4": "float"}
 WORD_TYPES = {1: "unsigned char", 2: "unsigned short", 4: "unsigned", 8: "unsigned long long"}
 
@@ -27,14 +28,16 @@ def _struct(**fields: Any) -> np.dtype[Any]:
 
 STRIDED = _struct(data="u8", strides=("i8", 4))
 CAMERA = _struct(data="u8", strides=("i8", 3))
-COLOUR = _struct(to_planes=("f4", (3, 4)), to_pixels=("f4", (3, 4)), channels="i4")
+COLOUR = _struct(
+    to_planes=("f4", (3, 4)), to_pixels=("f4", (3, 4)), channels="i4", levels=("f4", 4)
+)
 COPY = _struct(source=STRIDED, target=STRIDED, shape=("i4", 4), value="f4")
 SHUFFLE = _struct(planes=STRIDED, image=STRIDED, sizes=("i4", 3))
 
 
 @cache
 def _frame_structs(cameras: int) -> tuple[np.dtype[Any], np.dtype[Any]]:
-    frame = _struct(cameras=(CAMERA, (cameras,)), colour=COLOUR, geometry=("i4", 4))
+    frame = _struct(cameras=(CAMERA, (cameras,)), colour=COLOUR, geometry=("i4", 4), peak="u8")
     tail = {"non_finite": "u8", "sizes": ("i4", 3)}
     return (
         _struct(frame=frame, planes=STRIDED, **tail),
@@ -111,6 +114,14 @@ class Launcher:
         grid = (n * h * u, _blocks(w // run), 1)
         self._submit(Launch("layout.cu", kernel, grid, np.array(arguments, SHUFFLE)))
 
+    def brightest(self, frame: Frame) -> None:
+        cameras, (rows, columns) = len(frame.cameras), frame.cameras[0].shape[:2]
+        self.fill(frame.peak, 0)
+        kernel = f"brightest<{PIXEL_TYPES[frame.cameras[0].dtype.str[1:]]}, {cameras}>"
+        struct = np.array(_frame(frame), _frame_structs(cameras)[0]["frame"])
+        grid = (_blocks(columns), -(-rows // PEAK_ROWS), cameras)
+        self._submit(Launch("frame.cu", kernel, grid, struct))
+
     def gather(self, frame: Frame, planes: DeviceArray, non_finite: DeviceArray) -> None:
         cameras, count, rows, columns = planes.shape
         arguments = (_frame(frame), _strided(planes), non_finite.pointer, (count, rows, columns))
@@ -149,10 +160,12 @@ def _strided(array: DeviceArray) -> tuple[int, Sequence[int]]:
 
 def _frame(frame: Frame) -> tuple[Any, ...]:
     colour = frame.colour
+    levels = colour.white, *colour.usual, colour.most_gain
     return (
         [_strided(camera) for camera in frame.cameras],
-        (colour.to_planes, colour.to_pixels, colour.channels),
+        (colour.to_planes, colour.to_pixels, colour.channels, levels),
         (*frame.cameras[0].shape[:2], frame.top, frame.left),
+        0 if frame.peak is None else frame.peak.pointer,
     )
 
 

@@ -24,22 +24,14 @@ def _leaky(x, slope):
 
 
 @triton.jit
-def _one_view(x0, x1, x2, x3, weights, biases, slope, index, WIDTH: tl.constexpr):
-    total = tl.dot(x0, _block(weights, 4 * index, WIDTH))
-    total = tl.dot(x1, _block(weights, 4 * index + 1, WIDTH), total)
-    total = tl.dot(x2, _block(weights, 4 * index + 2, WIDTH), total)
-    total = tl.dot(x3, _block(weights, 4 * index + 3, WIDTH), total)
-    return _leaky(total + _row(biases, index, WIDTH), slope)
-
-
-@triton.jit
 def view_chain(
     source, weights, biases, slopes, fusion, fusion_biases, target, pixels,
     LAYERS: tl.constexpr, C: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     """Four views through LAYERS products across views, each adding its term of the 1x1 fusion.
 
-    A block of pixels stays in registers from the first layer to the last.
+    A block of pixels stays in registers from the first layer to the last. Its running sums would
+    not fit beside it, so they are float16 in `target`, as in the plain graph, and stay in L2.
     """
     pixel = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)[:, None]
     channel = tl.arange(0, WIDTH)[None, :]
@@ -49,25 +41,21 @@ def view_chain(
     x1 = tl.load(source + at + view, real, 0.0)
     x2 = tl.load(source + at + 2 * view, real, 0.0)
     x3 = tl.load(source + at + 3 * view, real, 0.0)
-    sum0 = tl.zeros((BLOCK, WIDTH), tl.float32)
-    sum1 = tl.zeros((BLOCK, WIDTH), tl.float32)
-    sum2 = tl.zeros((BLOCK, WIDTH), tl.float32)
-    sum3 = tl.zeros((BLOCK, WIDTH), tl.float32)
+    y0, y1, y2, y3 = x0, x1, x2, x3
     for layer in range(LAYERS):
-        slope, first = tl.load(slopes + layer), 4 * layer
-        y0 = _one_view(x0, x1, x2, x3, weights, biases, slope, first, WIDTH)
-        y1 = _one_view(x0, x1, x2, x3, weights, biases, slope, first + 1, WIDTH)
-        y2 = _one_view(x0, x1, x2, x3, weights, biases, slope, first + 2, WIDTH)
-        y3 = _one_view(x0, x1, x2, x3, weights, biases, slope, first + 3, WIDTH)
+        slope = tl.load(slopes + layer)
+        for made in range(4):  # unrolled, its addresses alone would spill
+            index = 4 * layer + made
+            total = tl.dot(x0, _block(weights, 4 * index, WIDTH))
+            total = tl.dot(x1, _block(weights, 4 * index + 1, WIDTH), total)
+            total = tl.dot(x2, _block(weights, 4 * index + 2, WIDTH), total)
+            total = tl.dot(x3, _block(weights, 4 * index + 3, WIDTH), total)
+            y0, y1, y2, y3 = y1, y2, y3, _leaky(total + _row(biases, index, WIDTH), slope)
+            term = tl.dot(y3, _block(fusion, index, WIDTH))
+            term += tl.where(layer == 0, _row(fusion_biases, made, WIDTH), 0.0)
+            sums = target + at + made * view
+            tl.store(sums, term.to(tl.float16) + tl.load(sums, real & (layer > 0), 0.0), real)
         x0, x1, x2, x3 = y0, y1, y2, y3
-        sum0 = tl.dot(x0, _block(fusion, first, WIDTH), sum0)
-        sum1 = tl.dot(x1, _block(fusion, first + 1, WIDTH), sum1)
-        sum2 = tl.dot(x2, _block(fusion, first + 2, WIDTH), sum2)
-        sum3 = tl.dot(x3, _block(fusion, first + 3, WIDTH), sum3)
-    tl.store(target + at, (sum0 + _row(fusion_biases, 0, WIDTH)).to(tl.float16), real)
-    tl.store(target + at + view, (sum1 + _row(fusion_biases, 1, WIDTH)).to(tl.float16), real)
-    tl.store(target + at + 2 * view, (sum2 + _row(fusion_biases, 2, WIDTH)).to(tl.float16), real)
-    tl.store(target + at + 3 * view, (sum3 + _row(fusion_biases, 3, WIDTH)).to(tl.float16), real)
 
 
 @triton.jit
@@ -88,13 +76,14 @@ def _convolve(
 
 @triton.jit
 def conv_pair(
-    source, weights, biases, slope, residual, share, scratch, target, sums,
+    source, weights, biases, slope, terms, share, scratch, target, sums,
     height, width, tiles_down, tiles_across, tiles,
     C: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr, RESIDUAL: tl.constexpr, POOL: tl.constexpr,
+    COLUMNS: tl.constexpr, PROJECTED: tl.constexpr, ADDED: tl.constexpr, POOL: tl.constexpr,
 ):  # fmt: skip
-    """3x3, LeakyRelu, 3x3, then a residual and each tile's sum weighted by `share`.
+    """3x3, LeakyRelu, 3x3, plus the terms, and each tile's sum weighted by `share`.
 
+    The first PROJECTED terms each pass through a 1x1, whose matrices follow the 18 taps.
     A program keeps a ROWS x COLUMNS tile of the middle features in its own small scratch, which
     stays in the L2 cache, and makes the result for all of that tile but its rim.
     """
@@ -126,20 +115,23 @@ def conv_pair(
             row, column = place // COLUMNS, place % COLUMNS
             result = _convolve(own, weights, biases, 1, row, column, ROWS, COLUMNS, C, WIDTH, BLOCK)
             y, x = top + row, left + column
-            kept = (
+            inner = (
                 (row < ROWS - 1)
                 & (column > 0)
                 & (column < COLUMNS - 1)
                 & (y < height)
                 & (x < width)
             )
-            at, real = image + (y * width + x) * C + channel, kept & (channel < C)
-            if RESIDUAL:
-                result += tl.load(residual + at, real, 0.0)
+            at, real = image + (y * width + x) * C + channel, inner & (channel < C)
+            for term in tl.static_range(PROJECTED):
+                seen = tl.load(terms[term] + at, real, 0.0)
+                result = tl.dot(seen, _block(weights, 18 + term, WIDTH), result)
+            for term in tl.static_range(PROJECTED, PROJECTED + ADDED):
+                result += tl.load(terms[term] + at, real, 0.0)
             tl.store(target + at, result.to(tl.float16), real)
             if POOL:
                 pooled += tl.sum(
-                    tl.where(real, result * tl.load(share + y * width + x, kept, 0.0), 0.0), 0
+                    tl.where(real, result * tl.load(share + y * width + x, inner, 0.0), 0.0), 0
                 )
         if POOL:
             tl.store(sums + tile * WIDTH + tl.arange(0, WIDTH), pooled)

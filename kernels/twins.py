@@ -1,5 +1,6 @@
 """The NumPy twin of each kernel: what a CPU back end runs, and what the CUDA source must match."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -25,11 +26,31 @@ def fill(target: NDArray[Any], value: float) -> None:
 
 def shuffle(planes: NDArray[Any], image: NDArray[Any]) -> None:
     """Planes (N, U, V, H, W, C) into a macro-pixel image (N, H, U, W, V, C)."""
-    image[...] = planes.transpose(0, 3, 1, 4, 2, 5)
+    for column in range(planes.shape[2]):  # NumPy copies a long strided row faster than a short one
+        _pixels(image)[:, :, :, :, column] = _pixels(planes)[:, :, column].transpose(0, 2, 1, 3)
 
 
 def unshuffle(image: NDArray[Any], planes: NDArray[Any]) -> None:
-    planes[...] = image.transpose(0, 2, 4, 1, 3, 5)
+    _pixels(planes)[...] = _pixels(image).transpose(0, 2, 4, 1, 3)
+
+
+def _pixels(array: NDArray[Any]) -> NDArray[Any]:
+    """Each pixel's channels as one element."""
+    if array.shape[-1] == 1:
+        return array[..., 0]
+    return array.view(f"V{array.shape[-1] * array.itemsize}")[..., 0]
+
+
+def peak_of(cameras: Sequence[NDArray[Any]]) -> float:
+    return float(max(camera.max() for camera in cameras))
+
+
+def brightest(frame: Frame) -> None:
+    frame.peak[...] = max(0, peak_of(frame.cameras))
+
+
+def gain_of(frame: Frame) -> float:
+    return 1 if frame.peak is None else frame.colour.gain(frame.peak.item())
 
 
 def gather(frame: Frame, planes: NDArray[Any], non_finite: NDArray[Any]) -> None:
@@ -71,7 +92,9 @@ def _scatter_strip(
     ycbcr = np.zeros((4, rows * scale * columns * scale), np.float32)
     ycbcr[3] = 1  # the offsets ride in the matrix product
     woven = ycbcr[:count].reshape(count, rows, scale, columns, scale).transpose(0, 2, 4, 1, 3)
-    finite = True
+    finite, gain = True, gain_of(frame)
+    to_pixels = frame.colour.to_pixels[:channels].T / np.float32(gain)
+    white = frame.colour.white // max(gain, 1)
     for (weights, cameras, source, captured), view in zip(slots.tolist(), target, strict=True):
         if captured >= 0:
             view[...] = frame.cameras[captured][window]
@@ -83,9 +106,9 @@ def _scatter_strip(
             near = slice(*np.flatnonzero(blend)[[0, -1]] + (0, 1))  # one camera of 49, in 4x
             np.dot(blend[near], chroma[near], out=ycbcr[1:3].reshape(-1))
         with np.errstate(invalid="ignore", over="ignore"):
-            pixels = ycbcr.T @ frame.colour.to_pixels[:channels].T
+            pixels = ycbcr.T @ to_pixels
             if view.dtype.kind == "u":
-                np.rint(pixels.clip(0, np.iinfo(view.dtype).max, out=pixels), out=pixels)
+                np.rint(pixels.clip(0, white, out=pixels), out=pixels)
             np.copyto(view, pixels.reshape(view.shape), "unsafe")
     return finite
 
@@ -95,7 +118,9 @@ def _ycbcr(frame: Frame, pixels: NDArray[Any]) -> NDArray[Any]:
     matrix, channels = frame.colour.to_planes, frame.colour.channels
     flat = pixels.astype(np.float32, order="C").reshape(-1, channels)
     with np.errstate(invalid="ignore", over="ignore"):
-        planes: NDArray[Any] = matrix[:, :channels] @ flat.T + matrix[:, 3:]
+        planes: NDArray[Any] = (
+            np.float32(gain_of(frame)) * matrix[:, :channels] @ flat.T + matrix[:, 3:]
+        )
     return planes.reshape(3, *pixels.shape[:2])
 
 

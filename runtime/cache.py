@@ -48,6 +48,14 @@ def store(folder: Path, key: Key, suffix: str, data: bytes) -> None:
             scratch.write_bytes(content)
 
 
+def replace(key: Key, suffix: str, data: bytes) -> None:
+    """A cache that cannot be written only costs time, so that is a warning."""
+    try:
+        store(cache_folder(), key, suffix, data)
+    except Error as error:
+        log.warning("%s", error)
+
+
 def cached(key: Key, suffix: str, make: Callable[[], bytes]) -> bytes:
     """Of several processes that want one entry, one makes it while the others wait."""
     folder = cache_folder()
@@ -62,10 +70,7 @@ def cached(key: Key, suffix: str, make: Callable[[], bytes]) -> bytes:
             return make()
         if (data := lookup(folder, key, suffix)) is None:
             data = make()
-            try:
-                store(folder, key, suffix, data)
-            except Error as error:
-                log.warning("%s", error)
+            replace(key, suffix, data)
         return data
 
 

@@ -1,7 +1,7 @@
 """`Engine`: frames in, views out."""
 
 import weakref
-from collections.abc import Callable, Generator, Iterable, Sequence
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from dataclasses import replace
 from types import TracebackType
 from typing import Any, Literal, Self
@@ -10,12 +10,14 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from lfrt.core.errors import Error
-from lfrt.kernels.pixels import Space
-from lfrt.runtime.backends.base import Backend
-from lfrt.runtime.bundle.manifest import Manifest
-from lfrt.runtime.devices.cuda import LANES, Cuda
+from lfrt.model import VIEWS
+from lfrt.runtime.backends.base import LayerTime
+from lfrt.runtime.backends.stages import StageBackends
+from lfrt.runtime.bundle.folder import Arrays
+from lfrt.runtime.devices.cuda import LANES
 from lfrt.runtime.executor import Executor
-from lfrt.runtime.request import Intake, Request
+from lfrt.runtime.frames import FrameFormat
+from lfrt.runtime.request import Call, Request, RequestMaker
 from lfrt.runtime.stats import Recorder, Stats, chained
 from lfrt.runtime.streaming import FrameStream
 from lfrt.runtime.tiling.planner import Plan
@@ -28,50 +30,51 @@ class Engine:
 
     def __init__(
         self,
-        manifest: Manifest,
-        backend: Backend,
+        graphs: Sequence[StageBackends],
         *,
         tile: int | None = None,
         memory_limit: int | None = None,
-        channel_order: Space = "rgb",
+        form: FrameFormat = FrameFormat(),
     ) -> None:
-        self.manifest = manifest
-        self.backend: str = backend.name
-        self.device: str = backend.device.name
-        self.precision: str = backend.precision
-        self._recorder = Recorder()
-        self._executor = Executor(manifest, backend, tile, memory_limit, self._recorder)
-        on_gpu = backend.device.gpu.empty if isinstance(backend.device, Cuda) else None
-        self._intake = Intake(manifest, channel_order, on_gpu)
-        self._device = backend.device
+        first = graphs[0]
+        self.manifest, self._device, gpu = first.manifest, first.device, first.device.gpu
+        self.backend: str = first.name
+        self.device: str = first.device.name  # "cpu" or "cuda:N", as `load` takes it
+        self.gpu_name: str | None = gpu and gpu.name
+        self.precision: str = first.precision
+        self._recorder = Recorder(self.manifest.description.watches)
+        self._executor = Executor(graphs, tile, memory_limit, self._recorder)
+        self._requests = RequestMaker(self.manifest, form, gpu.empty if gpu else None)
         self._before: Engine | None = None
         weakref.finalize(self, self._executor.close).atexit = False
 
     def follow(self, before: "Engine") -> None:
         """Make a chain: this engine then takes the other's input, and closes it too."""
         first, own = before.manifest, self.manifest
-        geometry = replace(
-            own.geometry,
-            views_in=first.geometry.views_in,
-            scale=first.geometry.scale * own.geometry.scale,
+        description = replace(
+            own.description,
+            views_in=first.description.views_in,
+            scale=first.description.scale * own.description.scale,
+            inputs=first.description.inputs,
         )
         self._before = before
         self.manifest = replace(
             own,
             name=f"{first.name} + {own.name}",
-            geometry=geometry,
+            description=description,
             random_weights=first.random_weights or own.random_weights,
         )
         if before.precision != self.precision:
             self.precision = f"{before.precision} + {self.precision}"
 
-    def _request(self, frames: Any, stream: Any = None, **wishes: Any) -> Request:
+    def _request(self, frames: Any, call: Call) -> Request:
         """In a chain, this runs the models before."""
         if self._before is None:
-            return self._intake.request(frames, stream=stream, **wishes)
-        earlier = self._before._request(frames, stream, relayed=True)
+            return self._requests.request(frames, call)
+        first = Call(stream=call.stream, images=call.images, relayed=True)
+        earlier = self._before._request(frames, first)
         made = self._before._answer(earlier)
-        return self._intake.request(made, stream=stream, caller=earlier.caller, **wishes)
+        return self._requests.request(made, replace(call, images={}, caller=earlier.caller))
 
     def __call__(
         self,
@@ -81,18 +84,20 @@ class Engine:
         out: Any = None,
         stream: Any = None,
         disparity: bool = False,
+        outputs: Sequence[str] = (),
+        images: Mapping[str, Any] | None = None,
     ) -> Any:
         """Make the views, in the input's dtype and where the input lives.
 
         `frames` is (U, V, H, W, 3) colour, (U, V, H, W, 1) grey or (U, V, H, W) luma, or a list
         of the cameras' frames. With `select`, the result's two view axes become one. Given GPU
         arrays and a `stream`, the call returns once the work is ordered on that stream.
-        With `disparity`, the result is (views, float32 disparity maps).
+        `outputs` names further results, which follow the views in a tuple; `disparity=True` is
+        short for ["disparity"]. `images` are the further inputs of a model that has some.
         """
+        call = Call(select, out, stream, _named(outputs, disparity), images or {})
         with self._device.current():
-            return self._answer(
-                self._request(frames, stream, select=select, out=out, disparity=disparity)
-            )
+            return self._answer(self._request(frames, call))
 
     def _answer(self, request: Request, taken: Callable[[], None] | None = None) -> Any:
         report = self._executor.run(request, taken)
@@ -104,7 +109,7 @@ class Engine:
                 f"{self.manifest.name} made NaN or infinity from a finite frame in "
                 f"{self.precision}. {remedy}"
             )
-        results = tuple(product.result for product in request.products)
+        results = tuple(output.result for output in request.outputs)
         return results if len(results) > 1 else results[0]
 
     def stream(
@@ -128,7 +133,7 @@ class Engine:
         def prepare(frame: Any) -> Request:
             # In the source's thread, whose current CUDA stream is the one that made the frame.
             with self._device.current():
-                return self._request(frame, select=select, disparity=disparity)
+                return self._request(frame, Call(select, outputs=_named((), disparity)))
 
         def compute(request: Request, taken: Callable[[], None]) -> Any:
             if not self._device.staged_copies:  # the CPU reads its input to the very end
@@ -154,15 +159,24 @@ class Engine:
 
         `channels` is None for luma.
         """
-        side = self.manifest.geometry.views_in
+        description, form = self.manifest.description, self._first._requests.form
+        side = description.views_in
         try:
             height, width = size
-            shape = (side, side, height, width, *([] if channels is None else [channels]))
-            black = np.broadcast_to(np.zeros((), dtype), shape)
+            pixel, (down, across) = (
+                [] if channels is None else [channels],
+                form.grid or (side, side),
+            )
+            shape = (down * height, across * width) if form.layout else (side, side, height, width)
+            black = np.broadcast_to(np.zeros((), dtype), (*shape, *pixel))
+            images = {
+                port.name: np.zeros((height * port.scale, width * port.scale, *pixel), dtype)
+                for port in description.inputs[1:]
+            }
         except (TypeError, ValueError) as error:
             raise Error(f"Cannot warm up for {size!r} {dtype}. Pass (height, width).") from error
         for _ in range(LANES if self._device.staged_copies else 1):
-            self(black, select=select, disparity=disparity)
+            self(black, select=select, disparity=disparity, images=images)
         self.reset_stats()
 
     def watch(self, progress: Callable[[float], object]) -> None:
@@ -171,11 +185,33 @@ class Engine:
         if self._before:
             self._before.watch(progress)
 
-    def inner_tensors(self, frames: Any, select: Any) -> dict[str, NDArray[Any]]:
-        """For `lfrt verify`: the stages' buffers after a frame, even one that went to NaN."""
+    @property
+    def _first(self) -> "Engine":
+        return self._before._first if self._before else self
+
+    def raw(self, inputs: Arrays, graph: int | None = None, select: Select = None) -> Arrays:
+        """For the gates: every output for a `Reference`'s inputs, even if it went to NaN."""
+        ports = self.manifest.description.outputs
+        images = {name: image for name, image in inputs.items() if name != VIEWS}
+        call = Call(
+            select, outputs=[p.name for p in ports[1:]], images=images, raw=True, graph=graph
+        )
         with self._device.current():
-            self._executor.run(self._intake.request(frames, select))
-            return self._executor.buffers()
+            request = self._requests.request(inputs[VIEWS], call)
+            report = self._executor.run(request)
+        assert report
+        watched = {n: np.full((1, 1, 1, 1), v, np.float32) for n, v in report.watched.items()}
+        return {p.name: o.result for p, o in zip(ports, request.outputs, strict=True)} | watched
+
+    def inner_tensors(self) -> dict[str, NDArray[Any]]:
+        """For `lfrt verify`: the stages' buffers after the last frame."""
+        with self._executor.last_workspace() as (_, workspace):
+            return {name: self._device.read(array) for name, array in workspace.buffers.items()}
+
+    def layer_times(self) -> list[list[LayerTime]]:
+        """For `lfrt profile`: one run of each stage on the last frame's buffers."""
+        with self._executor.last_workspace() as (backends, workspace):
+            return backends.layer_times(workspace.stage_tensors)
 
     @property
     def stats(self) -> Stats:
@@ -209,4 +245,10 @@ class Engine:
         self.close()
 
     def __str__(self) -> str:
-        return f"{self.manifest.label} on {self.backend}, {self.device}, {self.precision}"
+        place = f"{self.device} ({self.gpu_name})" if self.gpu_name else self.device
+        return f"{self.manifest.label} on {self.backend}, {place}, {self.precision}"
+
+
+def _named(outputs: Sequence[str], disparity: bool) -> list[str]:
+    named = [outputs] if isinstance(outputs, str) else outputs
+    return list(dict.fromkeys([*(["disparity"] if disparity else []), *named]))

@@ -1,24 +1,24 @@
 """One call's arguments, checked and brought to one form."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from lfrt.core.colour import PIXEL_DTYPES
 from lfrt.core.errors import Error
-from lfrt.core.limits import MAX_SIDE
 from lfrt.kernels.arrays import DeviceArray
-from lfrt.kernels.pixels import Colour, Space, colour_for
-from lfrt.runtime.bundle.manifest import DISPARITY, Manifest
+from lfrt.kernels.pixels import Colour, Space, adapting_colour, colour_for
+from lfrt.model import Port
+from lfrt.runtime.bundle.manifest import Manifest
+from lfrt.runtime.frames import FrameFormat, cameras_of, check_alignment, describe
 from lfrt.runtime.interop import Array, empty_like, stream_handle, view_of
 from lfrt.runtime.selection import Selection, select_views
 
 
 @dataclass(frozen=True)
-class Product:
+class Output:
     """A result, and how to fill it from a tensor of the last stage."""
 
     tensor: str
@@ -27,6 +27,7 @@ class Product:
     parts: list[tuple[NDArray[Any], Array]]
     colour: Colour
     scale: int
+    is_picture: bool
 
 
 class Caller(NamedTuple):
@@ -37,15 +38,31 @@ class Caller(NamedTuple):
 
 
 @dataclass(frozen=True)
+class Call:
+    """The arguments of `Engine.__call__`, and a few that only lfrt sets."""
+
+    select: Any = None
+    out: Any = None
+    stream: Any = None
+    outputs: Sequence[str] = ()  # beside the result
+    images: Mapping[str, Any] = field(default_factory=dict)
+    caller: Caller | None = None  # set when the frames come from the model before, in a chain
+    relayed: bool = False  # the result is for the next model, and stays on the device
+    raw: bool = False  # the frames are the network's own planes, and so are the results
+    graph: int | None = None  # this one of the bundle's graphs, whatever the frame's size
+
+
+@dataclass(frozen=True)
 class Request:
     cameras: list[Array]  # each (H, W, C)
     colour: Colour
     selection: Selection
-    products: list[Product]
+    outputs: list[Output]
     streams: set[int]  # of the caller: the work follows them, and they then follow it
     asynchronous: bool
     caller: Caller
     relayed_bytes: int  # of an input that the model before made, which is ours and not the caller's
+    graph: int | None
 
     @property
     def size(self) -> tuple[int, int]:
@@ -57,137 +74,96 @@ class Request:
 
     def pixel_bytes(self) -> int:
         """Of the input and the results together, for each pixel position."""
-        arrays = [*self.cameras, *(part for p in self.products for _, part in p.parts)]
+        arrays = [*self.cameras, *(part for output in self.outputs for _, part in output.parts)]
         return sum(array.nbytes for array in arrays) // (self.size[0] * self.size[1])
 
 
 @dataclass(frozen=True)
-class Intake:
-    """What an engine accepts."""
-
+class RequestMaker:
     manifest: Manifest
-    channel_order: Space
+    form: FrameFormat
     allocate_on_gpu: Callable[..., Array] | None  # None for a back end on the CPU
 
-    def request(
-        self,
-        frames: Any,
-        select: Any = None,
-        out: Any = None,
-        stream: Any = None,
-        disparity: bool = False,
-        *,
-        caller: Caller | None = None,
-        relayed: bool = False,
-    ) -> Request:
-        """A `relayed` result is for the next model of a chain, and stays on the device."""
-        geometry = self.manifest.geometry
-        stream = None if stream is None else stream_handle(stream)
+    def request(self, frames: Any, call: Call) -> Request:
+        description = self.manifest.description
+        stream = None if call.stream is None else stream_handle(call.stream)
         streams = set() if stream is None else {stream}
 
-        def view(thing: Any) -> Array:
-            array, ready = view_of(thing, stream)
+        def view(thing: Any, made_on: int | None = stream) -> Array:
+            array, ready = view_of(thing, made_on)
             streams.update([ready] if ready else [])
             return array
 
-        model, cameras = self._cameras(frames, view)
-        first, relayed_bytes = cameras[0], sum(camera.nbytes for camera in cameras) if caller else 0
-        caller, luma = caller or Caller(model, isinstance(first, DeviceArray)), first.ndim == 2
-        on_gpu = self.allocate_on_gpu is not None if relayed else caller.on_gpu
-        like = caller.array if on_gpu == caller.on_gpu else None
-        if disparity and DISPARITY not in self.manifest.tensors:
-            raise Error(f"{self.manifest.name} makes no disparity map. Use the `guided` model.")
-        space = "luma" if luma else "grey" if first.shape[2] == 1 else self.channel_order
-        colour = colour_for(space, first.dtype)
-        raw = luma and first.dtype.kind == "f"
-        selection = select_views(geometry, select, raw=raw, every=disparity)
-
-        def product(tensor: str, given: Any, pixel: Sequence[int], dtype: np.dtype[Any]) -> Product:
-            is_map = tensor == DISPARITY
-            scale = 1 if is_map else geometry.scale
-            shape = (*selection.shape, first.shape[0] * scale, first.shape[1] * scale, *pixel)
-            allocate = self.allocate_on_gpu if on_gpu and self.allocate_on_gpu else np.empty
-            result = empty_like(like, shape, dtype, allocate) if given is None else given
-            array = view(result)
-            if given is not None:
-                _check_out(given, array, shape, dtype, on_gpu, cameras)
-            slots = selection.slots.copy()
-            if is_map:
-                slots["captured"] = -1
-            parts = _parts(slots, array if pixel else array[..., None])
-            return Product(
-                tensor, result, parts, colour_for("luma", dtype) if is_map else colour, scale
-            )
-
-        outs = out if disparity and isinstance(out, tuple) and len(out) == 2 else (out, None)
-        products = [product(self.manifest.result, outs[0], first.shape[2:], first.dtype)]
-        if disparity:
-            products.append(product(DISPARITY, outs[1], (), np.dtype(np.float32)))
-        cameras = [camera[..., None] if luma else camera for camera in cameras]
-        asynchronous = caller.on_gpu and stream is not None
-        return Request(
-            cameras, colour, selection, products, streams, asynchronous, caller, relayed_bytes
-        )
-
-    def _cameras(self, frames: Any, view: Callable[[Any], Array]) -> tuple[Any, list[Array]]:
-        """One of the caller's own arrays, and each camera's pixels in row-major order."""
-        side = self.manifest.geometry.views_in
-        takes = f"{self.manifest.name} takes {side}x{side}"
-        if isinstance(frames, list | tuple):
-            if len(frames) == side and all(isinstance(row, list | tuple) for row in frames):
-                frames = [frame for row in frames for frame in row]
-            if len(frames) != side * side:
-                raise Error(f"Got {len(frames)} frames, but {takes}. Pass them row by row.")
-            model, cameras = frames[0], [view(frame) for frame in frames]
-        else:
-            model, whole = frames, view(frames)
-            if whole.ndim not in (4, 5):
-                raise Error(f"Got shape {whole.shape}. Pass (U, V, H, W, C), or (U, V, H, W) luma.")
-            if whole.shape[:2] != (side, side):
-                raise Error(
-                    f"Got {whole.shape[0]}x{whole.shape[1]} views, but {takes}. Pass those of the "
-                    f"cameras, as ({side}, {side}, H, W, C): views[::6, ::6] are a 7x7's corners."
-                )
-            cameras = [whole[u, v] for u, v in np.ndindex(side, side)]
-        _check_cameras(cameras)
-        if isinstance(cameras[0], DeviceArray) and self.allocate_on_gpu is None:
+        form = FrameFormat() if call.raw else self.form
+        model, cameras = cameras_of(frames, call.images, self.manifest, form, view)
+        first = cameras[0]
+        if isinstance(first, DeviceArray) and self.allocate_on_gpu is None:
             raise Error(
                 "The frames are on a GPU, but this engine runs on the CPU. "
                 "Load it with device='cuda', or copy them to the host."
             )
-        return model, cameras
+        relayed_bytes = sum(camera.nbytes for camera in cameras) if call.caller else 0
+        caller = call.caller or Caller(model, isinstance(first, DeviceArray))
+        on_gpu = self.allocate_on_gpu is not None if call.relayed else caller.on_gpu
+        like = caller.array if on_gpu == caller.on_gpu else None
+        raw = call.raw or (first.ndim == 2 and first.dtype.kind == "f" and not form.bits)
+        colour = self._colour(first, form, raw)
+        selection = select_views(description, call.select, raw=raw, every=bool(call.outputs))
 
+        def output(port: Port, given: Any) -> Output:
+            is_map, is_result = port.colour == "map", port is description.outputs[0]
+            tensor = self.manifest.result if is_result else port.name
+            scale = round((self.manifest.tensors[tensor].channels / port.channels) ** 0.5)
+            pixel, dtype = ((), np.dtype(np.float32)) if is_map else (first.shape[2:], first.dtype)
+            pixel = () if call.raw and port.channels == 1 else pixel
+            shape = (*selection.shape, first.shape[0] * scale, first.shape[1] * scale, *pixel)
+            allocate = self.allocate_on_gpu if on_gpu and self.allocate_on_gpu else np.empty
+            result = empty_like(like, shape, dtype, allocate) if given is None else given
+            # A new array belongs to its library's current stream, whose work may still use it.
+            array = view(result, None if given is None and like is not None else stream)
+            if given is not None:
+                _check_out(given, array, shape, dtype, on_gpu, cameras)
+            slots = selection.slots.copy()
+            if is_map or not is_result:
+                slots["captured"] = -1
+            parts = _parts(slots, array if pixel else array[..., None])
+            own = colour_for("luma", dtype) if is_map or (call.raw and not pixel) else colour
+            return Output(tensor, result, parts, own, scale, own is colour)
 
-def _describe(array: Array) -> str:
-    return (
-        f"{array.shape} {array.dtype} on the {'GPU' if isinstance(array, DeviceArray) else 'host'}"
-    )
-
-
-def _check_cameras(cameras: list[Array]) -> None:
-    first = cameras[0]
-    if first.dtype not in PIXEL_DTYPES:
-        raise Error(f"Got {first.dtype} pixels. Convert them to uint8, uint16, float16 or float32.")
-    for index, camera in enumerate(cameras):
-        if (type(camera), camera.shape, camera.dtype) != (type(first), first.shape, first.dtype):
-            raise Error(
-                f"Frame {index} is {_describe(camera)}, but frame 0 is {_describe(first)}. "
-                "Every camera must deliver the same."
-            )
-        _check_alignment(camera)
-    if first.ndim < 2 or first.shape[2:] not in ((), (1,), (3,)):
-        raise Error(
-            f"Each view has shape {first.shape}. Pass (H, W, 3) colour, (H, W, 1) grey or (H, W) "
-            "luma; drop alpha with [..., :3]."
+        ports = [description.outputs[0], *map(self._port, call.outputs)]
+        paired = call.outputs and isinstance(call.out, tuple) and len(call.out) == len(ports)
+        outs = call.out if paired else (call.out, *[None] * len(call.outputs))
+        outputs = list(map(output, ports, outs))
+        cameras = [camera[..., None] if camera.ndim == 2 else camera for camera in cameras]
+        asynchronous = caller.on_gpu and stream is not None
+        return Request(
+            cameras,
+            colour,
+            selection,
+            outputs,
+            streams,
+            asynchronous,
+            caller,
+            relayed_bytes,
+            call.graph,
         )
-    if not all(0 < side <= MAX_SIDE for side in first.shape[:2]):
-        raise Error(f"Each view has shape {first.shape}. Its sides must be 1 to {MAX_SIDE} pixels.")
 
+    def _colour(self, camera: Array, form: FrameFormat, raw: bool) -> Colour:
+        space: Space = (
+            "luma" if camera.ndim == 2 else "grey" if camera.shape[2] == 1 else form.channel_order
+        )
+        if raw and camera.ndim == 3:
+            return colour_for("ycbcr", camera.dtype)
+        # Luma has black at 16, so scaling it is not a change of exposure. Only its depth is found.
+        brightens = self.manifest.description.scales_with_exposure and space != "luma"
+        return adapting_colour(space, camera.dtype, form.bits, brightens)
 
-def _check_alignment(array: Array) -> None:
-    size = array.dtype.itemsize
-    if isinstance(array, DeviceArray) and any(n % size for n in (array.pointer, *array.strides)):
-        raise Error(f"The GPU array's address or pitch is not a multiple of {size} bytes. Copy it.")
+    def _port(self, name: str) -> Port:
+        others = {port.name: port for port in self.manifest.description.outputs[1:]}
+        if name not in others:
+            offer = f"Choose from {', '.join(others)}." if others else "Use a model that does."
+            raise Error(f"{self.manifest.name} makes no {name} map. {offer}")
+        return others[name]
 
 
 def _check_out(
@@ -199,8 +175,8 @@ def _check_out(
     cameras: list[Array],
 ) -> None:
     if (isinstance(out, DeviceArray), out.shape, out.dtype) != (on_gpu, shape, dtype):
-        raise Error(f"`out` is {_describe(out)}. Make it {shape} {dtype}, where the input is.")
-    _check_alignment(out)
+        raise Error(f"`out` is {describe(out)}. Make it {shape} {dtype}, where the input is.")
+    check_alignment(out)
     repeats = any(n > 1 and not stride for n, stride in zip(out.shape, out.strides, strict=True))
     locked = isinstance(out, np.ndarray) and not out.flags.writeable
     if repeats or locked or isinstance(given, list | tuple):

@@ -2,14 +2,15 @@
 
 import threading
 from collections import Counter, defaultdict, deque
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
+from lfrt.model import Watch
 from lfrt.runtime.devices.base import Report
 
 RECENT_FRAMES = 1000
-UNMATCHED_LIMIT = 0.03  # occlusion and noise alone leave about 0.01
 
 
 @dataclass(frozen=True)
@@ -26,9 +27,14 @@ class Stats:
     dropped: int  # by `stream`, when the consumer lagged
     non_finite: int  # frames with NaN or infinity in their input or result
     retries: int  # with smaller tiles, after memory ran out
-    out_of_range: int  # frames whose cameras agreed at no disparity that the model covers
-    unmatched: float | None  # the share of the last frame on which they did not
+    out_of_range: int  # frames on which a watched value passed its limit
+    watched: dict[str, float]  # what the model's description watches, for the last frame
     times: dict[str, Timing]  # "in", "stage 0" and so on, "out", and their sum, "frame"
+
+    @property
+    def unmatched(self) -> float | None:
+        """The share of the last frame on which the cameras agreed at no disparity."""
+        return self.watched.get("unmatched")
 
 
 def chained(before: Stats, own: Stats) -> Stats:
@@ -45,20 +51,21 @@ def chained(before: Stats, own: Stats) -> Stats:
         non_finite=max(before.non_finite, own.non_finite),
         retries=before.retries + own.retries,
         out_of_range=before.out_of_range + own.out_of_range,
-        unmatched=before.unmatched if own.unmatched is None else own.unmatched,
+        watched=before.watched | own.watched,
         times=times,
     )
 
 
 class Recorder:
-    def __init__(self) -> None:
+    def __init__(self, watches: Sequence[Watch]) -> None:
+        self._limits = {watch.name: watch.limit for watch in watches}
         self._lock = threading.Lock()
         self.reset()
 
     def reset(self) -> None:
         with self._lock:
             self._counts: Counter[str] = Counter()
-            self._unmatched: float | None = None
+            self._watched: dict[str, float] = {}
             self._times: dict[str, deque[float]] = defaultdict(lambda: deque(maxlen=RECENT_FRAMES))
 
     def count(self, event: str) -> None:
@@ -69,21 +76,21 @@ class Recorder:
         with self._lock:
             self._counts["frames"] += 1
             self._counts["non_finite"] += report.bad_input or report.bad_output
-            if (report.unmatched or 0) > UNMATCHED_LIMIT:
+            if any(value > self._limits[name] for name, value in report.watched.items()):
                 self._counts["out_of_range"] += 1
-            self._unmatched = report.unmatched
+            self._watched = report.watched
             for phase, milliseconds in report.milliseconds.items():
                 self._times[phase].append(milliseconds)
             self._times["frame"].append(sum(report.milliseconds.values()))
 
     def snapshot(self) -> Stats:
         with self._lock:
-            counts, unmatched = self._counts.copy(), self._unmatched
+            counts, watched = self._counts.copy(), self._watched
             samples = {phase: list(times) for phase, times in self._times.items()}
         return Stats(
             **{
                 n: counts[n] for n in ("frames", "dropped", "non_finite", "retries", "out_of_range")
             },
-            unmatched=unmatched,
+            watched=watched,
             times={p: Timing(*np.percentile(s, (50, 99)).tolist()) for p, s in samples.items()},
         )

@@ -25,14 +25,14 @@ __device__ inline float load(const char* at) { return *(const T*)at; }
 template <>
 __device__ inline float load<Half>(const char* at) { return widen(((const Half*)at)->bits); }
 
-template <class T>  // unsigned integers round and saturate
-__device__ inline void store(char* at, float value) {
-    *(T*)at = (T)rintf(fminf(fmaxf(value, 0.0f), (T)-1));
+template <class T>  // unsigned integers round, and saturate at white
+__device__ inline void store(char* at, float value, float white) {
+    *(T*)at = (T)rintf(fminf(fmaxf(value, 0.0f), white));
 }
 template <>
-__device__ inline void store<float>(char* at, float value) { *(float*)at = value; }
+__device__ inline void store<float>(char* at, float value, float) { *(float*)at = value; }
 template <>
-__device__ inline void store<Half>(char* at, float value) { ((Half*)at)->bits = narrow(value); }
+__device__ inline void store<Half>(char* at, float value, float) { ((Half*)at)->bits = narrow(value); }
 
 __device__ inline bool is_finite(float value) { return fabsf(value) <= 3.4028235e38f; }
 
@@ -50,6 +50,7 @@ struct Strided {
 struct Colour {
     float to_planes[3][4], to_pixels[3][4];
     int channels;
+    float white, usual[2], most_gain;
 };
 
 template <int Cameras>
@@ -57,17 +58,43 @@ struct Frame {
     Camera cameras[Cameras];
     Colour colour;
     int height, width;
-    int top, left;  // of the planes' first pixel
+    int top, left;      // of the planes' first pixel
+    const float* peak;  // the frame's brightest value, or null
 };
+
+// As `Colour.gain` in pixels.py.
+template <int Cameras>
+__device__ inline float gain_of(const Frame<Cameras>& frame) {
+    if (!frame.peak) return 1;
+    const Colour& colour = frame.colour;
+    float peak = *frame.peak;
+    if ((colour.usual[0] <= peak && peak <= colour.usual[1]) || !(peak > 0 && is_finite(peak))) return 1;
+    return fminf(ldexpf(1, ilogbf(colour.white / peak)), colour.most_gain);
+}
+
+const int PEAK_ROWS = 16;
+
+// Raises *frame.peak to the brightest value. Positive floats order as their bits do.
+template <class T, int Cameras>
+__global__ void brightest(const __grid_constant__ Frame<Cameras> frame) {
+    int x = blockIdx.x * blockDim.x + threadIdx.x, top = blockIdx.y * PEAK_ROWS;
+    if (x >= frame.width) return;
+    const Camera& camera = frame.cameras[blockIdx.z];
+    float most = 0;
+    for (int y = top; y < min(top + PEAK_ROWS, frame.height); ++y)
+        for (int c = 0; c < frame.colour.channels; ++c)
+            most = fmaxf(most, load<T>(camera.data + y * camera.row + x * camera.column + c * camera.channel));
+    if (most > *(volatile const float*)frame.peak) atomicMax((int*)frame.peak, __float_as_int(most));
+}
 
 template <class T>
 __device__ inline void add_ycbcr(const Colour& colour, const Camera& camera, int y, int x,
-                                 float weight, float* sum) {
+                                 float gain, float weight, float* sum) {
     const char* at = camera.data + y * camera.row + x * camera.column;
     float pixel[3] = {0, 0, 0};
 #pragma unroll
     for (int c = 0; c < 3; ++c)
-        if (c < colour.channels) pixel[c] = load<T>(at + c * camera.channel);
+        if (c < colour.channels) pixel[c] = gain * load<T>(at + c * camera.channel);
 #pragma unroll
     for (int k = 0; k < 3; ++k) {
         const float* m = colour.to_planes[k];
@@ -91,7 +118,7 @@ __global__ void gather(const __grid_constant__ GatherArguments<Cameras> a) {
     const Frame<Cameras>& frame = a.frame;
     float ycbcr[3] = {0, 0, 0};
     add_ycbcr<T>(frame.colour, frame.cameras[view], min(frame.top + y, frame.height - 1),
-                 min(frame.left + x, frame.width - 1), 1, ycbcr);
+                 min(frame.left + x, frame.width - 1), gain_of(frame), 1, ycbcr);
     if (!is_finite(ycbcr[0])) *a.non_finite = 1;
     const Stride* s = a.planes.strides;
 #pragma unroll
@@ -130,14 +157,14 @@ __device__ inline int mirrored(int index, int size) {
 
 template <class T, int Cameras>
 __device__ inline void add_enlarged(const Frame<Cameras>& frame, const Camera& camera, int y, int x,
-                                    int scale, float weight, float* sum) {
+                                    int scale, float gain, float weight, float* sum) {
     float row = (y % scale + 0.5f) / scale - 0.5f, column = (x % scale + 0.5f) / scale - 0.5f;
     int first_row = row < 0 ? -2 : -1, first_column = column < 0 ? -2 : -1;
     for (int i = first_row; i < first_row + 4; ++i)
         for (int j = first_column; j < first_column + 4; ++j)
             add_ycbcr<T>(frame.colour, camera, mirrored(frame.top + y / scale + i, frame.height),
                          mirrored(frame.left + x / scale + j, frame.width),
-                         weight * cubic(row - i) * cubic(column - j), sum);
+                         gain, weight * cubic(row - i) * cubic(column - j), sum);
 }
 
 template <class T, int Cameras, int Slots>
@@ -157,15 +184,15 @@ __global__ void scatter(const __grid_constant__ ScatterArguments<Cameras, Slots>
         return;
     }
 
-    float ycbcr[3] = {0, 0, 0};
+    float ycbcr[3] = {0, 0, 0}, gain = gain_of(frame);
     if (a.plane_count < frame.colour.channels) {
 #pragma unroll
         for (int n = 0; n < 4; ++n) {
             const Camera& camera = frame.cameras[slot.cameras[n]];
             float weight = slot.weights[n];
             if (weight == 0) continue;
-            if (a.scale > 1) add_enlarged<T>(frame, camera, y, x, a.scale, weight, ycbcr);
-            else add_ycbcr<T>(frame.colour, camera, frame.top + y, frame.left + x, weight, ycbcr);
+            if (a.scale > 1) add_enlarged<T>(frame, camera, y, x, a.scale, gain, weight, ycbcr);
+            else add_ycbcr<T>(frame.colour, camera, frame.top + y, frame.left + x, gain, weight, ycbcr);
         }
     }
     const char* at = a.planes.data + slot.source * s[0];
@@ -181,6 +208,7 @@ __global__ void scatter(const __grid_constant__ ScatterArguments<Cameras, Slots>
     for (int c = 0; c < 3; ++c) {
         if (c >= frame.colour.channels) break;
         const float* m = frame.colour.to_pixels[c];
-        store<T>(pixel + c * t[3], m[0] * ycbcr[0] + m[1] * ycbcr[1] + m[2] * ycbcr[2] + m[3]);
+        float value = m[0] * ycbcr[0] + m[1] * ycbcr[1] + m[2] * ycbcr[2] + m[3];
+        store<T>(pixel + c * t[3], value / gain, floorf(frame.colour.white / fmaxf(gain, 1)));
     }
 }

@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from lfrt.core.errors import Error
+
 CONVENTION = "bt601-studio"
 
 RGB_TO_YCBCR = (
@@ -18,9 +20,18 @@ YCBCR_OFFSET = np.array([16.0, 128.0, 128.0]) / 255
 PIXEL_DTYPES = tuple(map(np.dtype, ("uint8", "uint16", "float16", "float32")))
 
 
-def white_level(dtype: np.dtype[Any]) -> float:
-    """The stored value that means 1.0."""
-    return float(np.iinfo(dtype).max) if dtype.kind == "u" else 1.0
+def white_level(dtype: np.dtype[Any], bits: int | None = None) -> float:
+    """The stored value that means 1.0. With `bits`, floats are on that integer scale too."""
+    if bits is None:
+        return float(np.iinfo(dtype).max) if dtype.kind == "u" else 1.0
+    if dtype.kind == "u" and bits > 8 * dtype.itemsize:
+        raise Error(f"{dtype} pixels cannot have {bits} bits. State their true depth, or none.")
+    return 2.0**bits - 1
+
+
+def check_bits(bits: object) -> None:
+    if bits not in (None, *range(1, 17)):
+        raise Error(f"`bits` is a depth of 1 to 16, such as 10, and not {bits!r}.")
 
 
 def to_unit(pixels: NDArray[Any]) -> NDArray[np.float32]:

@@ -1,7 +1,10 @@
 """The one exception type that users see."""
 
 import importlib
+import re
 from types import ModuleType
+
+SOURCE_PLACE = r"(Exception from|Check .* failed at) \S+:\d+:?$|While validating "
 
 
 class Error(Exception):
@@ -15,9 +18,15 @@ class OutOfMemoryError(Error):
     """A device or back end could not allocate what the work needs."""
 
 
+class AbsentError(Error):
+    """A library or a hardware feature is simply not there, which `auto` need not mention."""
+
+
 def brief(error: BaseException, limit: int = 240) -> str:
-    """The first line of another library's exception, to quote inside one of ours."""
-    lines = str(error).strip().splitlines()
+    """The line of another library's exception that holds its cause, to quote inside ours."""
+    lines = [line.strip() for line in str(error).splitlines() if line.strip()]
+    # OpenVINO starts with the places in its source that the exception passed through.
+    lines = [line for line in lines if not re.match(SOURCE_PLACE, line)] or lines
     return (lines[0] if lines else type(error).__name__)[:limit].rstrip(". ")
 
 
@@ -26,7 +35,8 @@ def require(module: str, extra: str, purpose: str) -> ModuleType:
     try:
         return importlib.import_module(module)
     except ImportError as error:
-        raise Error(
+        missing = isinstance(error, ModuleNotFoundError) and module.startswith(str(error.name))
+        raise (AbsentError if missing else Error)(
             f"{purpose} needs {module}, which does not import ({brief(error)}). "
             f"Run `pip install '.[{extra}]'` in the lfrt checkout."
         ) from error

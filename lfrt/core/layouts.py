@@ -11,8 +11,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lfrt.core.errors import Error
+from lfrt.core.limits import MAX_VIEWS
 
 Layout = Literal["mosaic", "macpi", "stack"]
+
+
+def checked_grid(grid: Any) -> tuple[int, int]:
+    if np.shape(grid) != (2,) or not all(n in range(1, MAX_VIEWS + 1) for n in grid):
+        raise Error(f"The grid is two numbers from 1 to {MAX_VIEWS}, not {grid}.")
+    return int(grid[0]), int(grid[1])
 
 
 def from_views(views: NDArray[Any], layout: Layout) -> NDArray[Any]:

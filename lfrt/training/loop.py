@@ -1,6 +1,7 @@
 """The training loop, with a state file from which it resumes exactly."""
 
 import hashlib
+import io
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -9,10 +10,10 @@ import torch
 from safetensors.torch import save
 from torch import nn
 
-from lfrt.catalogue import Network
 from lfrt.core.errors import Error, brief
 from lfrt.core.io.atomic import staged
 from lfrt.nets.lfttsr.network import LFTTSR
+from lfrt.training.live import GeneratedRigs, TrueGeometry
 from lfrt.training.objectives import LargerViews, NewViews
 from lfrt.training.patches import Patches
 from lfrt.training.recipes import Recipe
@@ -34,17 +35,20 @@ def checked_device(name: str | None) -> str:
 
 
 class Trainer:
-    def __init__(self, network: Network, recipe: Recipe, patches: Patches, device: str) -> None:
+    def __init__(
+        self, network: Any, recipe: Recipe, patches: Patches | GeneratedRigs, device: str
+    ) -> None:
         self.recipe, self.patches, self.device = recipe, patches, torch.device(device)
         self.network, config = network.to(self.device).train(), network.config
         self.step = 0
         self.epoch_steps = max(1, patches.count // recipe.batch)
         self.total_steps = recipe.total_steps(self.epoch_steps)
-        self._objective = (
-            LargerViews(network, recipe, patches, self.total_steps)
-            if isinstance(network, LFTTSR)
-            else NewViews(network, recipe, patches, self.total_steps)
-        )
+        self._objective: NewViews | LargerViews | TrueGeometry
+        if isinstance(patches, GeneratedRigs):
+            self._objective = TrueGeometry(network, recipe, patches, self.total_steps)
+        else:
+            kind = LargerViews if isinstance(network, LFTTSR) else NewViews
+            self._objective = kind(network, recipe, patches, self.total_steps)
         self._identity = {
             "network": asdict(config),
             "recipe": asdict(recipe),
@@ -106,7 +110,8 @@ class Trainer:
             "optimisers": [optimiser.state_dict() for optimiser in self._optimisers],
         }
         with staged(path, replace=True) as scratch:
-            torch.save(state, scratch)
+            torch.save(state, stream := io.BytesIO())  # on a file, a full disk is a RuntimeError
+            scratch.write_bytes(stream.getbuffer())
 
     def resume(self, path: Path) -> None:
         try:

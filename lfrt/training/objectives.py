@@ -13,29 +13,14 @@ from lfrt.nets.guided.network import Guided
 from lfrt.nets.lfttsr.blending import SIDE, VIEWS
 from lfrt.nets.lfttsr.network import LFTTSR
 from lfrt.nets.lfttsr.resizing import SCALE
+from lfrt.nets.live.network import Live
 from lfrt.nets.vslfafe.network import VSLFAFE
 from lfrt.nets.vslfafe.stacked import StackedForward
+from lfrt.training.losses import epi_penalty, penalty
 from lfrt.training.patches import Patches
 from lfrt.training.recipes import Recipe
 
 STAGE_SHARES = (0.3, 0.15, 0.55)  # of the steps, for AHQRG, TTSR and LFREFINE
-
-
-def penalty(error: Tensor, kind: str) -> Tensor:
-    """The first axis is the batch."""
-    if kind == "l1":
-        return error.abs().mean()
-    if kind == "charbonnier":
-        return (error.square() + 1e-6).sqrt().mean()
-    squares = error.square().mean(tuple(range(1, error.ndim)))
-    return (
-        (squares + 1e-8).sqrt().mean() if kind == "rms" else 0.2 * (squares + 1e-6).pow(0.25).mean()
-    )
-
-
-def epi_penalty(error: Tensor, kind: str) -> Tensor:
-    """On (N, U, V, H, W): the error of the gradients within both kinds of epipolar image."""
-    return torch.stack([penalty(error.diff(dim=axis), kind) for axis in (1, 2, 3, 4)]).sum()
 
 
 def _mosaic(views: Tensor) -> Tensor:
@@ -46,7 +31,11 @@ class NewViews:
     """From the cameras' views to all of them."""
 
     def __init__(
-        self, network: VSLFAFE | Guided | DistgASR, recipe: Recipe, patches: Patches, steps: int
+        self,
+        network: VSLFAFE | Guided | Live | DistgASR,
+        recipe: Recipe,
+        patches: Patches,
+        steps: int,
     ) -> None:
         self.network, self.recipe, self.patches = network, recipe, patches
         self.stages = [range(steps)]
@@ -63,7 +52,7 @@ class NewViews:
         cameras = truth[:, self._captured][:, :, self._captured]
         if self._stacked:
             return self._stacked(cameras.flatten(1, 2)) - truth.flatten(1, 2)
-        if not isinstance(self.network, Guided):
+        if not isinstance(self.network, Guided | Live):
             made: Tensor = self.network(_mosaic(cameras))
             return made - _mosaic(truth)
         grid = np.ndindex(truth.shape[1:3])

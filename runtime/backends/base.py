@@ -2,35 +2,68 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 from lfrt.core.errors import Error, OutOfMemoryError, brief
 from lfrt.runtime.bundle.folder import Bundle
 from lfrt.runtime.devices.base import Device
-from lfrt.runtime.devices.cuda import Cuda
-from lfrt.runtime.tiling.planner import Appetite
+from lfrt.runtime.tiling.planner import MemoryUse
 
 Program = Callable[[], object]
 Tensors = Mapping[str, Any]
+Made = TypeVar("Made")
 
 ALLOCATION_FAILURES = ("out of memory", "failed to allocate", "bad_alloc", "can't allocate")
 
 
+class LayerTime(NamedTuple):
+    name: str
+    milliseconds: float
+    bytes: int | None = None  # read and written, where the library tells
+
+
+class StageError(Error):
+    """A back end cannot take one stage, though it may take the others."""
+
+    def __init__(self, message: str, stage: int) -> None:
+        super().__init__(message)
+        self.stage = stage
+
+
 class Backend:
-    """One that cannot start raises `Error`."""
+    """Runs some of a graph's stages. One that cannot start raises `Error`."""
 
     name: str
     channels_last = False  # how it likes the features between stages
-    appetite = Appetite()
+    memory_use = MemoryUse()
 
-    def __init__(self, bundle: Bundle, precision: str, device: Device) -> None:
-        self.precision, self.device = precision, device
-        variant = bundle.manifest.variant(precision, isinstance(device, Cuda))
-        self.half = variant.endswith("fp16")  # the features between stages are then float16
-        self.models = bundle.stages(variant)
+    def __init__(
+        self, bundle: Bundle, precision: str, device: Device, stages: Sequence[int]
+    ) -> None:
+        self.bundle, self.precision, self.device, self.stages = bundle, precision, device, stages
+        self.models = self.read(bundle.manifest.variant(precision, device.gpu is not None))
+
+    def read(self, variant: str) -> list[bytes]:
+        return [self.bundle.read(self.bundle.manifest.stage_file(variant, i)) for i in self.stages]
+
+    def for_each_stage(self, make: Callable[[int, bytes], Made]) -> list[Made]:
+        made = []
+        for stage, model in zip(self.stages, self.models, strict=True):
+            try:
+                with self.failures_as_errors():
+                    made.append(make(stage, model))
+            except OutOfMemoryError:
+                raise
+            except Error as error:
+                raise StageError(str(error), stage) from error
+        return made
 
     def bound(self, stages: Sequence[Tensors]) -> AbstractContextManager[list[Program]]:
         """A program for each stage, which reads and writes these very arrays."""
+        raise NotImplementedError
+
+    def layer_times(self, index: int, tensors: Tensors) -> list[LayerTime]:
+        """Each layer or fused kernel of its `index`-th stage, timed in one run."""
         raise NotImplementedError
 
     def close(self) -> None:

@@ -1,22 +1,26 @@
 """ONNX Runtime, on the CPU or through its CUDA provider."""
 
+import json
 import os
 import sys
+import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache, partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnxruntime as ort
 
-from lfrt.core.errors import Error
-from lfrt.runtime.backends.base import Backend, Program, Tensors
+from lfrt.core.errors import AbsentError, Error
+from lfrt.runtime.backends.base import Backend, LayerTime, Program, Tensors
+from lfrt.runtime.backends.portable import with_old_sampling
 from lfrt.runtime.bundle.folder import Bundle
-from lfrt.runtime.bundle.manifest import UNSIGNED, stage_file
+from lfrt.runtime.bundle.manifest import UNSIGNED
 from lfrt.runtime.devices.base import Device
 from lfrt.runtime.devices.cuda import Cuda
-from lfrt.runtime.tiling.planner import Appetite
+from lfrt.runtime.tiling.planner import MemoryUse
 
 CUDA_PROVIDER = "CUDAExecutionProvider"
 FATAL_ONLY = 4  # failures reach the user as exceptions
@@ -34,10 +38,11 @@ def _share_one_arena() -> None:
     ort.create_and_register_allocator(cpu, arena)
 
 
-def open_session(model: bytes, provider: Any = "CPUExecutionProvider") -> Any:
+def open_session(model: bytes, provider: Any = "CPUExecutionProvider", profile: str = "") -> Any:
     _share_one_arena()
     options = ort.SessionOptions()
     options.log_severity_level = FATAL_ONLY
+    options.enable_profiling, options.profile_file_prefix = bool(profile), profile
     # Left alone, it takes every core of the machine, even those that this process may not use.
     allowed = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count()
     options.intra_op_num_threads = 0 if allowed == os.cpu_count() else allowed
@@ -51,19 +56,22 @@ def open_session(model: bytes, provider: Any = "CPUExecutionProvider") -> Any:
 
 class OnnxRuntime(Backend):
     name = "onnxruntime"
-    appetite = Appetite(slack=1.5)
+    memory_use = MemoryUse(slack=1.5)
 
-    def __init__(self, bundle: Bundle, precision: str, device: Device) -> None:
-        super().__init__(bundle, precision, device)
+    def __init__(
+        self, bundle: Bundle, precision: str, device: Device, stages: Sequence[int]
+    ) -> None:
+        super().__init__(bundle, precision, device, stages)
         if precision == "bf16":
             raise Error("ONNX Runtime does not run BF16. Install the openvino extra, or use fp32.")
-        self._gpu = device.gpu.index if isinstance(device, Cuda) else None
-        has_own_int8 = precision == "int8" and stage_file(UNSIGNED, 0) in bundle.manifest.files
+        self._gpu, manifest = device.gpu and device.gpu.index, bundle.manifest
+        has_own_int8 = precision == "int8" and manifest.stage_file(UNSIGNED, 0) in manifest.files
         if has_own_int8 and self._gpu is None and _sums_bytes_exactly():
-            self.models = bundle.stages(UNSIGNED)
-        provider = [_cuda_provider(device)] if isinstance(device, Cuda) else []
-        with self.failures_as_errors():
-            self._sessions = [open_session(stage, *provider) for stage in self.models]
+            self.models = self.read(UNSIGNED)
+        self._provider = provider = [_cuda_provider(device)] if isinstance(device, Cuda) else []
+        if provider:
+            self.models = [with_old_sampling(model, valid=True)[0] for model in self.models]
+        self._sessions = self.for_each_stage(lambda _, model: open_session(model, *provider))
         if provider and any(s.get_providers()[0] != CUDA_PROVIDER for s in self._sessions):
             raise Error(
                 "ONNX Runtime's CUDA provider did not start. Install the CUDA and cuDNN libraries "
@@ -78,7 +86,7 @@ class OnnxRuntime(Backend):
             options.add_run_config_entry("memory.enable_memory_arena_shrinkage", f"gpu:{self._gpu}")
         try:
             yield [
-                partial(self._run, session, self._binding(session, tensors), options)
+                partial(self._run, session, tensors, options)
                 for session, tensors in zip(self._sessions, stages, strict=True)
             ]
         finally:
@@ -95,9 +103,28 @@ class OnnxRuntime(Backend):
             bind(name, *place, array.dtype.type, array.shape, pointer)
         return binding
 
-    def _run(self, session: Any, binding: Any, options: Any) -> None:
+    def _run(self, session: Any, tensors: Tensors, options: Any = None) -> None:
+        # An input that a CPU node reads is copied off the GPU as it is bound, so bind every time.
         with self.failures_as_errors():
-            session.run_with_iobinding(binding, options)
+            session.run_with_iobinding(self._binding(session, tensors), options)
+
+    def layer_times(self, index: int, tensors: Tensors) -> list[LayerTime]:
+        with tempfile.TemporaryDirectory() as folder:
+            session = open_session(self.models[index], *self._provider, profile=f"{folder}/run")
+            for _ in range(2):
+                self._run(session, tensors)
+            events = json.loads(Path(session.end_profiling()).read_bytes())
+        sizes = ("activation_size", "parameter_size", "output_size")
+        last_run = {
+            event["name"]: LayerTime(
+                f"{event['args']['op_name']} {event['name'].removesuffix('_kernel_time')}",
+                event["dur"] / 1000,
+                sum(int(event["args"].get(size, 0)) for size in sizes),
+            )
+            for event in events
+            if event["name"].endswith("_kernel_time")
+        }
+        return list(last_run.values())
 
     def close(self) -> None:
         self._sessions.clear()
@@ -133,7 +160,7 @@ def _shrink_arena() -> None:
 
 def _cuda_provider(device: Cuda) -> tuple[str, dict[str, str]]:
     if CUDA_PROVIDER not in ort.get_available_providers():
-        raise Error(
+        raise AbsentError(
             "This ONNX Runtime has no CUDA provider. "
             "Run `pip uninstall onnxruntime`, then `pip install onnxruntime-gpu`."
         )

@@ -1,17 +1,18 @@
 """OpenVINO on the CPU, compiled for each window size."""
 
+import math
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache, partial
 from typing import Any
 
-from lfrt.core.errors import Error, require
-from lfrt.runtime.backends.base import Backend, Program, Tensors
+from lfrt.core.errors import AbsentError, require
+from lfrt.runtime.backends.base import Backend, LayerTime, Program, Tensors
 from lfrt.runtime.bundle.folder import Bundle
 from lfrt.runtime.bundle.manifest import EQUALISED
 from lfrt.runtime.devices.base import Device
-from lfrt.runtime.tiling.planner import Appetite
+from lfrt.runtime.tiling.planner import MemoryUse
 
 TELEMETRY = "openvino_telemetry"
 
@@ -45,17 +46,21 @@ def read_model(core: Any, stage: bytes) -> Any:
 class OpenVino(Backend):
     name = "openvino"
     channels_last = True
-    appetite = Appetite(slack=1, stages_share_memory=False)
+    memory_use = MemoryUse(slack=1, stages_share_memory=False)
 
-    def __init__(self, bundle: Bundle, precision: str, device: Device) -> None:
-        super().__init__(bundle, precision, device)
+    def __init__(
+        self, bundle: Bundle, precision: str, device: Device, stages: Sequence[int]
+    ) -> None:
+        super().__init__(bundle, precision, device, stages)
         self._ov = import_openvino()
+        if precision == "bf16":  # the planner counts four bytes a value
+            self.memory_use = self.memory_use._replace(slack=0.65)
         with self.failures_as_errors():
             self._core = self._ov.Core()
             abilities = self._core.get_property("CPU", "OPTIMIZATION_CAPABILITIES")
             if precision == "bf16" and "BF16" not in abilities:
-                raise Error("This CPU has no BF16 instructions. Use fp32.")
-            self._networks = [read_model(self._core, stage) for stage in self.models]
+                raise AbsentError("This CPU has no BF16 instructions. Use fp32.")
+        self._networks = self.for_each_stage(lambda _, model: read_model(self._core, model))
 
     @contextmanager
     def bound(self, stages: Sequence[Tensors]) -> Iterator[list[Program]]:
@@ -68,7 +73,7 @@ class OpenVino(Backend):
         finally:
             programs.clear()
 
-    def _request(self, model: Any, tensors: Tensors) -> Any:
+    def _request(self, model: Any, tensors: Tensors, profile: bool = False) -> Any:
         sized = model.clone()
         inputs = {name for port in sized.inputs for name in port.names}
         sized.reshape(
@@ -87,6 +92,7 @@ class OpenVino(Backend):
             # Left alone, it would compute everything in BF16. "dynamic" keeps the graph's types.
             "INFERENCE_PRECISION_HINT": "dynamic" if self.precision == "bf16" else "f32",
             "ENABLE_CPU_PINNING": False,  # the cores belong to the calling program
+            "PERF_COUNT": profile,
         }
         request = self._core.compile_model(ends.build(), "CPU", settings).create_infer_request()
         for name, array in arrays.items():
@@ -110,6 +116,30 @@ class OpenVino(Backend):
     def _run(self, request: Any) -> None:
         with self.failures_as_errors():
             request.infer(share_outputs=True)
+
+    def layer_times(self, index: int, tensors: Tensors) -> list[LayerTime]:
+        request = self._request(self._networks[index], tensors, profile=True)
+        self._run(request)
+        # The counters are means over all runs, and the first run also touches its memory.
+        first = {each.node_name: each.real_time for each in request.profiling_info}
+        self._run(request)
+        moved = {
+            node.get_friendly_name(): sum(
+                math.prod(port.get_shape()) * port.get_element_type().size
+                for port in (*node.inputs(), *node.outputs())
+                if port.get_partial_shape().is_static
+            )
+            for node in request.get_compiled_model().get_runtime_model().get_ordered_ops()
+        }
+        return [
+            LayerTime(
+                f"{each.node_type} {each.node_name} ({each.exec_type})",
+                max(0, (2 * each.real_time - first[each.node_name]).total_seconds()) * 1000,
+                moved.get(each.node_name),
+            )
+            for each in request.profiling_info
+            if each.real_time
+        ]
 
     def close(self) -> None:
         self._networks.clear()

@@ -12,16 +12,22 @@ from dataclasses import asdict, dataclass
 from functools import cache
 from typing import Any
 
-from lfrt.core.errors import Error, brief
-from lfrt.kernels.driver import Gpu
+from lfrt.core.errors import AbsentError, Error, brief
+from lfrt.kernels.driver import Gpu, extra_for
+from lfrt.runtime.backends.portable import with_old_sampling
 from lfrt.runtime.bundle.manifest import Manifest
 from lfrt.runtime.tiling.planner import MAX_VALUES, largest_group
 
 CLASSIC, RTX = "tensorrt", "tensorrt_rtx"
 SUPPORTED = {CLASSIC: ((10, 3), (12, 0)), RTX: ((1, 2), (2, 0))}
 SUFFIX = ".engine"
+BUILDER_REVISION = 2  # raise it when the same graph and settings must give another engine
 LARGEST_WINDOW = (1080, 1920)  # larger frames are tiled
+LARGEST_FRAME = (2160, 4096)  # of what a tiled model needs whole
 TYPICAL_WINDOW = (512, 512)
+# RTX may insist on the scratch memory of an engine's largest window, so that window is held to
+# this many live values. Its builder reports 3 to 9 bytes for each.
+RTX_LIVE_VALUES = 10**9
 
 
 @dataclass(frozen=True)
@@ -55,9 +61,13 @@ class Library:
 
         self.logger = Logger()
 
+    def logged(self, level: str) -> list[str]:
+        """The messages of this severity or worse."""
+        worst = int(getattr(self.trt.ILogger.Severity, level))
+        return [text for severity, text in self.messages if int(severity) <= worst]
+
     def last_error(self) -> str:
-        worst = int(self.trt.ILogger.Severity.ERROR)
-        errors = [text for severity, text in self.messages if int(severity) <= worst]
+        errors = self.logged("ERROR")
         return errors[-1][:240] if errors else "it gave no reason"
 
     def key(self, model: bytes, config: BuildConfig, gpu: str) -> dict[str, Any]:
@@ -67,12 +77,12 @@ class Library:
             "version": self.version,
             "gpu": gpu,
             "config": asdict(config),
+            "builder": BUILDER_REVISION,
         }
 
-    def build(self, model: bytes, config: BuildConfig) -> bytes:
-        trt = self.trt
-        self.messages.clear()
-        builder = trt.Builder(self.logger)
+    def parse(self, builder: Any, model: bytes) -> tuple[Any, Any]:
+        """The network, and the parser that owns its weights."""
+        trt, (model, modes) = self.trt, with_old_sampling(model, valid=False)
         network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
         parser = trt.OnnxParser(network, self.logger)
         if not parser.parse(model):
@@ -81,6 +91,25 @@ class Library:
                 f"TensorRT cannot take {fault.node_operator()} {fault.node_name()} "
                 f"({fault.desc()[:200]}). Use another back end."
             )
+        for name, mode in self.sampling_modes(network).items() if modes else ():
+            if mode != modes.get(name, mode):
+                raise Error(
+                    f"{self.name} {self.version} reads the {modes[name]} sampling of {name} as "
+                    f"{mode}. Upgrade it, or use another back end."
+                )
+        return network, parser
+
+    def sampling_modes(self, network: Any) -> dict[str, str]:
+        layers = [layer for layer in network if layer.type == self.trt.LayerType.GRID_SAMPLE]
+        for layer in layers:
+            layer.__class__ = self.trt.IGridSampleLayer  # the bindings' own way to downcast
+        return {layer.name: layer.interpolation_mode.name.lower() for layer in layers}
+
+    def build(self, model: bytes, config: BuildConfig) -> bytes:
+        trt = self.trt
+        self.messages.clear()
+        builder = trt.Builder(self.logger)
+        network, _parser = self.parse(builder, model)
         settings = builder.create_builder_config()
         settings.builder_optimization_level = config.optimisation_level
         settings.profiling_verbosity = trt.ProfilingVerbosity.DETAILED
@@ -114,43 +143,58 @@ class Library:
 @cache
 def library(*names: str) -> Library:
     """The first of these that is installed."""
-    causes = []
+    causes: list[Exception] = []
     for name in names or (CLASSIC, RTX):
         try:
             return Library(importlib.import_module(name))
         except (ImportError, OSError) as error:
-            causes.append(brief(error))
-    extra = "tensorrt-rtx" if names == (RTX,) else "tensorrt"
-    raise Error(
-        f"TensorRT does not import ({'; '.join(causes)}). "
+            causes.append(error)
+    absent = all(isinstance(c, ModuleNotFoundError) and c.name in SUPPORTED for c in causes)
+    extra = extra_for("tensorrt-rtx" if names == (RTX,) else "tensorrt")
+    raise (AbsentError if absent else Error)(
+        f"TensorRT does not import ({'; '.join(map(brief, causes))}). "
         f"Run `pip install '.[{extra}]'` in the lfrt checkout."
     )
 
 
-def largest_window(manifest: Manifest, index: int) -> tuple[int, int]:
+def largest_window(manifest: Manifest, index: int, rtx: bool) -> tuple[int, int]:
     """No tensor of the stage may pass the limit on its elements."""
-    stage, multiple = manifest.stages[index], manifest.geometry.multiple
-    values = MAX_VALUES / manifest.views_factor(index, largest_group(manifest))
-    pixels = math.prod(LARGEST_WINDOW)
-    by_power = {  # of a side, with which each kind of tensor grows
-        2: stage.widest_values * pixels,
-        3: stage.line_values * pixels * max(LARGEST_WINDOW),
-        4: stage.pair_values * pixels**2,
-    }
-    shrink = min((values / max(values, size)) ** (1 / power) for power, size in by_power.items())
-    rows, columns = (int(side * shrink) // multiple * multiple for side in LARGEST_WINDOW)
+    if manifest.size:
+        return manifest.size[0], manifest.size[1]
+    stage, multiple = manifest.stages[index], manifest.description.multiple
+    views = manifest.views_factor(index, largest_group(manifest))
+    tiled = manifest.tileable and stage.reach is not None
+    window = LARGEST_FRAME if manifest.tileable and not tiled else LARGEST_WINDOW
+    pixels = math.prod(window)
+    by_power = [  # the power of a side with which a count grows, the count, and its limit
+        (2, stage.widest_values * pixels, MAX_VALUES),
+        (3, stage.line_values * pixels * max(window), MAX_VALUES),
+        (4, stage.pair_values * pixels**2, MAX_VALUES),
+        (2, stage.live_values * pixels * (rtx and tiled), RTX_LIVE_VALUES),
+    ]
+    shrink = min(
+        (most / max(most, views * count)) ** (1 / power) for power, count, most in by_power
+    )
+    rows, columns = (-(-int(side * shrink) // multiple) * multiple for side in window)
     return rows, columns
 
 
-def build_config(manifest: Manifest, stage: int, target: str | None) -> BuildConfig:
-    geometry, largest = manifest.geometry, largest_window(manifest, stage)
-    typical = [min(a // geometry.scale, b) for a, b in zip(TYPICAL_WINDOW, largest, strict=True)]
-    least, group = [geometry.multiple] * 2, largest_group(manifest)
-    extremes = [(1, least), (group, typical), (group, list(largest))]
-    tensors = {name: manifest.tensors[name] for name in manifest.stages[stage].inputs}
+def build_config(manifest: Manifest, index: int, target: str | None, rtx: bool) -> BuildConfig:
+    description, stage = manifest.description, manifest.stages[index]
+    largest, group = largest_window(manifest, index, rtx), largest_group(manifest)
+    usual = [description.padded(side // description.scale) for side in TYPICAL_WINDOW]
+    typical = manifest.size or list(map(min, usual, largest))
+    least = manifest.size or [description.multiple] * 2
     shapes = {
-        name: [tensor.shape(count, size) for count, size in extremes]
-        for name, tensor in tensors.items()
+        name: [
+            manifest.tensors[stage.whole.get(name, name)].shape(count, size)
+            for count, size in (
+                (1, least),
+                (group, typical),
+                (group, LARGEST_FRAME if name in stage.whole else largest),
+            )
+        ]
+        for name in stage.inputs
     }
     return BuildConfig(shapes, target)
 
@@ -159,7 +203,7 @@ def key_for_gpu(manifest: Manifest, stage: int, model: bytes, gpu: Gpu) -> dict[
     """RTX engines serve a compute capability; classic ones are tuned on one model of GPU."""
     capability = f"sm{gpu.architecture}"
     target = capability if capability in library().targets() else None
-    config = build_config(manifest, stage, target)
+    config = build_config(manifest, stage, target, library().name == RTX)
     return library().key(model, config, target or f"{gpu.name} {capability}")
 
 

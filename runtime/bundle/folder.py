@@ -3,7 +3,7 @@
 import hashlib
 import io
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,7 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lfrt.core.errors import Error
-from lfrt.runtime.bundle.manifest import Manifest, parse_manifest, stage_file
+from lfrt.model import DENSE, VIEWS
+from lfrt.runtime.bundle.manifest import Manifest, parse_manifest
 
 MANIFEST = "manifest.json"
 ENGINES = "engines"
@@ -21,11 +22,26 @@ EXTERNAL_DATA_KEY = "location"
 DEFAULT_MODEL = "guided"
 
 
-class Reference(NamedTuple):
-    """Float luma, and what PyTorch made of it."""
+Arrays = dict[str, NDArray[Any]]
 
-    views: NDArray[Any]
-    dense: NDArray[Any]
+
+class Reference(NamedTuple):
+    """A frame as the stages see it, and what PyTorch made of it.
+
+    Light fields are (U, V, H, W) luma or maps, or (U, V, H, W, 3) YCbCr. A large result is stored
+    thinned, with every few rows and columns only.
+    """
+
+    inputs: Arrays
+    outputs: Arrays
+
+    @property
+    def views(self) -> NDArray[Any]:
+        return self.inputs[VIEWS]
+
+    @property
+    def dense(self) -> NDArray[Any]:
+        return self.outputs[DENSE]
 
 
 @dataclass(frozen=True)
@@ -51,17 +67,27 @@ class Bundle:
             raise Error(f"{file} takes data from outside the bundle. Build the bundle again.")
         return data
 
+    def graphs(self) -> list["Bundle"]:
+        """One for each range of frame sizes. Most bundles have a single one."""
+        others = [replace(other, files=self.manifest.files) for other in self.manifest.others]
+        return [self, *(Bundle(self.path, other) for other in others)]
+
     def stages(self, variant: str) -> list[bytes]:
-        return [self.read(stage_file(variant, i)) for i in range(len(self.manifest.stages))]
+        manifest = self.manifest
+        return [self.read(manifest.stage_file(variant, i)) for i in range(len(manifest.stages))]
 
     def references(self) -> list[Reference]:
-        def array(index: int, part: str) -> NDArray[Any]:
-            loaded: NDArray[Any] = np.load(io.BytesIO(self.read(_reference_file(index, part))))
-            return loaded
+        manifest, description = self.manifest, self.manifest.description
 
+        def arrays(index: int, ports: Iterable[Any]) -> Arrays:
+            files = {port.name: _reference_file(manifest, index, port.name) for port in ports}
+            stored = {name: file for name, file in files.items() if file in manifest.files}
+            return {name: np.load(io.BytesIO(self.read(file))) for name, file in stored.items()}
+
+        results = (*description.outputs, *description.watches)
         return [
-            Reference(*(array(index, part) for part in Reference._fields))
-            for index in range(self.manifest.references)
+            Reference(arrays(index, description.inputs), arrays(index, results))
+            for index in range(manifest.references)
         ]
 
 
@@ -71,6 +97,8 @@ def shipped_names() -> list[str]:
 
 def open_bundle(model: str | os.PathLike[str] | None = None) -> Bundle:
     """A bundle's folder, a shipped name, or the default model. A folder wins over a name."""
+    if not isinstance(model, str | os.PathLike | None):
+        raise Error(f"A model is a bundle's folder or a shipped name, not {model!r}.")
     path = SHIPPED / DEFAULT_MODEL if model is None else Path(model)
     if not (path / MANIFEST).is_file() and str(model) in shipped_names():
         path = SHIPPED / path
@@ -91,24 +119,26 @@ def open_bundle(model: str | os.PathLike[str] | None = None) -> Bundle:
     return bundle
 
 
-def write_bundle(
-    folder: Path, manifest: Manifest, files: Mapping[str, bytes], references: Sequence[Reference]
-) -> Bundle:
-    """Write into a scratch folder; `atomic.staged` then puts it in place."""
-    files = dict(files)
+def reference_files(manifest: Manifest, references: Sequence[Reference]) -> dict[str, bytes]:
+    files = {}
     for index, reference in enumerate(references):
-        for part, array in reference._asdict().items():
+        for name, array in (reference.inputs | reference.outputs).items():
             stream = io.BytesIO()
             np.save(stream, array)
-            files[_reference_file(index, part)] = stream.getvalue()
+            files[_reference_file(manifest, index, name)] = stream.getvalue()
+    return files
+
+
+def write_bundle(folder: Path, manifest: Manifest, files: Mapping[str, bytes]) -> Bundle:
+    """Write into a scratch folder; `atomic.staged` then puts it in place."""
     folder.mkdir(exist_ok=True)
     for name, data in files.items():
         (folder / name).write_bytes(data)
     digests = {name: hashlib.sha256(data).hexdigest() for name, data in files.items()}
-    manifest = replace(manifest, files=digests, references=len(references))
+    manifest = replace(manifest, files=digests)
     (folder / MANIFEST).write_text(manifest.to_json(), "utf-8")
     return Bundle(folder, manifest)
 
 
-def _reference_file(index: int, part: str) -> str:
-    return f"reference{index}_{part}.npy"
+def _reference_file(manifest: Manifest, index: int, name: str) -> str:
+    return f"{manifest.prefix}reference{index}_{name}.npy"

@@ -8,7 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lfrt.core.metrics import psnr
-from lfrt.runtime.bundle.folder import Reference
+from lfrt.model import DENSE, Description
+from lfrt.runtime.bundle.folder import Arrays, Reference
 
 
 class Gate(NamedTuple):
@@ -17,9 +18,12 @@ class Gate(NamedTuple):
 
 
 GATES = {"fp16": Gate(0.02, 63), "bf16": Gate(0.02, 63), "int8": Gate(0.1, 56)}
+# A map beside a picture is ill-defined wherever the picture is flat, so it gets this much slack.
+SIDE_OUTPUT_DB = 25
 FP32_ERROR = 1e-4  # of the output's range
 TIED_FP32_DB = 80.0  # in its place, where an arg-max picks among near-ties
 LEAST_RANGE = 0.01
+MOST_STORED_VALUES = 2**20  # of each output of a reference
 ASSUMED_SCORE_DB = 40.0
 CHECK_COLUMNS = ("frame", "error / range", "dB against source", "dB lost", "gate", "")
 
@@ -52,14 +56,34 @@ def fidelity_floor(precision: str, max_loss: float | None) -> float:
     return ASSUMED_SCORE_DB - 10 * math.log10(math.expm1(min(max_loss, 999) * math.log(10) / 10))
 
 
-def judge(case: str, result: NDArray[Any], reference: Reference, floor: float | None) -> Check:
-    """By PSNR against the reference, or with no `floor` by FP32's gate on the largest error.
+def thinned(output: NDArray[Any]) -> NDArray[Any]:
+    """Every few rows and columns of a large output. The step is odd, to meet every phase."""
+    step = math.ceil((output.size / MOST_STORED_VALUES) ** 0.5) | 1
+    return output[:, :, ::step, ::step]
 
-    A flat frame has no range of its own, so it is judged on that of a picture, 0 to 1.
-    """
-    extent = max(float(np.ptp(reference.dense)), LEAST_RANGE if np.ptp(reference.views) else 1.0)
-    error = float(np.abs(result - reference.dense).max()) / extent
-    fidelity = psnr(result, reference.dense)
-    if floor is None:
-        return Check(case, error, fidelity, None, f"error ≤ {FP32_ERROR:g}", error <= FP32_ERROR)
-    return Check(case, error, fidelity, None, f"≥ {floor:.1f} dB", fidelity >= floor)
+
+def judge(
+    case: str, results: Arrays, reference: Reference, description: Description, floor: float | None
+) -> Check:
+    """The worst of all outputs: by PSNR, or with no `floor` by FP32's gate on the largest error."""
+    maps = {port.name for port in description.outputs if port.colour == "map"}
+    checks = []
+    for name, expected in reference.outputs.items():
+        result = results[name] if results[name].shape == expected.shape else thinned(results[name])
+        # A flat frame has no range of its own, so it is judged on that of a picture, 0 to 1.
+        textured = name == DENSE and np.ptp(reference.views, (2, 3)).any()
+        extent = max(float(np.ptp(expected)), LEAST_RANGE if textured else 1.0)
+        error = float(np.abs(result - expected).max()) / extent
+        fidelity = psnr(result, expected, extent if name in maps else 1)
+        label, slack = (case, 0) if name == DENSE else (f"{case}, {name}", SIDE_OUTPUT_DB)
+        if floor is None:
+            bound = FP32_ERROR * 10 ** (slack / 20)
+            checks.append(
+                Check(label, error, fidelity, None, f"error ≤ {bound:.1g}", error <= bound)
+            )
+        else:
+            least = floor - slack
+            checks.append(
+                Check(label, error, fidelity, None, f"≥ {least:.1f} dB", fidelity >= least)
+            )
+    return next((check for check in checks if not check.passed), checks[0])

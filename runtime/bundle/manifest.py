@@ -8,38 +8,16 @@ from typing import Any, Literal
 
 from lfrt.core.colour import CONVENTION
 from lfrt.core.errors import Error
+from lfrt.model import DENSE, POSITIONS, Description
+from lfrt.runtime.bundle.migration import from_format_2
+from lfrt.runtime.bundle.sizes import holds
 
-FORMAT = 2
-KEPT = "kept as traced: "  # starts the entries of `rewrites` that say what was not rewritten
+FORMAT = 3
+AS_TRACED = "kept as traced: "  # starts the entries of `rewrites` that say what was not rewritten
 UNSIGNED = "int8_unsigned"  # the variant of INT8 for ONNX Runtime on a CPU, where a bundle has it
 EQUALISED = ".equalised"  # ends the name of what an INT8 layer rounds
 INEXACT_MARGIN = 8  # for a network with no finite reach, as BasicLFSR has it
-
-# The tensors that the runtime feeds to the stages and takes from them.
-VIEWS = "views"  # (IN², planes, H, W)
-POSITIONS = "positions"  # (views wanted, 2): row and column on the output grid
 SHARE = "share"  # (1, 1, H, W): each pixel's weight in the frame's mean; 0 in a tile's margin
-DENSE = "dense"  # (OUT² or views wanted, planes·scale², H, W)
-DISPARITY = "disparity"  # (views wanted, 1, H, W), in pixels for each step of the grid
-REFERENCE = "reference"  # like one view of "dense": what a pipeline takes its texture from
-DRAFTS = "drafts"  # like "dense": what the last stage refines, where a model has such a stage
-UNMATCHED = "unmatched"  # a mean: the share of the frame on which the cameras never agree
-
-
-@dataclass(frozen=True)
-class Geometry:
-    """What a model takes and makes."""
-
-    views_in: int = 2
-    views_out: int = 7
-    scale: int = 1
-    planes: int = 1  # 1 is luma; 3 is YCbCr
-    positional: bool = False  # the views to make are an input of the graph
-    layout: str = "mosaic"  # of the source module; the stages always take a stack of views
-    multiple: int = 1  # sides that the model needs; frames are extended by their edge to fit
-
-    def padded(self, side: int) -> int:
-        return -(-side // self.multiple) * self.multiple
 
 
 @dataclass(frozen=True)
@@ -60,10 +38,8 @@ class Tensor:
 class Stage:
     """A part of the graph with no global reduction inside.
 
-    It outputs each mean as its own tile's part, and takes the sums over all tiles as inputs.
-    A positional model's last stage makes a few views at a time, on the tile of the stage before.
-    A stage with `each` runs for a few views at a time too, until it has made them all.
-    Costs are for one pixel position and, in those two kinds of stage, for one view.
+    It outputs its own tile's share of each mean, and takes the sums over all tiles as inputs.
+    Costs are for one pixel position and, in a stage that runs per view, for one view.
     """
 
     inputs: list[str]
@@ -76,6 +52,9 @@ class Stage:
     # Its tensors that hold a few views, and the tensors of all views that they are slices of.
     each: dict[str, str] = field(default_factory=dict)
     line_values: float = 0  # for each pair of pixels in a row or column, as in EPI attention
+    # Its inputs that cover the whole frame even when it runs on a tile, and their sources.
+    whole: dict[str, str] = field(default_factory=dict)
+    kernel: str | None = None  # a kernel of lfrt's that can run in place of the graph
 
     def peak_values(self, rows: int, columns: int) -> float:
         pixels = rows * columns
@@ -84,7 +63,8 @@ class Stage:
 
     @property
     def reads(self) -> list[str]:
-        return [self.each.get(name, name) for name in self.inputs]
+        """The tensors of which it needs the tile."""
+        return [self.each.get(name, name) for name in self.inputs if name not in self.whole]
 
     @property
     def writes(self) -> list[str]:
@@ -98,12 +78,12 @@ class Stage:
 @dataclass(frozen=True)
 class Manifest:
     name: str
-    geometry: Geometry
+    description: Description
     tensors: dict[str, Tensor]
     stages: list[Stage]
     stride: int  # tile origins are multiples of it
     precisions: list[str]  # those that passed their gate
-    precision: str | None = None  # named at build time, and so kept
+    precision: str | None = None  # named at build time, and so the default
     # For each reduced precision, the PSNR at which a machine must reproduce the references.
     floors: dict[str, float] = field(default_factory=dict)
     tiling_db: float | None = None  # if it cannot be tiled exactly: small tiles against the whole
@@ -113,7 +93,11 @@ class Manifest:
     references: int = 0
     files: dict[str, str] = field(default_factory=dict)  # SHA-256 of each
     result: str = DENSE  # the tensor that becomes the views
-    search: str | None = None  # as `lfrt build --search` was given
+    sizes: str | None = None  # the condition on the frame under which this graph is right
+    size: list[int] | None = None  # the only (height, width) at which its stages run, if so
+    in_patches: bool = False  # other frames are cut into overlapping patches of that size
+    prefix: str = ""  # of this graph's files
+    others: list["Manifest"] = field(default_factory=list)  # graphs for other sizes
 
     @property
     def label(self) -> str:
@@ -126,13 +110,25 @@ class Manifest:
         """A stage in the middle may still take the whole frame, between tiled ones."""
         return None not in (self.stages[0].reach, self.stages[-1].reach)
 
+    def takes_whole_frame(self, stage: int) -> bool:
+        return self.stages[stage].reach is None and not self.size
+
+    def takes(self, height: int, width: int) -> bool:
+        return holds(self.sizes, *map(self.description.padded, (height, width)))
+
     def unrefined(self) -> "Manifest":
-        """Without the last stage, for a model that has drafts."""
+        """Without the last stage, for a model that has a preview."""
+        assert self.description.preview
         tensors = {name: tensor for name, tensor in self.tensors.items() if name != DENSE}
-        return replace(self, stages=self.stages[:-1], tensors=tensors, result=DRAFTS)
+        stages = self.stages[:-1]
+        return replace(self, stages=stages, tensors=tensors, result=self.description.preview)
 
     def inexactly_tiled(self) -> "Manifest":
-        return replace(self, stages=[replace(s, reach=INEXACT_MARGIN) for s in self.stages])
+        others = [other.inexactly_tiled() for other in self.others]
+        if self.tileable or self.size:
+            return replace(self, others=others)
+        stages = [replace(stage, reach=INEXACT_MARGIN) for stage in self.stages]
+        return replace(self, stages=stages, others=others)
 
     def variant(self, precision: str, on_gpu: bool) -> str:
         """The stages to run. Around its integers, INT8 uses FP16 on a GPU if FP16 passed."""
@@ -142,24 +138,23 @@ class Manifest:
             else precision
         )
 
+    def stage_file(self, variant: str, index: int) -> str:
+        return f"{self.prefix}{variant}_stage{index}.onnx"
+
     def views_factor(self, stage: int, views: int) -> int:
         """What a stage's costs are multiplied by, for this many views."""
         return views if self.stages[stage].per_view else 1
 
     def flops(self) -> float:
         """For one pixel position and all views."""
-        views = self.geometry.views_out**2
+        views = self.description.views_out**2
         return 2 * sum(
             s.multiply_adds * self.views_factor(i, views) for i, s in enumerate(self.stages)
         )
 
     def to_json(self) -> str:
-        content = {"format": FORMAT, **asdict(self)}
+        content = json.loads(json.dumps({"format": FORMAT, **asdict(self)}))
         return json.dumps({**content, "checksum": _checksum(content)}, indent=1) + "\n"
-
-
-def stage_file(variant: str, index: int) -> str:
-    return f"{variant}_stage{index}.onnx"
 
 
 def parse_manifest(data: bytes, where: object) -> Manifest:
@@ -172,15 +167,22 @@ def parse_manifest(data: bytes, where: object) -> Manifest:
             )
         if content.pop("checksum") != _checksum(content):
             raise ValueError("it differs from its checksum")
-        del content["format"]
-        content["geometry"] = Geometry(**content["geometry"])
-        content["tensors"] = {name: Tensor(**t) for name, t in content["tensors"].items()}
-        content["stages"] = [Stage(**stage) for stage in content["stages"]]
-        return Manifest(**content)
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        return _from_dict(content if content.pop("format") == FORMAT else from_format_2(content))
+    except (ValueError, KeyError, TypeError, AttributeError, SyntaxError) as error:
         raise Error(
             f"The manifest of {where} is damaged or edited ({error}). Copy or build it again."
         ) from error
+
+
+def _from_dict(content: dict[str, Any]) -> Manifest:
+    holds(content.get("sizes"), 1, 1)  # a malformed condition fails here, not on the first frame
+    nested = {
+        "description": Description.from_dict(content["description"]),
+        "tensors": {name: Tensor(**tensor) for name, tensor in content["tensors"].items()},
+        "stages": [Stage(**stage) for stage in content["stages"]],
+        "others": [_from_dict(other) for other in content.get("others", [])],
+    }
+    return Manifest(**content | nested)
 
 
 def _checksum(content: dict[str, Any]) -> str:

@@ -1,7 +1,7 @@
 """What the tile loop needs of a device."""
 
 import importlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cache
@@ -10,8 +10,9 @@ from typing import Any, Protocol
 
 from numpy.typing import DTypeLike, NDArray
 
+from lfrt.kernels.driver import Gpu
 from lfrt.kernels.pixels import Frame
-from lfrt.runtime.request import Product, Request
+from lfrt.runtime.request import Output, Request
 from lfrt.runtime.tiling.planner import Box
 
 
@@ -22,7 +23,7 @@ class Report:
     milliseconds: dict[str, float]
     bad_input: bool  # NaN or infinity
     bad_output: bool
-    unmatched: float | None
+    watched: dict[str, float]
 
 
 class Job(Protocol):
@@ -34,13 +35,14 @@ class Job(Protocol):
     def frame(self, window: Box, origin: Box) -> Frame:
         """The cameras, readable over `window`, for planes that begin at `origin`."""
 
-    def targets(self, product: Product, box: Box) -> list[tuple[NDArray[Any], Any]]:
+    def targets(self, output: Output, box: Box) -> list[tuple[NDArray[Any], Any]]:
         """Slots, and where to scatter them so that they end up in that box of the result."""
 
     def readable(self, values: NDArray[Any]) -> Any:
         """A few float32 numbers, where the kernels can read them."""
 
-    def watch(self, unmatched: Any) -> None: ...
+    def watch(self, means: Mapping[str, Any]) -> None:
+        """Report these one-element arrays once the frame is done."""
 
     def mark(self, phase: str) -> None:
         """Count the time since the last mark toward `phase`."""
@@ -55,10 +57,13 @@ class Job(Protocol):
 
 
 class Device(Protocol):
-    name: str
+    name: str  # "cpu" or "cuda:N"
     ops: Any  # the `kernels.twins` module or a `Launcher`
     staged_copies: int  # how many frames' transfer buffers the plan must leave room for
-    group_pixels: int  # how much work it likes in one run of a positional model
+    group_pixels: int  # how much work it likes in one run of a per-view stage
+
+    @property
+    def gpu(self) -> Gpu | None: ...
 
     def current(self) -> AbstractContextManager[None]:
         """Every other method is called inside this."""

@@ -25,7 +25,7 @@ class Cuda:
 
     def __init__(self, index: int) -> None:
         self.gpu = gpu = open_gpu(index)
-        self.name = f"cuda:{index} ({gpu.name})"
+        self.name = f"cuda:{index}"
         with gpu.current():
             self.stream = stream = gpu.new_stream()
         self.ops: Any = Launcher(lambda launch: gpu.launch(launch, stream))
@@ -56,7 +56,7 @@ class Cuda:
     def begin(
         self, request: Request, window: tuple[int, int], record: Callable[[Report], None]
     ) -> CudaJob:
-        for array in [*request.cameras, *(product.parts[0][1] for product in request.products)]:
+        for array in [*request.cameras, *(output.parts[0][1] for output in request.outputs)]:
             holder = self.gpu.holder_of(array.pointer) if isinstance(array, DeviceArray) else None
             if holder not in (None, self.gpu.index):
                 raise Error(

@@ -2,7 +2,7 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -12,7 +12,7 @@ from numpy.typing import DTypeLike, NDArray
 from lfrt.kernels import twins
 from lfrt.kernels.pixels import Frame
 from lfrt.runtime.devices.base import Report
-from lfrt.runtime.request import Product, Request
+from lfrt.runtime.request import Output, Request
 from lfrt.runtime.tiling.planner import Box
 
 DEFAULT_MEMORY_LIMIT = 4 * 2**30
@@ -22,7 +22,7 @@ class HostJob:
     def __init__(self, request: Request, record: Callable[[Report], None]) -> None:
         self._request, self._record = request, record
         self.bad_input, self.bad_output = np.zeros((2, 1), np.int32)
-        self._unmatched: float | None = None
+        self._watched: dict[str, float] = {}
         self._milliseconds: dict[str, float] = defaultdict(float)
         self._clock = time.perf_counter()
 
@@ -30,14 +30,14 @@ class HostJob:
         request = self._request
         return Frame(request.cameras, request.colour, origin.rows.start, origin.columns.start)
 
-    def targets(self, product: Product, box: Box) -> list[tuple[NDArray[Any], Any]]:
-        return [(slots, views[:, *box]) for slots, views in product.parts]
+    def targets(self, output: Output, box: Box) -> list[tuple[NDArray[Any], Any]]:
+        return [(slots, views[:, *box]) for slots, views in output.parts]
 
     def readable(self, values: NDArray[Any]) -> NDArray[Any]:
         return values
 
-    def watch(self, unmatched: Any) -> None:
-        self._unmatched = unmatched.item()
+    def watch(self, means: Mapping[str, Any]) -> None:
+        self._watched = {name: mean.item() for name, mean in means.items()}
 
     def mark(self, phase: str) -> None:
         before, self._clock = self._clock, time.perf_counter()
@@ -48,7 +48,7 @@ class HostJob:
 
     def finish(self) -> Report:
         flags = bool(self.bad_input[0]), bool(self.bad_output[0])
-        report = Report(dict(self._milliseconds), *flags, self._unmatched)
+        report = Report(dict(self._milliseconds), *flags, self._watched)
         self._record(report)
         return report
 
@@ -57,6 +57,7 @@ class HostJob:
 
 class Host:
     name = "cpu"
+    gpu = None
     ops: Any = twins
     staged_copies = 0
     group_pixels = 2**17  # about what stays in the cache

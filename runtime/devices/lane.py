@@ -8,22 +8,23 @@ import itertools
 import math
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from lfrt.core.limits import MAX_VIEWS
 from lfrt.kernels.arrays import DeviceArray, array_at
 from lfrt.kernels.driver import Gpu, release
 from lfrt.kernels.launcher import Launcher
 from lfrt.kernels.pixels import Frame
 from lfrt.runtime.devices.base import Report
-from lfrt.runtime.request import Product, Request
+from lfrt.runtime.request import Output, Request
 from lfrt.runtime.tiling.planner import Box
 
-BAD_INPUT, BAD_OUTPUT, UNMATCHED, VALUES = range(4)  # words of a lane's mailbox
-MAILBOX_WORDS = 1024
+BAD_INPUT, BAD_OUTPUT, WATCHED, VALUES = 0, 1, 2, 64  # words of a lane's mailbox
+MAILBOX_WORDS = VALUES + 2 * MAX_VIEWS**2
 
 
 class Lane:
@@ -91,8 +92,8 @@ class CudaJob:
         self._request, self._window_pixels, self._record = request, math.prod(window), record
         self._phases: list[str] = []
         self._uploaded: tuple[Box, list[DeviceArray]] | None = None
-        self._to_download: list[tuple[DeviceArray, NDArray[Any], Product, Box]] = []
-        self._watching = False
+        self._to_download: list[tuple[DeviceArray, NDArray[Any], Output, Box]] = []
+        self._watched: list[str] = []
         self.bad_input, self.bad_output = lane.mailbox[BAD_INPUT], lane.mailbox[BAD_OUTPUT]
         lane.in_use.acquire()
         try:
@@ -134,15 +135,15 @@ class CudaJob:
         capacity = shape[0] * self._window_pixels * scale**2 * shape[3] * dtype.itemsize
         return self._lane.staging(name, capacity, shape, dtype)
 
-    def targets(self, product: Product, box: Box) -> list[tuple[NDArray[Any], Any]]:
-        if isinstance(product.parts[0][1], DeviceArray):
-            return [(slots, views[:, *box]) for slots, views in product.parts]
-        if any(waiting is product for _, _, waiting, _ in self._to_download):
+    def targets(self, output: Output, box: Box) -> list[tuple[NDArray[Any], Any]]:
+        if isinstance(output.parts[0][1], DeviceArray):
+            return [(slots, views[:, *box]) for slots, views in output.parts]
+        if any(waiting is output for _, _, waiting, _ in self._to_download):
             self._drain()
-        slots, views = np.concatenate([slots for slots, _ in product.parts]), product.parts[0][1]
+        slots, views = np.concatenate([slots for slots, _ in output.parts]), output.parts[0][1]
         shape = (len(slots), *box.size, views.shape[3])
-        pinned, mirror = self._staging(product.tensor, shape, views.dtype, product.scale)
-        self._to_download.append((mirror, pinned, product, box))
+        pinned, mirror = self._staging(output.tensor, shape, views.dtype, output.scale)
+        self._to_download.append((mirror, pinned, output, box))
         return [(slots, mirror)]
 
     def _start_downloads(self) -> None:
@@ -157,9 +158,9 @@ class CudaJob:
     def _end_downloads(self) -> None:
         self._gpu.call("cuEventSynchronize", self._lane.done)
         while self._to_download:
-            _, pinned, product, box = self._to_download.pop()
+            _, pinned, output, box = self._to_download.pop()
             for (_, views), part in zip(
-                product.parts, np.split(pinned, len(product.parts)), strict=True
+                output.parts, np.split(pinned, len(output.parts)), strict=True
             ):
                 assert isinstance(views, np.ndarray)
                 views[:, *box] = part
@@ -174,9 +175,10 @@ class CudaJob:
         self._lane.words[words] = values.ravel()
         return self._lane.mailbox[words].reshape(*values.shape)
 
-    def watch(self, unmatched: DeviceArray) -> None:
-        self._watching = True
-        self._ops.copy(unmatched.reshape(1), self._lane.mailbox[UNMATCHED : UNMATCHED + 1])
+    def watch(self, means: Mapping[str, DeviceArray]) -> None:
+        self._watched = list(means)
+        for word, mean in enumerate(means.values(), WATCHED):
+            self._ops.copy(mean.reshape(1), self._lane.mailbox[word : word + 1])
 
     def mark(self, phase: str) -> None:
         clocks = self._lane.clocks
@@ -207,9 +209,9 @@ class CudaJob:
             self._phases[1:], itertools.pairwise(self._lane.clocks), strict=False
         ):
             milliseconds[phase] += self._gpu.call("cuEventElapsedTime", *pair)
-        bad = words.view(np.int32)[:UNMATCHED].astype(bool).tolist()
-        unmatched = float(words[UNMATCHED]) if self._watching else None
-        report = Report(dict(milliseconds), bad[BAD_INPUT], bad[BAD_OUTPUT], unmatched)
+        bad = words.view(np.int32)[:WATCHED].astype(bool).tolist()
+        watched = dict(zip(self._watched, words[WATCHED:].tolist(), strict=False))
+        report = Report(dict(milliseconds), bad[BAD_INPUT], bad[BAD_OUTPUT], watched)
         self._record(report)
         return report
 

@@ -1,8 +1,8 @@
 """Tiles whose result is the whole frame's, chosen to fit a memory limit.
 
-The outputs of the first `kept` stages are stored for the whole frame. Later ones are recomputed.
-A stage gets its own pass over the tiles if it is kept, or if the next needs its means.
-A stage with no finite reach takes the whole frame, and then every stage is kept.
+The outputs of the first few stages are stored for the whole frame, and later ones are recomputed.
+A stage gets its own pass over the tiles if its outputs are stored, or if the next needs its means.
+If any stage needs the whole frame, every stage's outputs are stored.
 """
 
 import bisect
@@ -14,11 +14,13 @@ from typing import NamedTuple
 
 from lfrt.core.errors import Error
 from lfrt.core.units import format_bytes
-from lfrt.runtime.bundle.manifest import DISPARITY, VIEWS, Manifest, Stage
+from lfrt.model import POSITIONS
+from lfrt.runtime.bundle.manifest import Manifest, Stage
 
 RESERVED_BYTES = 150_000_000  # for Python, the libraries and the weights
 RESERVED_SHARE = 0.1  # for the allocator's waste
 MAX_VALUES = 2**31 - 1  # in one tensor of TensorRT or cuDNN
+NO_LIMIT = (2**31, 2**31)
 MIN_INTERIOR = 8
 MAX_GROUP = 15  # views that a per-view stage makes in one run
 CHROMA_REACH = 2  # of the bicubic that enlarges it
@@ -35,6 +37,9 @@ class Box(NamedTuple):
 
     def scaled(self, factor: int) -> "Box":
         return Box(*(slice(axis.start * factor, axis.stop * factor) for axis in self))
+
+    def reduced(self, factor: int) -> "Box":
+        return Box(*(slice(axis.start // factor, -(-axis.stop // factor)) for axis in self))
 
     def clipped(self, height: int, width: int) -> "Box":
         ends = zip(self, (height, width), strict=True)
@@ -53,7 +58,7 @@ class Tile(NamedTuple):
 class Pass(NamedTuple):
     stages: range
     tiles: list[Tile]
-    stored: int  # the stage whose means and kept tensors it collects
+    target: int  # the stage whose means and stored tensors it collects
 
 
 @dataclass(frozen=True)
@@ -62,20 +67,21 @@ class Plan:
     window: tuple[int, int]  # every tile has this size, so buffers and CUDA graphs serve them all
     group: int  # views that a per-view stage makes at a time
     passes: list[Pass]
-    kept: list[str]  # tensors stored for the whole frame
+    stored: list[str]  # tensors held for the whole frame
     memory: int  # estimated bytes
 
 
-class Appetite(NamedTuple):
+class MemoryUse(NamedTuple):
     """How a back end uses memory, and what it can take."""
 
     slack: float = 1.25  # its working memory over the live tensors': it holds reordered copies
     stages_share_memory: bool = True  # since only one runs at a time
     largest_windows: tuple[tuple[int, int], ...] = ()  # of each stage, if it has such limits
+    fixed: int = 0  # bytes of scratch that it takes whatever the window
 
 
 @dataclass(frozen=True)
-class Demand:
+class Workload:
     """What a frame asks of the planner."""
 
     height: int
@@ -83,10 +89,11 @@ class Demand:
     views: int  # that the network makes
     group_pixels: int = 1  # of all the views in a group: what keeps the device busy
     half: bool = False
+    fused_views: bool = False  # a kernel makes the views, so the last stage needs no memory
     staging: int = 0  # bytes of transfer buffers for each pixel position
     held: int = 0  # bytes that count toward the limit, whatever the plan
     tile: int | None = None
-    appetite: Appetite = field(default_factory=Appetite)
+    memory_use: MemoryUse = field(default_factory=MemoryUse)
 
 
 def spans(size: int, window: int, margin: int, stride: int) -> Iterator[tuple[slice, slice]]:
@@ -100,19 +107,40 @@ def spans(size: int, window: int, margin: int, stride: int) -> Iterator[tuple[sl
         start = stop
 
 
+def patch_spans(size: int, patch: int) -> Iterator[tuple[slice, slice]]:
+    """The field's protocol for a fixed patch: half-overlapping, each giving its central half."""
+    step = max(1, patch // 2)
+    for start in range(0, size, step) if size > patch else [0]:
+        origin = min(max(0, start - patch // 4), size - patch)
+        yield (
+            slice(origin, origin + patch),
+            slice(start, min(start + step, size) if size > patch else size),
+        )
+
+
 def largest_group(manifest: Manifest) -> int:
     """A search over the whole frame fills any device with one view."""
     return MAX_GROUP if any(s.per_view and not s.pair_values for s in manifest.stages) else 1
 
 
-def _layouts(manifest: Manifest, demand: Demand) -> list["_Layout"]:
-    views, busy = demand.views, max(1, demand.group_pixels // (demand.height * demand.width))
+def _layouts(manifest: Manifest, workload: Workload) -> list["_Layout"]:
+    views, busy = (
+        workload.views,
+        max(1, workload.group_pixels // (workload.height * workload.width)),
+    )
     sizes = range(1, min(largest_group(manifest), busy) + 1)
     groups = {math.ceil(views / math.ceil(views / size)) for size in sizes}  # as even as can be
-    passes = range(len(manifest.stages) - manifest.geometry.positional)
-    if any(stage.reach is None for stage in manifest.stages):
+    passes = range(len(_own_passes(manifest)))
+    if any(stage.reach is None or stage.whole for stage in manifest.stages):
         passes = passes[-1:]
-    return [_Layout(manifest, demand, kept, group) for kept in passes for group in groups]
+    return [_Layout(manifest, workload, stored, group) for stored in passes for group in groups]
+
+
+def _own_passes(manifest: Manifest) -> list[range]:
+    """A last stage that takes positions runs on the tile of the stage before it, where it can."""
+    last, count = manifest.stages[-1], len(manifest.stages)
+    joined = POSITIONS in last.inputs and not last.whole and count > 1
+    return [range(i, i + 1) for i in range(count - 1 - joined)] + [range(count - 1 - joined, count)]
 
 
 def _least_work(layouts: list["_Layout"], budget: float) -> Plan | None:
@@ -123,37 +151,37 @@ def _least_work(layouts: list["_Layout"], budget: float) -> Plan | None:
     return layout.plan(window)
 
 
-def smaller_plan(manifest: Manifest, demand: Demand, failed: Plan) -> Plan | None:
+def smaller_plan(manifest: Manifest, workload: Workload, failed: Plan) -> Plan | None:
     """What to try after memory ran out, down to the smallest plan that there is."""
-    layouts = _layouts(manifest, demand)
+    layouts = _layouts(manifest, workload)
     least = min(layout.memory(layout.smallest()) for layout in layouts)
     return _least_work(layouts, max(least, failed.memory / 2)) if least < failed.memory else None
 
 
-def plan_tiles(manifest: Manifest, demand: Demand, memory_limit: int) -> Plan:
+def plan_tiles(manifest: Manifest, workload: Workload, memory_limit: int) -> Plan:
     """The plan that does the least work within the limit."""
-    layouts = _layouts(manifest, demand)
+    layouts = _layouts(manifest, workload)
     budget = (1 - RESERVED_SHARE) * max(memory_limit - RESERVED_BYTES, memory_limit / 2)
     if plan := _least_work(layouts, budget):
         return plan
-    frame = f"{demand.width}x{demand.height} views"
+    frame = f"{workload.width}x{workload.height} views"
     needed = min(layout.memory(layout.smallest()) for layout in layouts) / (1 - RESERVED_SHARE)
     needed += min(needed, RESERVED_BYTES)
     if not any(layout.runnable(layout.smallest()) for layout in layouts):
         remedy = inexact_remedy(manifest) or "Use a smaller tile."
         raise Error(f"This back end cannot take {frame} of {manifest.name} in one piece. {remedy}")
-    why = " in these tiles" if demand.tile else ""
+    why = " in these tiles" if workload.tile else ""
     raise Error(
         f"{manifest.name} needs {format_bytes(needed * 1.001)} for {frame}{why}, over the memory "
         f"limit of {format_bytes(memory_limit)}. Raise the limit"
-        f"{', or use a smaller tile' if demand.tile else ''}. {inexact_remedy(manifest)}"
+        f"{', or use a smaller tile' if workload.tile else ''}. {inexact_remedy(manifest)}"
     )
 
 
 def inexact_remedy(manifest: Manifest) -> str:
     if any(stage.each and stage.reach is None for stage in manifest.stages):
-        return "Its search takes the whole frame. To tile that too, build it with --search 2."
-    if manifest.tileable:
+        return "One of its parts takes the whole frame. If that is a search, build with --search 2."
+    if manifest.tileable or manifest.size:
         return ""
     return (
         f"It cannot be tiled exactly: small tiles came to {manifest.tiling_db} dB of the whole "
@@ -162,42 +190,49 @@ def inexact_remedy(manifest: Manifest) -> str:
 
 
 class _Layout:
-    """One choice of how many stages are kept, and of how many views make a group."""
+    """One choice of how many stages' outputs are stored, and of how many views make a group."""
 
-    def __init__(self, manifest: Manifest, demand: Demand, kept: int, group: int) -> None:
-        self.manifest, self.demand, self.stride = manifest, demand, manifest.stride
-        stages, geometry = manifest.stages, manifest.geometry
-        self.frame = geometry.padded(demand.height), geometry.padded(demand.width)
-        self.group, count = group, len(stages) - geometry.positional
-        self.own = [range(i, i + 1) for i in range(count - 1)] + [range(count - 1, len(stages))]
+    def __init__(self, manifest: Manifest, workload: Workload, stored: int, group: int) -> None:
+        self.manifest, self.workload, self.stride = manifest, workload, manifest.stride
+        stages, description = manifest.stages, manifest.description
+        least_rows, least_columns = manifest.size or (1, 1)
+        self.frame = (
+            max(least_rows, description.padded(workload.height)),
+            max(least_columns, description.padded(workload.width)),
+        )
+        self.group, self.own = group, _own_passes(manifest)
         self.chains = {
-            own.start: range(min(kept, own.start), own.stop)
+            own.start: range(min(stored, own.start), own.stop)
             for own in self.own
-            if own.start < kept
+            if own.start < stored
             or own.stop == len(stages)
             or any(manifest.tensors[name].kind == "mean" for name in stages[own.start].outputs)
         }
-        least = CHROMA_REACH if geometry.scale > 1 else 0
+        least = CHROMA_REACH if description.scale > 1 else 0
         self.margins = {
-            stored: self._aligned(max(least, sum(stages[i].reach or 0 for i in chain)))
-            for stored, chain in self.chains.items()
+            target: self._aligned(max(least, sum(stages[i].reach or 0 for i in chain)))
+            for target, chain in self.chains.items()
         }
         self.margin = max(self.margins.values())
-        self.tile = demand.tile and self._aligned(demand.tile)
-        planar = {name: t for name, t in manifest.tensors.items() if t.kind == "planar"}
+        self.tile = workload.tile and self._aligned(workload.tile)
+        unused = stages[-1].outputs if workload.fused_views else []
+        planar = {
+            n: t for n, t in manifest.tensors.items() if t.kind == "planar" and n not in unused
+        }
         sizes = {
             name: (t.batch or group)
             * t.channels
-            * (2 if t.half and demand.half else 4)
+            * (2 if t.half and workload.half else 4)
             / t.reduction**2
             for name, t in planar.items()
         }
-        made = [name for stage in stages[:kept] for name in stage.writes]
-        made += [n for s in stages if s.reach is None and s.each for n in (VIEWS, *s.each)]
-        results = (manifest.result, DISPARITY)
-        self.kept = [name for name in dict.fromkeys(made) if name in planar and name not in results]
-        self.kept_bytes = sum(sizes[name] for name in self.kept) * self.frame[0] * self.frame[1]
-        self.pixel_bytes = sum(sizes.values()) + demand.staging
+        made = [name for stage in stages[:stored] for name in stage.writes]
+        made += [name for stage in stages for name in stage.whole.values()]
+        made += [n for s in stages[1:-1] if s.reach is None for n in (*s.reads, *s.each)]
+        results = {manifest.result, *(port.name for port in description.outputs)}
+        self.stored = [n for n in dict.fromkeys(made) if n in planar and n not in results]
+        self.stored_bytes = sum(sizes[name] for name in self.stored) * math.prod(self.frame)
+        self.pixel_bytes = sum(sizes.values()) + workload.staging
 
     def _aligned(self, length: int) -> int:
         return -(-length // self.stride) * self.stride
@@ -206,8 +241,11 @@ class _Layout:
         """The last window ends at the frame's edge and must still begin on the stride."""
         return min(size, wanted + (size - wanted) % self.stride)
 
-    def _sides(self, size: int) -> list[int]:
+    def _sides(self, axis: int) -> list[int]:
         """The window sides worth trying, from the smallest."""
+        size = self.frame[axis]
+        if self.manifest.size:
+            return [self.manifest.size[axis]]
         if not self.manifest.tileable:
             return [size]
         if self.tile:
@@ -218,16 +256,17 @@ class _Layout:
         return sorted({self._side(size, interior + 2 * self.margin) for interior in interiors})
 
     def smallest(self) -> tuple[int, int]:
-        return self._sides(self.frame[0])[0], self._sides(self.frame[1])[0]
+        return self._sides(0)[0], self._sides(1)[0]
 
     def _sizes(self, window: tuple[int, int]) -> Iterator[tuple[Stage, int, tuple[int, int]]]:
         """Each stage, how many views it runs on, and at what size."""
-        for index, stage in enumerate(self.manifest.stages):
+        stages = self.manifest.stages
+        for index, stage in enumerate(stages[:-1] if self.workload.fused_views else stages):
             views = self.manifest.views_factor(index, self.group)
-            yield stage, views, self.frame if stage.reach is None else window
+            yield stage, views, self.frame if self.manifest.takes_whole_frame(index) else window
 
     def runnable(self, window: tuple[int, int]) -> bool:
-        limits = self.demand.appetite.largest_windows or itertools.repeat(self.frame)
+        limits = self.workload.memory_use.largest_windows or itertools.repeat(NO_LIMIT)
         return all(
             rows <= most[0]
             and columns <= most[1]
@@ -236,13 +275,14 @@ class _Layout:
         )
 
     def memory(self, window: tuple[int, int]) -> int:
-        kept, appetite = 0 if window == self.frame else self.kept_bytes, self.demand.appetite
-        live = (max if appetite.stages_share_memory else sum)(
+        stored = 0 if window == self.frame else self.stored_bytes
+        memory_use = self.workload.memory_use
+        live = (max if memory_use.stages_share_memory else sum)(
             views * stage.peak_values(*size) for stage, views, size in self._sizes(window)
         )
         # Four bytes a value in FP16 too: a CPU computes it in FP32, and some layers stay so.
-        working = math.prod(window) * self.pixel_bytes + 4 * live * appetite.slack
-        return int(self.demand.held + kept + working)
+        working = math.prod(window) * self.pixel_bytes + 4 * live * memory_use.slack
+        return int(self.workload.held + memory_use.fixed + stored + working)
 
     def windows(self, budget: float) -> Iterator[tuple[int, int]]:
         """For each height, the widest window that fits."""
@@ -250,20 +290,24 @@ class _Layout:
         def fits(window: tuple[int, int]) -> bool:
             return self.runnable(window) and self.memory(window) <= budget
 
-        widths = self._sides(self.frame[1])
-        for height in self._sides(self.frame[0]):
+        widths = self._sides(1)
+        for height in self._sides(0):
             if count := bisect.bisect(widths, False, key=lambda w: not fits((height, w))):
                 yield height, widths[count - 1]
 
     def _spans(self, window: tuple[int, int], margin: int) -> list[list[tuple[slice, slice]]]:
         return [
-            list(spans(size, side, margin, self.stride))
+            list(
+                patch_spans(size, side)
+                if self.manifest.size
+                else spans(size, side, margin, self.stride)
+            )
             for size, side in zip(self.frame, window, strict=True)
         ]
 
     def work(self, window: tuple[int, int]) -> tuple[float, int, int]:
         """What to minimise: the arithmetic, then the number of runs, then the memory."""
-        manifest, views = self.manifest, self.demand.views
+        manifest, views = self.manifest, self.workload.views
         costs = [
             1 + s.multiply_adds * manifest.views_factor(i, views)
             for i, s in enumerate(manifest.stages)
@@ -271,21 +315,22 @@ class _Layout:
         if window == self.frame:
             return sum(costs) * window[0] * window[1], -self.group, 0
         total = 0.0
-        for stored, chain in self.chains.items():
-            rows, columns = self._spans(window, self.margins[stored])
+        for target, chain in self.chains.items():
+            rows, columns = self._spans(window, self.margins[target])
             tiled = len(rows) * len(columns) * math.prod(window)
-            pixels = math.prod(self.frame) if manifest.stages[stored].reach is None else tiled
+            pixels = math.prod(self.frame) if manifest.takes_whole_frame(target) else tiled
             total += pixels * sum(costs[i] for i in chain)
         return total, -self.group, self.memory(window)
 
     def plan(self, window: tuple[int, int]) -> Plan:
-        def tiles(stored: int) -> list[Tile]:
-            size = self.frame if self.manifest.stages[stored].reach is None else window
-            pairs = itertools.product(*self._spans(size, self.margins.get(stored, 0)))
+        def tiles(target: int) -> list[Tile]:
+            size = self.frame if self.manifest.takes_whole_frame(target) else window
+            pairs = itertools.product(*self._spans(size, self.margins.get(target, 0)))
             return [Tile(Box(y[0], x[0]), Box(y[1], x[1])) for y, x in pairs]
 
-        if window == self.frame:  # one tile's part of a mean is all of it, and its buffers keep
+        # With one tile, partial means are final, so nothing needs separate storage.
+        if window == self.frame:
             passes = [Pass(own, tiles(own.start), own.start) for own in self.own]
             return Plan(self.frame, window, self.group, passes, [], self.memory(window))
-        passes = [Pass(chain, tiles(stored), stored) for stored, chain in self.chains.items()]
-        return Plan(self.frame, window, self.group, passes, self.kept, self.memory(window))
+        passes = [Pass(chain, tiles(target), target) for target, chain in self.chains.items()]
+        return Plan(self.frame, window, self.group, passes, self.stored, self.memory(window))

@@ -3,125 +3,160 @@
 import itertools
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
-from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from lfrt.runtime.backends.base import Backend
-from lfrt.runtime.bundle.manifest import POSITIONS, SHARE, UNMATCHED, VIEWS, Manifest
+from lfrt.kernels import twins
+from lfrt.kernels.pixels import Frame
+from lfrt.model import POSITIONS, VIEWS
+from lfrt.runtime.backends.stages import StageBackends
+from lfrt.runtime.bundle.manifest import SHARE, Manifest
 from lfrt.runtime.devices.base import Job, phase
 from lfrt.runtime.request import Request
-from lfrt.runtime.tiling.planner import Plan, Tile
+from lfrt.runtime.tiling.planner import Box, Plan, Tile
+
+
+def channels_last_tensors(manifest: Manifest) -> set[str]:
+    """The features between stages, for a back end that convolves in channels-last."""
+    # Keep NCHW around a patch search or a whole-frame warp, which are slower in channels-last.
+    if any(stage.each or stage.whole for stage in manifest.stages):
+        return set()
+    read = {name for stage in manifest.stages for name in stage.inputs} - {VIEWS, SHARE}
+    return {name for name in read if manifest.tensors[name].kind == "planar"}
 
 
 class Workspace:
-    def __init__(self, manifest: Manifest, backend: Backend, plan: Plan) -> None:
-        self.manifest, self.plan, self._ops = manifest, plan, backend.device.ops
-        self._whole = plan.window == plan.frame
+    def __init__(self, backends: StageBackends, plan: Plan) -> None:
+        self.manifest = manifest = backends.manifest
+        self.plan, self._ops, device = plan, backends.device.ops, backends.device
+        self._one_tile, self._kernel = plan.window == plan.frame, backends.views_kernel
+        stages = manifest.stages[:-1] if self._kernel else manifest.stages
+        woven = channels_last_tensors(manifest) if backends.channels_last else set()
         with ExitStack() as resources:
+
+            def allocate(shape: list[int], dtype: Any = np.float32) -> Any:
+                array = device.empty(shape, dtype)
+                resources.callback(device.free, array)
+                if dtype == np.float32:  # a back end may try its stages on it
+                    self._ops.fill(array, 0)
+                return array
 
             def buffer(name: str, size: tuple[int, int]) -> Any:
                 tensor = manifest.tensors[name]
-                dtype = np.float16 if tensor.half and backend.half else np.float32
+                dtype = np.float16 if tensor.half and backends.half else np.float32
                 shape = tensor.shape(plan.group, size)
-                woven = backend.channels_last and tensor.kind == "planar" and name in self._features
-                array = backend.device.empty(
-                    [shape[0], *shape[2:], shape[1]] if woven else shape, dtype
-                )
-                resources.callback(backend.device.free, array)
-                return array.transpose(0, 3, 1, 2) if woven else array
+                if name not in woven:
+                    return allocate(shape, dtype)
+                return allocate([shape[0], *shape[2:], shape[1]], dtype).transpose(0, 3, 1, 2)
 
-            consumed = {name for stage in manifest.stages for name in stage.inputs}
-            # What a search reads is no convolution's, and is fastest as planes.
-            searches = any(stage.each for stage in manifest.stages)
-            self._features = set() if searches else consumed - {VIEWS, SHARE, POSITIONS}
-            self.buffers = {name: buffer(name, plan.window) for name in manifest.tensors}
-            self._kept = {name: buffer(name, plan.frame) for name in plan.kept}
-            means = [name for name, tensor in manifest.tensors.items() if tensor.kind == "mean"]
-            self._totals = {
-                name: self.buffers[name] if self._whole else buffer(name, (1, 1)) for name in means
+            unused = manifest.stages[-1].outputs if self._kernel else []
+            self.buffers = {n: buffer(n, plan.window) for n in manifest.tensors if n not in unused}
+            self._stored = {name: buffer(name, plan.frame) for name in plan.stored}
+            self._peak = allocate([1])
+            # With one tile, partial means are final, so nothing needs separate storage.
+            self.totals = {
+                name: self.buffers[name] if self._one_tile else buffer(name, (1, 1))
+                for name, tensor in manifest.tensors.items()
+                if tensor.kind == "mean"
             }
-            for array in [*self.buffers.values(), *self._totals.values(), *self._kept.values()]:
-                if array.dtype == np.float32:  # a back end may try its stages on them
-                    self._ops.fill(array, 0)
             if SHARE in self.buffers:
                 self._ops.fill(self.buffers[SHARE], 1 / (plan.frame[0] * plan.frame[1]))
-            tensors = [
-                {name: self._totals.get(name, self._arrays(index)[name]) for name in stage.inputs}
-                | {name: self._arrays(index)[name] for name in stage.outputs}
-                for index, stage in enumerate(manifest.stages)
-            ]
-            self._programs = resources.enter_context(backend.bound(tensors))
-            resources.callback(backend.device.wait)
+            self.stage_tensors = [self._tensors(index) for index in range(len(stages))]
+            self._programs = resources.enter_context(backends.bound(self.stage_tensors))
+            resources.callback(device.wait)
             self.close = resources.pop_all().close
 
     def _arrays(self, stage: int) -> dict[str, Any]:
-        """A stage that takes the whole frame works on the kept tensors themselves."""
-        untiled = self.manifest.stages[stage].reach is None and not self._whole
-        return self._kept if untiled else self.buffers
+        """A stage that takes the whole frame works on the stored tensors themselves."""
+        untiled = self.manifest.takes_whole_frame(stage) and not self._one_tile
+        return self._stored | self.totals if untiled else self.buffers
 
-    def _run_stage(self, stage: int) -> None:
-        described, arrays = self.manifest.stages[stage], self._arrays(stage)
-        if not described.each:
-            self._programs[stage]()
-            return
-        views, group = self.manifest.geometry.views_out**2, self.plan.group
-        for start in range(0, views, group):
-            some = slice(min(start, views - group), start + group)  # the last group slides back
-            for name in described.each.keys() & described.inputs:
-                self._ops.copy(arrays[described.each[name]][some], arrays[name])
-            self._programs[stage]()
-            for name in described.each.keys() & described.outputs:
-                self._ops.copy(arrays[name], arrays[described.each[name]][some])
+    def _inputs(self, index: int) -> dict[str, Any]:
+        stage, whole = self.manifest.stages[index], self.buffers | self._stored
+        arrays = self._arrays(index) | self.totals | {n: whole[s] for n, s in stage.whole.items()}
+        return {name: arrays[name] for name in stage.inputs}
+
+    def _tensors(self, index: int) -> dict[str, Any]:
+        outputs = self.manifest.stages[index].outputs
+        return self._inputs(index) | {name: self._arrays(index)[name] for name in outputs}
+
+    def _view_groups(self, stage: int, request: Request) -> list[slice]:
+        """The views of each run of a stage. The last group slides back, so that all are full."""
+        described, size = self.manifest.stages[stage], self.plan.group
+        if not described.per_view:
+            return [slice(0, self.manifest.description.views_out**2)]
+        wanted = POSITIONS in described.inputs
+        count = (
+            len(request.selection.positions) if wanted else self.manifest.description.views_out**2
+        )
+        starts = (min(start, count - size) for start in range(0, count, size))
+        return [slice(start, start + size) for start in starts]
 
     def run(self, request: Request, job: Job, progress: Callable[[float], object]) -> None:
         last = len(self.manifest.stages) - 1
-        positions = None
-        if self.manifest.geometry.positional:  # the last group is filled up with repeats
-            wanted, group = request.selection.positions, self.plan.group
-            positions = job.readable(np.resize(wanted, (-(-len(wanted) // group), group, 2)))
-        groups = 1 if positions is None else len(positions)
-        runs = [
-            len(each.tiles) * (len(each.stages) + (groups - 1) * (last in each.stages))
-            for each in self.plan.passes
-        ]
-        done, total = itertools.count(1), sum(runs)
-
-        def run_stage(stage: int) -> None:
-            with phase(job, f"stage {stage}"):
-                self._run_stage(stage)
-            progress(next(done) / total)
-
-        for number, (stages, tiles, stored) in enumerate(self.plan.passes):
-            moves = self._arrays(stored) is self.buffers
+        groups = [self._view_groups(stage, request) for stage in range(last + 1)]
+        if self._kernel:
+            groups[last] = [slice(0, 0)]
+        total = sum(len(p.tiles) * len(groups[s]) for p in self.plan.passes for s in p.stages)
+        done, positions = itertools.count(1), job.readable(request.selection.positions)
+        with phase(job, "in"):
+            self._measure_peak(request)
+        for number, (stages, tiles, target) in enumerate(self.plan.passes):
+            tiled = self._arrays(target) is self.buffers
             for index, tile in enumerate(tiles):
-                if moves:
+                if tiled and (number == 0 or not self._one_tile):
                     with phase(job, "in"):
-                        self._load(stages, tile, job, first=number == 0)
-                for stage in range(stages.start, min(stages.stop, last)):
-                    run_stage(stage)
-                if moves and stored < last and not self._whole:
+                        self._load(stages, tile, request, job, first=number == 0)
+                for stage in stages:
+                    emit = self._emitter(request, tile, job) if stage == last else None
+                    for views in groups[stage]:
+                        if not (emit and self._kernel):
+                            with phase(job, f"stage {stage}"):
+                                self._run_group(stage, views, positions)
+                        if emit:
+                            with phase(job, f"stage {stage}" if self._kernel else "out"):
+                                emit(views)
+                        progress(next(done) / total)
+                if tiled and not self._one_tile:
                     with phase(job, "out"):
-                        self._store(stored, tile, first=index == 0)
-                if last in stages:
-                    self._finish(request, tile, job, positions, partial(run_stage, last))
-        if UNMATCHED in self._totals:
-            job.watch(self._totals[UNMATCHED])
+                        self._store(target, tile, first=index == 0)
+        job.watch({w.name: self.totals[w.name] for w in self.manifest.description.watches})
 
-    def _load(self, stages: range, tile: Tile, job: Job, first: bool) -> None:
-        if self._whole and not first:
-            return
+    def _measure_peak(self, request: Request) -> None:
+        if request.colour.adapts and request.on_gpu:
+            self._ops.brightest(Frame(request.cameras, request.colour, peak=self._peak))
+        elif request.colour.adapts:
+            self._ops.fill(self._peak, twins.peak_of(request.cameras))
+
+    def _frame(self, request: Request, job: Job, window: Box, origin: Box) -> Frame:
+        return job.frame(window, origin)._replace(
+            peak=self._peak if request.colour.adapts else None
+        )
+
+    def _run_group(self, stage: int, views: slice, positions: Any) -> None:
+        described, arrays = self.manifest.stages[stage], self._arrays(stage)
+        if POSITIONS in described.inputs:
+            self._ops.copy(positions[views], arrays[POSITIONS])
+        for name in described.each.keys() & described.inputs:
+            self._ops.copy(arrays[described.each[name]][views], arrays[name])
+        self._programs[stage]()
+        for name in described.each.keys() & described.outputs:
+            self._ops.copy(arrays[name], arrays[described.each[name]][views])
+
+    def _part(self, arrays: dict[str, Any], name: str, box: Box) -> Any:
+        return arrays[name][:, :, *box.reduced(self.manifest.tensors[name].reduction)]
+
+    def _load(self, stages: range, tile: Tile, request: Request, job: Job, first: bool) -> None:
         needed = {name for stage in stages for name in self.manifest.stages[stage].reads}
         if VIEWS in needed or first:
-            self._ops.gather(
-                job.frame(tile.window, tile.window), self.buffers[VIEWS], job.bad_input
-            )
-        if self._whole:
+            frame = self._frame(request, job, tile.window, tile.window)
+            self._ops.gather(frame, self.buffers[VIEWS], job.bad_input)
+        if self._one_tile:
             return
-        for name in needed & self._kept.keys() - {VIEWS}:
-            self._ops.copy(self._kept[name][:, :, *tile.window], self.buffers[name])
+        for name in needed & self._stored.keys() - {VIEWS}:
+            self._ops.copy(self._part(self._stored, name, tile.window), self.buffers[name])
         if SHARE in needed:
             share, (height, width) = self.buffers[SHARE], self.plan.frame
             self._ops.fill(share, 0)
@@ -129,43 +164,47 @@ class Workspace:
 
     def _store(self, stage: int, tile: Tile, first: bool) -> None:
         for name in [*self.manifest.stages[stage].writes, *([] if stage else [VIEWS])]:
-            if name in self._totals:
-                (self._ops.copy if first else self._ops.add)(self.buffers[name], self._totals[name])
-            elif name in self._kept:
-                interior = self.buffers[name][:, :, *tile.interior.within(tile.window)]
-                self._ops.copy(interior, self._kept[name][:, :, *tile.interior])
+            if name in self.totals:
+                (self._ops.copy if first else self._ops.add)(self.buffers[name], self.totals[name])
+            elif name in self._stored:
+                interior = self._part(self.buffers, name, tile.interior.within(tile.window))
+                self._ops.copy(interior, self._part(self._stored, name, tile.interior))
 
-    def _finish(
-        self, request: Request, tile: Tile, job: Job, positions: Any, run_last: Callable[[], None]
-    ) -> None:
-        """Run the last stage, once or for each group of views, and scatter what it makes."""
+    def _emitter(self, request: Request, tile: Tile, job: Job) -> Callable[[slice], None]:
+        """A function that turns a group of the last stage's views into the caller's pixels."""
         interior = tile.interior.clipped(*request.size)
         if 0 in interior.size:
-            return
-        frame = job.frame(tile.window, interior)
-        targets = [(p, job.targets(p, interior.scaled(p.scale))) for p in request.products]
-        count = len(self.buffers[self.manifest.result])
-        for group in range(1 if positions is None else len(positions)):
-            if positions is not None:
-                self._ops.copy(positions[group], self.buffers[POSITIONS])
-            run_last()
-            with phase(job, "out"):
-                for product, parts in targets:
-                    planes = self.buffers[product.tensor][:, :, *interior.within(tile.window)]
-                    seen = frame._replace(colour=product.colour)
-                    for slots, target in _made_by(parts, range(group * count, (group + 1) * count)):
-                        self._ops.scatter(seen, planes, slots, target, job.bad_output)
+            return lambda views: None
+        frame, inside = (
+            self._frame(request, job, tile.window, interior),
+            interior.within(tile.window),
+        )
+        targets = [(o, job.targets(o, interior.scaled(o.scale))) for o in request.outputs]
+
+        def emit(views: slice) -> None:
+            for output, parts in targets:
+                seen = (
+                    frame if output.is_picture else frame._replace(colour=output.colour, peak=None)
+                )
+                if self._kernel:
+                    inputs = self._inputs(len(self.manifest.stages) - 1)
+                    self._kernel(inputs, request, output, seen, interior, parts, job.bad_output)
+                    continue
+                planes = self.buffers[output.tensor][:, :, *inside]
+                for slots, target in _made_by(parts, views):
+                    self._ops.scatter(seen, planes, slots, target, job.bad_output)
+
+        return emit
 
 
 def _made_by(
-    parts: list[tuple[NDArray[Any], Any]], made: range
+    parts: list[tuple[NDArray[Any], Any]], made: slice
 ) -> Iterator[tuple[NDArray[Any], Any]]:
     """The runs of slots whose views a group makes, with their sources counted within it."""
     for slots, target in parts:
         ours = (slots["source"] >= made.start) & (slots["source"] < made.stop)
-        for start, stop in np.flatnonzero(np.diff(ours, prepend=False, append=False)).reshape(
-            -1, 2
-        ):
+        edges = np.flatnonzero(np.diff(ours, prepend=False, append=False))
+        for start, stop in edges.reshape(-1, 2):
             run = slots[start:stop].copy()
             run["source"] -= made.start
             yield run, target[start:stop]

@@ -14,6 +14,13 @@ static thread_local Index threadIdx, blockIdx, blockDim;
 inline int min(int a, int b) { return a < b ? a : b; }
 inline int max(int a, int b) { return a > b ? a : b; }
 
+inline int __float_as_int(float value) {
+    int bits;
+    memcpy(&bits, &value, 4);
+    return bits;
+}
+inline void atomicMax(int* at, int value) { *at = max(*at, value); }
+
 inline float widen(unsigned short bits) {
     _Float16 value;
     memcpy(&value, &bits, 2);

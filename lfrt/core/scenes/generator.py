@@ -3,6 +3,7 @@
 A plane's disparity is linear in the pixel position, so each view of it is one affine warp.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,9 +12,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lfrt.core.colour import from_unit
-from lfrt.core.scenes.textures import Image, highlights, noise, texture
+from lfrt.core.scenes.textures import Image, highlights, noise, photograph, texture
 
 MAX_DISPARITY = 3.0  # pixels between neighbouring views
+PHOTO_SHARE = 0.6  # of the layers, when there are photographs
 
 
 @dataclass(frozen=True)
@@ -62,13 +64,13 @@ def generate(
 ) -> NDArray[np.uint8]:
     """One RGB scene, (views, views, height, width, 3). The seed decides all of it."""
     rng = np.random.default_rng(seed)
-    layers = _layers(rng, height, width, max_disparity)
+    layers = random_layers(rng, height, width, max_disparity)
     # Data sets disagree on which way the grid runs; reversing both axes negates disparity.
     offsets = (np.arange(views) - (views - 1) / 2) * rng.choice([-1, 1])
     cameras = Cameras(rng, height, width)
     scene = np.empty((views, views, height, width, 3), np.uint8)
     for u, v in np.ndindex(views, views):
-        view = _render(layers, offsets[u], offsets[v], height, width)
+        view = render(layers, offsets[u], offsets[v], height, width)
         scene[u, v] = from_unit(cameras.record(view, offsets[u], offsets[v]), scene.dtype)
     return scene
 
@@ -82,7 +84,9 @@ def generate_fine(seed: tuple[int, ...], side: int, views: int) -> NDArray[np.ui
     )
 
 
-def _layers(rng: np.random.Generator, height: int, width: int, limit: float) -> list[Layer]:
+def random_layers(
+    rng: np.random.Generator, height: int, width: int, limit: float, photos: Sequence[Image] = ()
+) -> list[Layer]:
     """From the backdrop to the nearest object."""
     side = max(height, width)
     count = 1 + int(rng.integers(0, 7) * max(1, side / 128))
@@ -102,7 +106,9 @@ def _layers(rng: np.random.Generator, height: int, width: int, limit: float) -> 
         plane = _slanted(rng, depth, limit, height, width)
         gloss = highlights(rng, size) if rng.random() < 0.12 else None
         lag = rng.normal(0, 0.25)
-        layers.append(Layer(texture(rng, size), opacity, placement, plane, gloss, lag))
+        from_photo = photos and rng.random() < PHOTO_SHARE
+        colour = photograph(rng, size, photos) if from_photo else texture(rng, size)
+        layers.append(Layer(colour, opacity, placement, plane, gloss, lag))
     return layers
 
 
@@ -139,7 +145,25 @@ def _silhouette(rng: np.random.Generator, size: int) -> Image:
     return cv2.GaussianBlur(mask.astype(np.float32) / 255, (0, 0), 0.5)
 
 
-def _render(layers: list[Layer], down: float, right: float, height: int, width: int) -> Image:
+def _to_central(layer: Layer, down: float, right: float) -> NDArray[Any]:
+    return np.linalg.inv(np.eye(3) + np.outer([right, down, 0], layer.disparity))
+
+
+def true_disparity(layers: list[Layer], down: float, right: float, size: int) -> Image:
+    """Of the nearest surface at each pixel of that square view."""
+    rows, columns = np.ogrid[:size, :size]
+    result = np.zeros((size, size), np.float32)
+    for index, layer in enumerate(layers):
+        inverse = _to_central(layer, down, right)
+        flags = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
+        matrix = (layer.placement @ inverse)[:2]
+        covers = cv2.warpAffine(layer.opacity, matrix, (size, size), flags=flags) > 0.4
+        across, along, offset = layer.disparity @ inverse
+        np.copyto(result, across * columns + along * rows + offset, where=covers | (index == 0))
+    return result
+
+
+def render(layers: list[Layer], down: float, right: float, height: int, width: int) -> Image:
     """The view that lies `down` and `right` of the central one, in view steps."""
 
     def warp(image: Image, matrix: NDArray[Any], flags: int, border: int) -> Image:
@@ -148,8 +172,7 @@ def _render(layers: list[Layer], down: float, right: float, height: int, width: 
 
     view: Image = np.zeros((height, width, 3), np.float32)
     for index, layer in enumerate(layers):
-        central_to_view = np.eye(3) + np.outer([right, down, 0], layer.disparity)
-        matrix = (layer.placement @ np.linalg.inv(central_to_view))[:2]
+        matrix = (layer.placement @ _to_central(layer, down, right))[:2]
         colour = warp(layer.colour, matrix, cv2.INTER_CUBIC, cv2.BORDER_REFLECT)
         if layer.gloss is not None:
             lagging = matrix.copy()

@@ -1,5 +1,6 @@
 """Procedural RGB textures for generated scenes: float32 (size, size, 3) in [0, 1]."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import cv2
@@ -75,6 +76,18 @@ def texture(rng: np.random.Generator, size: int) -> Image:
         image = image + patterns[rng.integers(len(patterns))](rng, size)[..., None] * tint
     image *= 1 + rng.uniform(0, 0.25) * noise(rng, size, 0.35)[..., None]
     return np.asarray(cv2.GaussianBlur(image, (0, 0), rng.uniform(0.35, 0.9)).clip(0, 1))
+
+
+def photograph(rng: np.random.Generator, size: int, photos: Sequence[Image]) -> Image:
+    """A random part of one of these 8-bit pictures, shrunk and exposed at random."""
+    photo = photos[rng.integers(len(photos))]
+    side = min(int(size * rng.uniform(1, 2.2)), *photo.shape[:2])
+    top, left = (rng.integers(length - side + 1) for length in photo.shape[:2])
+    part = cv2.resize(
+        photo[top : top + side, left : left + side], (size, size), interpolation=cv2.INTER_AREA
+    )
+    contrast, lift = rng.uniform(0.3, 1.1), rng.random()
+    return np.asarray(part * (contrast / 255) + lift * (1 - contrast), np.float32).clip(0, 1)
 
 
 def highlights(rng: np.random.Generator, size: int) -> Image:

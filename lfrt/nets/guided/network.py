@@ -19,8 +19,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-LAST = 6  # of the grid's rows and columns
-CORNERS = ((0, 0), (0, LAST), (LAST, 0), (LAST, LAST))
+from lfrt.core.scenes.rig_samples import CORNERS, LAST
+from lfrt.nets.layers import SLOPE, Trunk, conv, relative_odds
+
 # Whole-pixel shifts between neighbouring corners, which makes the sweep a set of slices.
 SHIFTS = range(-19, 20)
 SHIFTS_PER_PLANE = 3
@@ -28,7 +29,6 @@ PLANES = len(SHIFTS) // SHIFTS_PER_PLANE
 MAX_DISPARITY = 3.25  # pixels for each step of the grid
 PAIRS = tuple(itertools.combinations(range(len(CORNERS)), 2))
 COST_FLOOR = 0.002  # about the noise of 8-bit pixels
-SLOPE = 0.1
 
 
 @dataclass(frozen=True)
@@ -45,31 +45,6 @@ class Config:
     blend_layers: int = 2
     views_in: ClassVar[int] = 2
     views_out: ClassVar[int] = LAST + 1
-
-
-def conv(inputs: int, outputs: int, size: int = 3, dilation: int = 1, gain: float = 1) -> nn.Conv2d:
-    layer = nn.Conv2d(inputs, outputs, size, padding=dilation * (size // 2), dilation=dilation)
-    nn.init.normal_(layer.weight, std=gain * (inputs * size * size) ** -0.5)
-    assert layer.bias is not None
-    nn.init.zeros_(layer.bias)
-    return layer
-
-
-class Trunk(nn.Module):
-    """A convolution, then residual ones with these dilations."""
-
-    def __init__(self, entry: nn.Conv2d, dilations: list[int]) -> None:
-        super().__init__()
-        self.entry, width = entry, entry.out_channels
-        self.layers = nn.ModuleList(conv(width, width, 3, dilation) for dilation in dilations)
-
-    def forward(self, x: Tensor) -> Tensor:
-        x = functional.leaky_relu(
-            self.entry(x.contiguous(memory_format=torch.channels_last)), SLOPE
-        )
-        for layer in self.layers:
-            x = x + functional.leaky_relu(layer(x), SLOPE)
-        return x
 
 
 def sampling_grids(images: Tensor, disparity: Tensor, offsets: Tensor) -> Tensor:
@@ -90,11 +65,6 @@ def sample(images: Tensor, grids: Tensor, mode: str) -> Tensor:
     """(I, C, M, H, W)"""
     flat = functional.grid_sample(images, grids.flatten(1, 2), mode, "border", align_corners=False)
     return torch.unflatten(flat, 2, grids.shape[1:3])
-
-
-def relative_odds(scores: Tensor, axis: int) -> Tensor:
-    """A softmax before its division. ONNX Runtime's own is slow along any axis but the last."""
-    return (scores - scores.detach().amax(axis, keepdim=True)).exp()
 
 
 def enlarged(half: Tensor, like: Tensor) -> Tensor:

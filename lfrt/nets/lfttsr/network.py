@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from lfrt.core import colour
-from lfrt.nets.lfttsr.autocast import in_float32
+from lfrt.nets.autocast import in_float32
 from lfrt.nets.lfttsr.blending import AHQRG, LFREFINE, SIDE
 from lfrt.nets.lfttsr.packed import PackedAHQRG, PackedLFREFINE, PackedTTSR
 from lfrt.nets.lfttsr.resizing import Bicubic

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from lfrt.core.resizing import enlarging_taps, shrinking_taps
-from lfrt.nets.lfttsr.autocast import in_float32
+from lfrt.nets.autocast import in_float32
 
 SCALE = 4
 

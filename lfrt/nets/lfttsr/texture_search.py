@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from lfrt.nets.lfttsr.autocast import in_float32
+from lfrt.nets.autocast import in_float32
 
 LEAST_ENERGY = 1e-12
 

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -9,6 +10,9 @@ from torch import Tensor
 from torch.nn import functional
 
 Ints = list[int]
+
+# Set while a GPU's launches are counted on tensors that only claim to be on the CPU.
+AS_ON_A_GPU = ContextVar("as_on_a_gpu", default=False)
 
 DTYPES = {
     1: torch.float32,
@@ -62,9 +66,41 @@ def conv(x: Tensor, weight: Tensor, bias: Tensor | None = None, **attributes: An
         x = x.contiguous(memory_format=torch.channels_last)
     strides, dilations = (attributes.get(name, [1] * axes) for name in ("strides", "dilations"))
     groups = attributes.get("group", 1)
-    return torch.convolution(
-        x, weight, bias, strides, pads[:axes], dilations, False, [0] * axes, groups
-    )
+    spread = [-1, *[1] * axes]
+    if x.shape[2:].numel() == weight.shape[2:].numel() == groups == 1 and not any(pads):
+        result = (x[:, None] * weight).sum(2)  # on a frame's means; a compiler fuses this form
+    elif (
+        x.is_cpu and x.dtype == torch.float16 and not AS_ON_A_GPU.get()
+    ):  # far slower than FP32 there
+        geometry = strides, pads[:axes], dilations, False, [0] * axes, groups
+        result = torch.convolution(x.float(), weight.float(), None, *geometry).half()
+    else:
+        result = torch.convolution(
+            x, weight, None, strides, pads[:axes], dilations, False, [0] * axes, groups
+        )
+    # cuDNN adds no bias, so it is written as an addition, which fuses with what follows.
+    return result if bias is None else result + bias.view(spread)
+
+
+def conv_transpose(
+    x: Tensor, weight: Tensor, bias: Tensor | None = None, **attributes: Any
+) -> Tensor:
+    axes = x.ndim - 2
+    pads = attributes.get("pads", [0] * 2 * axes)
+    _only(pads=(pads, pads[:axes] * 2), output_shape=(attributes.get("output_shape"), None))
+    strides, dilations = (attributes.get(name, [1] * axes) for name in ("strides", "dilations"))
+    extra, groups = attributes.get("output_padding", [0] * axes), attributes.get("group", 1)
+    return torch.convolution(x, weight, bias, strides, pads[:axes], dilations, True, extra, groups)
+
+
+def layer_norm(x: Tensor, scale: Tensor, bias: Tensor | None = None, **attributes: Any) -> Tensor:
+    shape = x.shape[attributes.get("axis", -1) :]
+    return functional.layer_norm(x, shape, scale, bias, attributes.get("epsilon", 1e-5))
+
+
+def scatter_nd(x: Tensor, indices: Tensor, updates: Tensor, reduction: str = "none") -> Tensor:
+    _only(reduction=(reduction, "none"))
+    return x.index_put(indices.unbind(-1), updates)
 
 
 def pool(kind: str, x: Tensor, *, kernel_shape: Ints, **attributes: Any) -> Tensor:
@@ -238,6 +274,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "Concat": lambda *parts, axis: torch.cat(parts, axis),
     "ConstantOfShape": constant_of_shape,
     "Conv": conv,
+    "ConvTranspose": conv_transpose,
     "DepthToSpace": depth_to_space,
     "DequantizeLinear": dequantise,
     "Div": divide,
@@ -245,6 +282,12 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "Equal": torch.eq,
     "Expand": lambda x, shape: x.expand(torch.broadcast_shapes(x.shape, shape)),
     "Gather": gather,
+    "GatherElements": lambda x, indices, axis=0: x.gather(axis, indices % x.shape[axis]),
+    "GreaterOrEqual": torch.ge,
+    "LessOrEqual": torch.le,
+    "And": torch.logical_and,
+    "Or": torch.logical_or,
+    "Not": torch.logical_not,
     "GatherND": gather_nd,
     "Gelu": functional.gelu,
     "Gemm": gemm,
@@ -252,6 +295,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "HardSigmoid": lambda x, alpha=0.2, beta=0.5: (alpha * x + beta).clamp(0, 1),
     "HardSwish": functional.hardswish,
     "Identity": lambda x: x,
+    "LayerNormalization": layer_norm,
     "LeakyRelu": lambda x, alpha=0.01: functional.leaky_relu(x, alpha),
     "Max": lambda *parts: functools.reduce(torch.maximum, parts),
     "MaxPool": functools.partial(pool, "max"),
@@ -269,6 +313,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "ReduceSum": functools.partial(reduce, torch.sum),
     "Reshape": reshape,
     "Resize": resize,
+    "ScatterND": scatter_nd,
     "Shape": lambda x, start=0, end=None: torch.tensor(x.shape[start:end], dtype=torch.int64),
     "Slice": slice_,
     "Softmax": lambda x, axis=-1: x.softmax(axis),

@@ -1,0 +1,152 @@
+"""`lfrt profile`: where a frame's time goes, measured here or counted for a GPU."""
+
+from typing import Annotated, Any
+
+import typer
+
+from lfrt.commands import options
+from lfrt.core import terminal
+from lfrt.core.errors import Error
+from lfrt.core.units import format_bytes
+from lfrt.runtime.backends.table import ON_ANY_GPU
+from lfrt.runtime.bundle.folder import Bundle
+from lfrt.runtime.loading import load
+
+NAME_WIDTH = 80
+
+
+def profile(
+    model: Annotated[
+        str | None, typer.Argument(help="A bundle or a model that `build` takes.")
+    ] = None,
+    size: options.Size = None,
+    gpu: Annotated[
+        str | None,
+        typer.Option(
+            help="Count for this card, with no device: h100, h200, a100, l4, rtx4090, t4."
+        ),
+    ] = None,
+    backend: options.Backend = "auto",
+    device: options.Device = None,
+    precision: options.Precision = None,
+    as_json: options.Json = False,
+) -> None:
+    """List each layer or fused kernel of a frame, with its time on this machine.
+
+    Example: lfrt profile vslfafe-small --size 512x512 --gpu h100
+    """
+    if gpu and (backend not in ("auto", "torch") or device):
+        raise Error(
+            "--gpu counts the torch back end on that card. Leave --backend and --device out."
+        )
+    with options.bundle_for_timing(model) as bundle:
+        height, width = options.frame_size(size, bundle.manifest)
+        with terminal.steps("Counting" if gpu else "Timing"):
+            if gpu:
+                facts = counted(bundle, precision, height, width, gpu)
+            else:
+                facts = _measured(
+                    bundle, height, width, backend=backend, device=device, precision=precision
+                )
+    layers = facts["layers"]
+    totals = {
+        key: sum(layer.get(key) or 0 for layer in layers) for key in ("launches", "bytes", "flops")
+    }
+    facts = {"model": bundle.manifest.name, "width": width, "height": height, **totals, **facts}
+    if as_json:
+        terminal.print_json(facts)
+    else:
+        _print(facts, bundle.manifest.label)
+
+
+def counted(
+    bundle: Bundle, precision: str | None, height: int, width: int, gpu: str
+) -> dict[str, Any]:
+    from lfrt.evaluation.counts import card_named, counted_layers
+
+    card, manifest = card_named(gpu), bundle.manifest
+    precision = (
+        precision or manifest.precision or next(p for p in ON_ANY_GPU if p in manifest.precisions)
+    )
+    if precision not in manifest.precisions:
+        raise Error(f"{manifest.name} holds {', '.join(manifest.precisions)}. Choose one of those.")
+    graph = next((g for g in bundle.graphs() if g.manifest.takes(height, width)), None)
+    if graph is None:
+        raise Error(
+            f"{manifest.name} was not built for {width}x{height} views. Choose another --size."
+        )
+    layers = counted_layers(graph, precision, height, width, card)
+    return {
+        "method": "counted",
+        "on": f"torch, {gpu}, {precision}",
+        "floor_ms": sum(layer["floor_ms"] for layer in layers),
+        "traffic_floor_ms": sum(layer["bytes"] for layer in layers) / card.gigabytes_a_second / 1e6,
+        "layers": layers,
+    }
+
+
+def _measured(bundle: Bundle, height: int, width: int, **settings: Any) -> dict[str, Any]:
+    """A stage that runs several times a frame is profiled once, and scaled to its own clock."""
+    with load(bundle.path, **settings) as engine:
+        frame, images = options.noise_frame(bundle.manifest, height, width)
+        engine.warm_up((height, width))
+        engine(frame, images=images)
+        phases = {name: timing.p50 for name, timing in engine.stats.times.items()}
+        stages = {f"stage {i}": layers for i, layers in enumerate(engine.layer_times())}
+    rows = []
+    for phase in sorted(phases.keys() - {"frame"}):
+        inner = stages.get(phase) or [
+            (
+                f"lfrt {({'in': 'gather', 'out': 'scatter'}).get(phase, 'views')}",
+                phases[phase],
+                None,
+            )
+        ]
+        spent = sum(layer[1] for layer in inner) or 1
+        runs = max(1, round(phases[phase] / spent))
+        rows += [
+            {
+                "stage": phase,
+                "name": name,
+                "launches": runs,
+                "bytes": moved and moved * runs,
+                "ms": ms * runs,
+            }
+            for name, ms, moved in inner
+        ]
+    return {
+        "method": "measured",
+        "on": f"{engine.backend}, {engine.gpu_name or engine.device}, {engine.precision}",
+        "ms": phases["frame"],
+        "flops": bundle.manifest.flops() * height * width,
+        "layers": rows,
+    }
+
+
+def _print(facts: dict[str, Any], label: str) -> None:
+    is_counted = facts["method"] == "counted"
+    rows = [
+        (
+            layer["stage"],
+            layer["name"][:NAME_WIDTH],
+            layer["launches"],
+            format_bytes(layer["bytes"]) if layer["bytes"] else "",
+            *(
+                [f"{layer['flops'] / 1e9:.1f}", f"{layer['floor_ms']:.3f}"]
+                if is_counted
+                else [f"{layer['ms']:.2f}"]
+            ),
+        )
+        for layer in facts["layers"]
+    ]
+    terminal.out.print(f"{label}, {facts['width']}x{facts['height']}, on {facts['on']}")
+    last = ["GFLOP", "floor in ms"] if is_counted else ["ms"]
+    terminal.print_table(["", "layer or kernel", "launches", "bytes", *last], rows)
+    totals = f"{facts['launches']} launches, {format_bytes(facts['bytes'])}, {facts['flops'] / 1e9:.0f} GFLOP"
+    if is_counted:
+        terminal.out.print(
+            f"Counted, with nothing run: {totals}. That card needs at least {facts['floor_ms']:.1f} ms, "
+            f"and {facts['traffic_floor_ms']:.1f} ms for the traffic alone."
+        )
+    else:
+        terminal.out.print(f"Measured: {facts['ms']:.1f} ms a frame; {totals}.")

@@ -1,0 +1,96 @@
+"""`live`: geometry once for each camera, and then each view by sampling alone.
+
+The methods below `forward` are its parts, in the order in which they run. A part that reads other
+cameras takes those whole, as well as the tile that it works on.
+"""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from lfrt.core.scenes.rig_samples import LAST
+from lfrt.nets.layers import conv
+from lfrt.nets.live import survey
+from lfrt.nets.live.geometry import HINTS, Refine, Rig, Sweep, places_of, smoothed
+from lfrt.nets.live.rendering import doubled, render, seeds
+
+
+@dataclass(frozen=True)
+class Config:
+    sweep_channels: int = 48
+    sweep_layers: int = 6
+    refine_channels: int = 16
+    refine_layers: int = 3
+    views_in: ClassVar[int] = 2
+    views_out: ClassVar[int] = LAST + 1
+
+
+class Live(nn.Module):
+    def __init__(self, config: Config = Config()) -> None:
+        super().__init__()
+        self.config = config
+        self.sweep = Sweep(config.sweep_channels, config.sweep_layers)
+        self.hints = conv(config.sweep_channels, HINTS, 1)
+        self.refine = Refine(config.refine_channels, config.refine_layers)
+
+    def forward(self, views: Tensor, positions: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """YCbCr corners (4, 3, H, W), with sides that 32 divides, and (V, 2) grid positions.
+
+        Returns YCbCr views (V, 3, H, W), their disparities (V, 1, H, W), and the unmatched share.
+        """
+        luma, smooth = self.prepare(views)
+        base, places, half_places, unit = self.locate(luma)
+        half, hints, misfit = self.match(luma, base, half_places, unit, smooth)
+        near, unmatched = self.judge(half, misfit, half_places, unit)
+        surface, fine = self.describe(views, half, hints, places, unit, near, luma, half)
+        return (*self.draw(places, unit, near, self.pack(surface), fine, positions), unmatched)
+
+    def prepare(self, views: Tensor) -> tuple[Tensor, Tensor]:
+        return views[:, :1].clone(), smoothed(views[:, :1])
+
+    def locate(self, luma: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        base, unit = survey.first_estimate(self.sweep, luma)
+        return base, places_of(luma), places_of(base), unit
+
+    def match(
+        self, luma: Tensor, base: Tensor, places: Tensor, unit: Tensor, smooth: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        swept = self.sweep(luma, smooth, base, Rig(places, unit))
+        return swept.disparity, self.hints(swept.features), survey.misfit(swept)
+
+    def judge(
+        self, half: Tensor, misfit: Tensor, places: Tensor, unit: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        return survey.near_sign(half, Rig(places, unit)), survey.unmatched_share(misfit)
+
+    def describe(
+        self,
+        views: Tensor,
+        half: Tensor,
+        hints: Tensor,
+        places: Tensor,
+        unit: Tensor,
+        near: Tensor,
+        all_luma: Tensor,
+        all_half: Tensor,
+    ) -> tuple[Tensor, Tensor]:
+        """Each camera's disparity, traits and chroma, and its luma at twice the size."""
+        refined = self.refine(views, half, hints, all_luma, all_half, near, Rig(places, unit))
+        surface = torch.cat([refined.disparity, refined.traits, views[:, 1:]], 1)
+        return surface, doubled(views[:, :1], refined.luma_change)
+
+    def pack(self, surface: Tensor) -> Tensor:
+        return torch.cat([surface, seeds(surface[:, :1].detach())], 1)
+
+    def draw(
+        self,
+        places: Tensor,
+        unit: Tensor,
+        near: Tensor,
+        maps: Tensor,
+        fine: Tensor,
+        positions: Tensor,
+    ) -> tuple[Tensor, Tensor]:
+        return render(maps, fine, positions[None], near, Rig(places, unit))

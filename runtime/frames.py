@@ -1,0 +1,140 @@
+"""The forms in which a caller may hand over a frame, each seen as one array for each camera."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from lfrt.core.colour import PIXEL_DTYPES, check_bits
+from lfrt.core.errors import Error
+from lfrt.core.layouts import captured_indices, checked_grid
+from lfrt.core.limits import MAX_SIDE
+from lfrt.kernels.arrays import DeviceArray
+from lfrt.kernels.pixels import Space
+from lfrt.runtime.bundle.manifest import Manifest
+from lfrt.runtime.interop import Array
+
+
+@dataclass(frozen=True)
+class FrameFormat:
+    channel_order: Space = "rgb"
+    bits: int | None = None
+    layout: str | None = None  # of a single image that holds all the views
+    grid: tuple[int, int] | None = None  # of that image; by default the model's own
+
+    def __post_init__(self) -> None:
+        check_bits(self.bits)
+        if self.channel_order not in ("rgb", "bgr"):
+            raise Error(f"channel_order is 'rgb' or 'bgr', not {self.channel_order!r}.")
+        if self.layout not in (None, "mosaic", "macpi") or (self.grid and not self.layout):
+            raise Error("A frame that is a single image has the `layout` 'mosaic' or 'macpi'.")
+        if self.grid is not None:
+            checked_grid(self.grid)
+
+
+def cameras_of(
+    frames: Any,
+    images: Mapping[str, Any],
+    manifest: Manifest,
+    form: FrameFormat,
+    view: Callable[[Any], Array],
+) -> tuple[Any, list[Array]]:
+    """One of the caller's own arrays, and each camera's pixels in row-major order."""
+    side = manifest.description.views_in
+    takes = f"{manifest.name} takes {side}x{side}"
+    if form.layout:
+        model, cameras = frames, _cameras_in_image(view(frames), manifest, form)
+    elif isinstance(frames, list | tuple):
+        if len(frames) == side and all(isinstance(row, list | tuple) for row in frames):
+            frames = [frame for row in frames for frame in row]
+        if len(frames) != side * side:
+            raise Error(f"Got {len(frames)} frames, but {takes}. Pass them row by row.")
+        model, cameras = frames[0], [view(frame) for frame in frames]
+    else:
+        model, whole = frames, view(frames)
+        if whole.ndim not in (4, 5):
+            raise Error(
+                f"Got shape {whole.shape}. Pass (U, V, H, W, C) or (U, V, H, W) luma, or load the "
+                "engine with the `layout` of a single image."
+            )
+        if whole.shape[:2] != (side, side):
+            raise Error(
+                f"Got {whole.shape[0]}x{whole.shape[1]} views, but {takes}. Pass those of the "
+                f"cameras, as ({side}, {side}, H, W, C): views[::6, ::6] are a 7x7's corners."
+            )
+        cameras = [whole[u, v] for u, v in np.ndindex(side, side)]
+    _check_cameras(cameras)
+    return model, cameras + _further_images(images, manifest, cameras[0], view)
+
+
+def _cameras_in_image(image: Array, manifest: Manifest, form: FrameFormat) -> list[Array]:
+    """Strided views, which the first kernel reads in place. A larger grid gives its centre."""
+    side, dense = manifest.description.views_in, manifest.description.views_out
+    down, across = grid = form.grid or (side, side)
+    if image.ndim not in (2, 3) or image.shape[0] % down or image.shape[1] % across:
+        raise Error(
+            f"Got shape {image.shape}, which is not a {form.layout} of {down}x{across} views."
+        )
+    dense = side if tuple(grid) == (side, side) else max(side, dense)
+    if min(grid) < dense:
+        raise Error(
+            f"{manifest.name} takes a grid of {side}x{side}, or of at least {dense}x{dense}."
+        )
+    rows, columns = ([(n - dense) // 2 + i for i in captured_indices(side, dense)] for n in grid)
+    if form.layout == "macpi":
+        return [image[u::down, v::across] for u in rows for v in columns]
+    height, width = image.shape[0] // down, image.shape[1] // across
+    return [image[u * height :, v * width :][:height, :width] for u in rows for v in columns]
+
+
+def _further_images(
+    images: Mapping[str, Any], manifest: Manifest, like: Array, view: Callable[[Any], Array]
+) -> list[Array]:
+    ports = manifest.description.inputs[1:]
+    if set(images) != {port.name for port in ports}:
+        wanted = ", ".join(f"{port.name!r}: image" for port in ports)
+        raise Error(f"{manifest.name} takes `images={{{wanted}}}` beside the views.")
+    cameras: list[Array] = []
+    for port in ports:
+        image, step = view(images[port.name]), port.scale
+        shape = (like.shape[0] * step, like.shape[1] * step, *like.shape[2:])
+        if (type(image), image.shape, image.dtype) != (type(like), shape, like.dtype):
+            raise Error(
+                f"{port.name} is {describe(image)}. Make it {shape} {like.dtype}, as the views are."
+            )
+        check_alignment(image)
+        cameras += [image[y::step, x::step] for y, x in np.ndindex(step, step)]
+    return cameras
+
+
+def describe(array: Array) -> str:
+    return (
+        f"{array.shape} {array.dtype} on the {'GPU' if isinstance(array, DeviceArray) else 'host'}"
+    )
+
+
+def _check_cameras(cameras: list[Array]) -> None:
+    first = cameras[0]
+    if first.dtype not in PIXEL_DTYPES:
+        raise Error(f"Got {first.dtype} pixels. Convert them to uint8, uint16, float16 or float32.")
+    for index, camera in enumerate(cameras):
+        if (type(camera), camera.shape, camera.dtype) != (type(first), first.shape, first.dtype):
+            raise Error(
+                f"Frame {index} is {describe(camera)}, but frame 0 is {describe(first)}. "
+                "Every camera must deliver the same."
+            )
+        check_alignment(camera)
+    if first.ndim < 2 or first.shape[2:] not in ((), (1,), (3,)):
+        raise Error(
+            f"Each view has shape {first.shape}. Pass (H, W, 3) colour, (H, W, 1) grey or (H, W) "
+            "luma; drop alpha with [..., :3]."
+        )
+    if not all(0 < side <= MAX_SIDE for side in first.shape[:2]):
+        raise Error(f"Each view has shape {first.shape}. Its sides must be 1 to {MAX_SIDE} pixels.")
+
+
+def check_alignment(array: Array) -> None:
+    size = array.dtype.itemsize
+    if isinstance(array, DeviceArray) and any(n % size for n in (array.pointer, *array.strides)):
+        raise Error(f"The GPU array's address or pitch is not a multiple of {size} bytes. Copy it.")

@@ -1,0 +1,76 @@
+"""An engine on exactly the back ends, device and precision that are named."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from typing import Any
+
+from lfrt.core.errors import Error
+from lfrt.runtime.backends.stages import KERNEL, StageBackends
+from lfrt.runtime.backends.views_kernel import kernel_is_installed
+from lfrt.runtime.bundle.folder import Bundle
+from lfrt.runtime.bundle.gates import Check, judge
+from lfrt.runtime.devices.base import Device
+from lfrt.runtime.devices.cuda import Cuda
+from lfrt.runtime.devices.host import Host
+from lfrt.runtime.engine import Engine
+
+
+def start(
+    bundle: Bundle,
+    backends: str | Sequence[str],
+    gpu: int | None,
+    precision: str,
+    *,
+    checked: bool = True,
+    kernels: bool = True,
+    **settings: Any,
+) -> Engine:
+    """`backends` is one name, or one for each stage. `settings` go to `Engine`.
+
+    With `kernels`, a stage that has a kernel of ours runs as that, if it is installed.
+    On a GPU or below FP32, the engine must first reproduce the bundle's references.
+    """
+    device: Device = Host() if gpu is None else Cuda(gpu)
+    graphs = []
+    with device.current(), ExitStack() as unfinished:
+        unfinished.callback(device.close)
+        for graph in bundle.graphs():
+            stages = graph.manifest.stages
+            given = [backends] if isinstance(backends, str) else list(backends)
+            names = (given + given[-1:] * len(stages))[: len(stages)]
+            if kernels and stages[-1].kernel and kernel_is_installed(device):
+                names[-1] = KERNEL
+            graphs.append(StageBackends(graph, names, precision, device))
+            unfinished.callback(graphs[-1].close)
+        unfinished.pop_all()
+    engine = Engine(graphs, **settings)
+    if checked and (gpu is not None or precision != "fp32"):
+        with ExitStack() as unfinished:
+            _verify(unfinished.enter_context(engine), bundle)
+            unfinished.pop_all()
+    return engine
+
+
+def reference_checks(engine: Engine, bundle: Bundle) -> list[Check]:
+    return [
+        judge(
+            f"stored reference {graph.manifest.prefix}{index}",
+            engine.raw(case.inputs, number),
+            case,
+            graph.manifest.description,
+            graph.manifest.floors.get(engine.precision),
+        )
+        for number, graph in enumerate(bundle.graphs())
+        for index, case in enumerate(graph.references())
+    ]
+
+
+def _verify(engine: Engine, bundle: Bundle) -> None:
+    for check in reference_checks(engine, bundle):
+        if not check.passed:
+            raise Error(
+                f"{engine} does not reproduce PyTorch: error {check.error:.1e} and "
+                f"{check.fidelity_db:.1f} dB, for a gate of {check.gate}. "
+                "Choose another precision or back end."
+            )
+    engine.reset_stats()
