@@ -9,8 +9,9 @@ from typing import Any
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 from numpy.typing import NDArray
-from onnx import helper, numpy_helper
+from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from lfrt.calibration.layers import LEVELS, Quantised
 from lfrt.runtime.bundle.manifest import EQUALISED
@@ -19,33 +20,50 @@ LEAST_UNSIGNED_CHANNELS = 32
 RESULT_HEADROOM = 1.25
 
 
-class _Editor:
-    def __init__(self, stage: bytes) -> None:
-        self.model = onnx.load_model_from_string(stage)
-        self.constants = {t.name: numpy_helper.to_array(t) for t in self.model.graph.initializer}
-        self.nodes: dict[str, onnx.NodeProto] = {}  # by result, so that layers share a rounding
+Add = Callable[..., ir.Value]
 
-    def add(self, operator: str, name: str, *inputs: str | NDArray[Any], **attributes: Any) -> str:
-        names = [each if isinstance(each, str) else f"{name}.{i}" for i, each in enumerate(inputs)]
-        self.constants |= {
-            n: v for n, v in zip(names, inputs, strict=True) if not isinstance(v, str)
-        }
-        self.nodes.setdefault(name, helper.make_node(operator, names, [name], name, **attributes))
-        return name
 
-    def replaced(
-        self, layers: Mapping[str, Quantised], write: Callable[[onnx.NodeProto, Quantised], None]
-    ) -> bytes:
-        graph = self.model.graph
-        for node in graph.node:
-            if layer := layers.get(node.output[0]):
-                write(node, layer)
-            self.nodes.setdefault(node.output[0], node)
-        nodes = list(self.nodes.values())
-        used = {name for node in nodes for name in node.input}
-        weights = [numpy_helper.from_array(v, n) for n, v in self.constants.items() if n in used]
-        graph.CopyFrom(helper.make_graph(nodes, graph.name, graph.input, graph.output, weights))
-        return bytes(self.model.SerializeToString())
+def _replaced(
+    stage: bytes, layers: Mapping[str, Quantised], write: Callable[[Add, ir.Node, Quantised], None]
+) -> bytes:
+    """`write` gets a function that adds a node before the layer's. Layers share one by its name."""
+    model = ir.from_proto(onnx.load_model_from_string(stage))
+    graph, added = model.graph, dict[str, ir.Value]()
+
+    def constant(name: str, array: NDArray[Any]) -> ir.Value:
+        graph.register_initializer(
+            value := ir.Value(name=name, const_value=ir.tensor(array, name=name))
+        )
+        return value
+
+    def add(
+        operator: str, name: str, *inputs: ir.Value | NDArray[Any], **attributes: Any
+    ) -> ir.Value:
+        if not operator:
+            return constant(name, *inputs)  # type: ignore[arg-type]
+        if name not in added:
+            values = [
+                v if isinstance(v, ir.Value) else constant(f"{name}.{i}", v)
+                for i, v in enumerate(inputs)
+            ]
+            added[name] = ir.Value(name=name)
+            graph.insert_before(
+                node, ir.node(operator, values, attributes, outputs=[added[name]], name=name)
+            )
+        return added[name]
+
+    for node in list(graph):
+        if layer := layers.get(node.outputs[0].name or ""):
+            write(add, node, layer)
+    RemoveUnusedNodesPass()(model)
+    return bytes(ir.to_proto(model).SerializeToString())
+
+
+def _become(node: ir.Node, operator: str, *inputs: ir.Value) -> None:
+    node.op_type = operator
+    node.resize_inputs(len(inputs))
+    for index, value in enumerate(inputs):
+        node.replace_input_with(index, value)
 
 
 def with_qdq(stage: bytes, layers: Mapping[str, Quantised]) -> bytes:
@@ -53,24 +71,25 @@ def with_qdq(stage: bytes, layers: Mapping[str, Quantised]) -> bytes:
 
     The stage may be FP32 or FP16; each convolution keeps its own type around the integers.
     """
-    editor = _Editor(stage)
-    add = editor.add
 
-    def write(node: onnx.NodeProto, layer: Quantised) -> None:
-        name, source, dtype = node.output[0], node.input[0], editor.constants[node.input[1]].dtype
+    def write(add: Add, node: Any, layer: Quantised) -> None:
+        name, source, dtype = (
+            node.outputs[0].name,
+            node.inputs[0],
+            node.inputs[1].const_value.dtype.numpy(),
+        )
         # Values of order 1 keep every scale well inside the range of FP16.
         step, zero = np.array(1 / (LEVELS + 1), dtype), np.zeros((), np.int8)
         gains = (layer.gains * float(step)).astype(dtype).reshape(1, -1, 1, 1)
-        equalised = add("Mul", source + EQUALISED, source, gains)
-        levels = add("QuantizeLinear", f"{source}.int8", equalised, step, zero)
+        equalised = add("Mul", source.name + EQUALISED, source, gains)
+        levels = add("QuantizeLinear", f"{source.name}.int8", equalised, step, zero)
         data = add("DequantizeLinear", f"{name}.data", levels, step, zero)
         scales = (layer.scales / float(step)).astype(dtype)
         zeros = np.zeros(len(layer.bias), np.int8)
         weight = add("DequantizeLinear", f"{name}.weight", layer.weight, scales, zeros, axis=0)
-        editor.constants[f"{name}.bias"] = layer.bias.astype(dtype)
-        node.input[:] = [data, weight, f"{name}.bias"]
+        _become(node, "Conv", data, weight, add("", f"{name}.bias", layer.bias.astype(dtype)))
 
-    return editor.replaced(layers, write)
+    return _replaced(stage, layers, write)
 
 
 def worth_unsigned(layers: Mapping[str, Quantised]) -> dict[str, Quantised]:
@@ -84,19 +103,18 @@ def worth_unsigned(layers: Mapping[str, Quantised]) -> dict[str, Quantised]:
 
 def with_unsigned(stage: bytes, layers: Mapping[str, Quantised]) -> bytes:
     """For ONNX Runtime, whose fast kernel takes unsigned bytes and rounds its result too."""
-    editor = _Editor(stage)
-    add, one, middle = editor.add, np.ones((), np.float32), np.array(LEVELS + 1, np.uint8)
+    one, middle = np.ones((), np.float32), np.array(LEVELS + 1, np.uint8)
 
-    def write(node: onnx.NodeProto, layer: Quantised) -> None:
-        name, source = node.output[0], node.input[0]
+    def write(add: Add, node: Any, layer: Quantised) -> None:
+        name, source = node.outputs[0].name, node.inputs[0]
         steps = layer.result_peaks * np.float32(RESULT_HEADROOM / LEVELS)
-        equalised = add("Mul", source + EQUALISED, source, layer.gains.reshape(1, -1, 1, 1))
-        data = add("QuantizeLinear", f"{source}.uint8", equalised, one, middle), one, middle
+        equalised = add("Mul", source.name + EQUALISED, source, layer.gains.reshape(1, -1, 1, 1))
+        data = add("QuantizeLinear", f"{source.name}.uint8", equalised, one, middle), one, middle
         weight = layer.weight, layer.scales / steps, np.zeros(len(steps), np.int8)
         bias = np.rint(layer.bias / layer.scales).clip(-(2**30), 2**30).astype(np.int32)
-        geometry = {a.name: helper.get_attribute_value(a) for a in node.attribute}
+        geometry = {key: node.attributes.pop(key) for key in list(node.attributes)}
         result = add("QLinearConv", f"{name}.sums", *data, *weight, one, middle, bias, **geometry)
         levels = add("DequantizeLinear", f"{name}.levels", result, one, middle)
-        add("Mul", name, levels, steps.reshape(1, -1, 1, 1))
+        _become(node, "Mul", levels, add("", f"{name}.steps", steps.reshape(1, -1, 1, 1)))
 
-    return editor.replaced(layers, write)
+    return _replaced(stage, layers, write)

@@ -1,19 +1,18 @@
 """The whole graph in PyTorch, with any of its convolutions switched to INT8."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import onnx
+import onnx_ir as ir
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
 from lfrt.calibration.layers import Layer
+from lfrt.model import DENSE
 from lfrt.runtime.backends.pytorch import interpreter
-from lfrt.runtime.backends.pytorch.interpreter import Graph, Specialised, Step
-from lfrt.runtime.bundle.manifest import DENSE
+from lfrt.runtime.backends.pytorch.interpreter import Specialised, as_torch, function_of, name_of
 
 Inputs = Mapping[str, NDArray[Any]]
 Behaviour = Callable[[Layer, Tensor], Tensor]
@@ -29,20 +28,11 @@ class Simulator:
     """`layers` are the candidates. First and last layers, and residual paths, stay in float."""
 
     def __init__(self, model: bytes, example: Inputs) -> None:
-        graph = interpreter.parse(model)
-        modules = {n.output[0]: n.name for n in onnx.load_model_from_string(model).graph.node}
-        layers = {
-            s.outputs[0]: _layer(s, graph, modules[s.outputs[0]])
-            for s in graph.steps
-            if _is_conv(s, graph)
-        }
-        steps = [
-            replace(step, function=partial(self._call, layers[step.outputs[0]]))
-            if step.outputs[0] in layers
-            else step
-            for step in graph.steps
-        ]
-        self._graph = replace(graph, steps=steps, outputs=[DENSE])
+        self._graph = graph = interpreter.parse(model)
+        layers = {}
+        for node in filter(_is_conv, graph):
+            layer = layers[name_of(node.outputs[0])] = _layer(node)
+            node.meta["function"] = partial(self._call, layer)
         self._programs: dict[Any, Specialised] = {}
         self._behaviour: Behaviour = Layer.in_float
         self._watched = set(layers.values())
@@ -72,7 +62,10 @@ class Simulator:
         return self._behaviour(layer, x) if layer in self._watched else layer.in_float(x)
 
     def run(self, inputs: Inputs, behaviour: Behaviour = as_chosen) -> Tensor:
-        """`behaviour` stands in for each candidate."""
+        """The result. `behaviour` stands in for each candidate."""
+        return self.outputs(inputs, behaviour)[DENSE]
+
+    def outputs(self, inputs: Inputs, behaviour: Behaviour = as_chosen) -> dict[str, Tensor]:
         tensors = {name: torch.tensor(array) for name, array in inputs.items()}
         shapes = tuple(tensor.shape for tensor in tensors.values())
         if shapes not in self._programs:
@@ -80,7 +73,9 @@ class Simulator:
             with torch.no_grad():
                 self._programs[shapes] = Specialised(self._graph, tensors)
         self._behaviour = behaviour
-        return self._programs[shapes].evaluate(tensors)[DENSE]
+        program = self._programs[shapes]
+        results = program.evaluate(tensors)
+        return {name: results[name] for name in program.outputs}
 
     def share(self) -> float:
         """Of the convolutions' multiply-adds, in INT8."""
@@ -89,45 +84,46 @@ class Simulator:
         )
 
 
-def _is_conv(step: Step, graph: Graph) -> bool:
-    fixed = step.operator == "Conv" and graph.constants.keys() >= {*step.inputs[1:]}
-    return fixed and graph.constants[step.inputs[1]].ndim == 4
+def _is_conv(node: ir.Node) -> bool:
+    weights = [value and value.const_value for value in node.inputs[1:]]
+    return node.op_type == "Conv" and None not in weights and len(weights[0].shape) == 4  # type: ignore[union-attr]
 
 
-def _layer(step: Step, graph: Graph, node_name: str) -> Layer:
-    weight, groups = graph.constants[step.inputs[1]], step.attributes.get("group", 1)
-    bias = graph.constants[step.inputs[2]] if len(step.inputs) > 2 else torch.zeros(len(weight))
-    gains = torch.zeros(groups * weight.shape[1])
-    module = node_name.partition(":")[0]
+def _layer(node: ir.Node) -> Layer:
+    weight, *given = (as_torch(value and value.const_value) for value in node.inputs[1:])
+    bias, groups = (
+        given[0] if given else torch.zeros(len(weight)),
+        node.attributes.get_int("group", 1),
+    )
     return Layer(
-        step.outputs[0],
-        step.inputs[0],
-        module,
-        step.function,
+        name_of(node.outputs[0]),
+        name_of(node.inputs[0]),
+        (node.name or "").partition(":")[0],
+        function_of(node),
         groups,
-        step.attributes.get("dilations", (1, 1)),
+        node.attributes.get_ints("dilations", (1, 1)),
         (weight, bias),
         weight.clone(),
         bias.clone(),
-        gains,
+        torch.zeros(groups * weight.shape[1]),
         torch.full_like(bias, 1e-6),
     )
 
 
-def _after_a_convolution(graph: Graph) -> set[str]:
+def _after_a_convolution(graph: ir.Graph) -> set[str]:
     reached: set[str] = set()
     after: set[str] = set()
-    for step in graph.steps:
-        if reached.intersection(step.inputs):
-            after.update(step.outputs)
-        if step.operator == "Conv" or step.outputs[0] in after:
-            reached.update(step.outputs)
+    for node in graph:
+        if reached.intersection(map(name_of, node.inputs)):
+            after.update(map(name_of, node.outputs))
+        if node.op_type == "Conv" or name_of(node.outputs[0]) in after:
+            reached.update(map(name_of, node.outputs))
     return after
 
 
-def _before_a_convolution(graph: Graph) -> set[str]:
+def _before_a_convolution(graph: ir.Graph) -> set[str]:
     before: set[str] = set()
-    for step in reversed(graph.steps):
-        if step.operator == "Conv" or before.intersection(step.outputs):
-            before.update(step.inputs)
+    for node in reversed(graph):
+        if node.op_type == "Conv" or before.intersection(map(name_of, node.outputs)):
+            before.update(map(name_of, node.inputs))
     return before

@@ -1,26 +1,46 @@
 """The whole build. It leaves a bundle that passed its gates, or nothing."""
 
 import json
+import os
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass
+from contextlib import ExitStack
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
+from typing import Any, Literal
+
+from torch import nn
 
 from lfrt.calibration.search import Calibration
 from lfrt.core.errors import Error
 from lfrt.core.io.atomic import staged
+from lfrt.core.io.files import as_path
+from lfrt.core.limits import MAX_SIDE
+from lfrt.core.units import parse_pair
+from lfrt.export.checks.parity import file_checks
 from lfrt.export.checks.scenes import Scenes
 from lfrt.export.engines import build_engines, check_targets
 from lfrt.export.frontend.convert import convert
+from lfrt.export.frontend.discovery import Hints, in_words, source_for
 from lfrt.export.frontend.sources import Source
-from lfrt.export.precision.precisions import GateError, Precisions
-from lfrt.runtime.bundle.folder import write_bundle
+from lfrt.export.plain_onnx import plain_files, plain_paths
+from lfrt.export.precision.fp32 import check_fp32
+from lfrt.export.precision.int8 import add_int8
+from lfrt.export.precision.narrow import add_narrow_float
+from lfrt.export.precision.variants import GateError, Variants
+from lfrt.model import Description
+from lfrt.runtime.bundle.folder import Bundle, write_bundle
 from lfrt.runtime.bundle.gates import GATES, Check
 from lfrt.runtime.bundle.manifest import Manifest
+from lfrt.runtime.engine import Engine
+from lfrt.runtime.starting import start
 
 PRECISIONS = ("fp32", *GATES)
 # What is tried beside FP32, for each precision that may be named. INT8 uses FP16 on a GPU.
 NARROW_FLOATS = {None: ("fp16", "bf16"), "fp16": ("fp16",), "bf16": ("bf16",), "int8": ("fp16",)}
 PARITY_REPORT, CALIBRATION_REPORT = "parity.json", "calibration.json"
+
+Progress = Callable[[str], object]
+PathLike = str | os.PathLike[str]
 
 
 @dataclass(frozen=True)
@@ -31,6 +51,10 @@ class Options:
     targets: Sequence[str] = ()
     fine_tuning_steps: int | None = None
     seed: int = 0
+    sizes: Sequence[tuple[int, int]] = ()  # each (height, width)
+    patch: int | None = None
+    check: Sequence[Path] = ()
+    onnx: Path | None = None
 
     def __post_init__(self) -> None:
         if self.precision not in (None, *PRECISIONS):
@@ -39,6 +63,16 @@ class Options:
             )
         if self.max_loss is not None and not self.max_loss > 0:
             raise Error("--max-loss is a positive number of decibels, such as 0.05.")
+        if not all(
+            side in range(1, MAX_SIDE + 1)
+            for size in (*self.sizes, [self.patch or 1])
+            for side in size
+        ):
+            raise Error(f"A size's sides are whole numbers from 1 to {MAX_SIDE}.")
+        if self.sizes and self.patch:
+            raise Error("--patch takes frames of any size. Leave --size out.")
+        if missing := [path for path in (*self.calibration, *self.check) if not path.exists()]:
+            raise Error(f"{missing[0]} does not exist. Check the path.")
 
 
 @dataclass(frozen=True)
@@ -50,41 +84,172 @@ class Built:
 
 
 def build(
-    source: Source,
-    output: Path,
-    options: Options = Options(),
-    progress: Callable[[str], object] = str,
+    module: nn.Module,
+    output: PathLike,
+    *,
+    description: Description | None = None,
+    layout: str | None = None,
+    views: tuple[int, int] | None = None,
+    scale: int | None = None,
+    colour: Literal["luma", "rgb"] | None = None,
+    range: float | None = None,
+    result: Literal["picture", "map"] | None = None,
+    key: str | int | None = None,
+    precision: str | None = None,
+    calibration: PathLike | Sequence[PathLike] = (),
+    max_loss: float | None = None,
+    target: str | Sequence[str] = (),
+    fine_tune: int | None = None,
+    seed: int = 0,
+    size: str | tuple[int, int] | Sequence[str | tuple[int, int]] = (),
+    patch: int | None = None,
+    check: PathLike | Sequence[PathLike] = (),
+    onnx: PathLike | None = None,
+    random_weights: bool = False,
+    name: str | None = None,
+    progress: Progress = str,
+) -> Built:
+    """Trace a module, rewrite it, check it and write a bundle. The options are `lfrt build`'s.
+
+    A `description` says what they cannot. A size is "WIDTHxHEIGHT", or (height, width) as in an
+    array's shape. The module itself is left as it is.
+    """
+    if not isinstance(module, nn.Module):
+        raise Error(f"lfrt.build takes an nn.Module, not a {type(module).__name__}.")
+
+    def many(given: Any, single: Any) -> list[Any]:
+        return [given] if isinstance(given, single) else list(given)
+
+    one_size = isinstance(size, str) or (len(size) == 2 and all(isinstance(n, int) for n in size))
+    sizes = [
+        parse_pair(s, "size", "1920x1080")[::-1] if isinstance(s, str) else s
+        for s in many(size, object if one_size else ())
+    ]
+    options = Options(
+        precision,
+        list(map(as_path, many(calibration, str | os.PathLike))),
+        max_loss,
+        many(target, str),
+        fine_tune,
+        seed,
+        sizes,
+        patch,
+        list(map(as_path, many(check, str | os.PathLike))),
+        None if onnx is None else as_path(onnx),
+    )
+    hints = Hints(layout, views, scale, colour, range, result, key)
+    progress("Trying the network")
+    source = source_for(module, name or type(module).__name__, hints, description, sizes)
+    return build_source(
+        replace(source, random_weights=random_weights), as_path(output), options, progress
+    )
+
+
+def build_source(
+    source: Source, output: Path, options: Options = Options(), progress: Progress = str
 ) -> Built:
     check_targets(options.targets)
-    with staged(output) as folder:
-        progress("Tracing and rewriting")
-        converted = convert(source)
-        scenes = Scenes.found_in(converted.source, options.calibration, options.seed)
+    with ExitStack() as outputs:
+        folder = outputs.enter_context(staged(output))
+        inside = options.onnx and output.resolve() in options.onnx.resolve().parents
+        plain = [
+            folder / path.resolve().relative_to(output.resolve())
+            if inside
+            else outputs.enter_context(staged(path))
+            for path in (plain_paths(options.onnx) if options.onnx else ())
+        ]
+        scenes = Scenes.found_in(source, options.calibration, options.seed)
         calibrating, gating = scenes.split() if options.precision == "int8" else (scenes, scenes)
-        progress("Checking FP32 against the source")
-        made = Precisions(converted, gating, options.precision, options.max_loss)
-        for precision in NARROW_FLOATS.get(options.precision, ()):
-            progress(f"Checking {precision.upper()}, with every layer rounded")
-            try:
-                made.add_narrow_float(precision)
-            except GateError as miss:
-                if precision == options.precision:
-                    raise Error(
-                        f"{miss} Build with --precision fp32, or allow more with --max-loss."
-                    ) from miss
-                made.notes.append(f"{miss} The bundle leaves it out.")
-        calibration = None
-        reports: dict[str, object] = {}
-        if options.precision == "int8":
-            calibration = made.add_int8(calibrating, options.fine_tuning_steps, progress)
+        graphs, calibrations = [], []
+        for number, converted in enumerate(convert(source, options.sizes, options.patch, progress)):
+            progress("Measuring each stage's reach and cost")
+            prefix = f"graph{number}_" if number else ""
+            graphs.append(
+                made := Variants(converted, gating, options.precision, options.max_loss, prefix)
+            )
+            _add_floats(made, options.precision, progress)
+            if options.precision == "int8":
+                calibrations.append(
+                    add_int8(made, calibrating, options.fine_tuning_steps, progress)
+                )
+        checks = {
+            p: [c for g in graphs for c in g.checks[p]]
+            for p in graphs[0].checks
+            if all(p in g.checks for g in graphs)
+        }
+        calibration = calibrations[0] if calibrations else None
+        reports: dict[str, object] = {
+            PARITY_REPORT: {p: list(map(asdict, each)) for p, each in checks.items()}
+        }
+        if calibration:
+            used = [path.name for path in calibrating.paths] or "generated scenes"
             reports[CALIBRATION_REPORT] = {
                 **calibration.summary(),
                 "seed": options.seed,
-                "calibrated_on": [path.name for path in calibrating.paths] or "generated scenes",
+                "calibrated_on": used,
             }
-        reports[PARITY_REPORT] = {p: list(map(asdict, checks)) for p, checks in made.checks.items()}
-        files = made.files | {n: json.dumps(r, indent=1).encode() for n, r in reports.items()}
-        bundle = write_bundle(folder, made.manifest, files, made.references)
+        files = {name: data for graph in graphs for name, data in graph.files.items()}
+        files |= {name: json.dumps(report, indent=1).encode() for name, report in reports.items()}
+        first, *others = (replace(graph.manifest, precisions=list(checks)) for graph in graphs)
+        bundle = write_bundle(folder, replace(first, others=others), files)
+        if options.check:
+            progress("Comparing on your frames")
+            checks["fp32"] += _check_files(
+                bundle, replace(source, description=first.description), options.check
+            )
+        if plain:
+            if others:
+                raise Error(
+                    "--onnx writes one graph, and this network needs several. Give one --size."
+                )
+            for path, data in zip(
+                plain, plain_files(graphs[0], calibration and calibration.layers), strict=True
+            ):
+                path.parent.mkdir(parents=True, exist_ok=True)
+                path.write_bytes(data)
         progress("Building TensorRT engines")
-        notes = made.notes + build_engines(bundle, options.targets)
-        return Built(bundle.manifest, made.checks, calibration, notes)
+        notes = [*_claims(bundle.manifest), *(note for graph in graphs for note in graph.notes)]
+        return Built(
+            bundle.manifest, checks, calibration, notes + build_engines(bundle, options.targets)
+        )
+
+
+def _add_floats(made: Variants, named: str | None, progress: Progress) -> None:
+    progress("Checking FP32 against the source, whole and in tiles")
+    check_fp32(made)
+    for precision in NARROW_FLOATS.get(named, ()):
+        progress(f"Checking {precision.upper()}, with every layer rounded")
+        try:
+            add_narrow_float(made, precision)
+        except GateError as miss:
+            if precision == named:
+                raise Error(
+                    f"{miss} Build with --precision fp32, or allow more with --max-loss."
+                ) from miss
+            made.notes.append(f"{miss} The bundle leaves it out.")
+
+
+def _check_files(bundle: Bundle, source: Source, paths: Sequence[Path]) -> list[Check]:
+    def starter(_: int | None) -> Engine:
+        return start(bundle, "onnxruntime", None, "fp32")
+
+    checks = file_checks(starter, source, paths)
+    if missed := next((check for check in checks if not check.passed), None):
+        raise Error(
+            f"The FP32 graph differs from {source.name} by {missed.error:.1e} of the range on "
+            f"{missed.case}. Build it with that --size."
+        )
+    return checks
+
+
+def _claims(manifest: Manifest) -> list[str]:
+    notes = [] if manifest.description.parts else [in_words(manifest.description)]
+    if manifest.in_patches and manifest.size:
+        notes.append(
+            f"It runs on {manifest.size[1]}x{manifest.size[0]} patches that overlap by half, each "
+            "giving its centre, as the field's test scripts do."
+        )
+    if manifest.sizes:
+        known = " or ".join(f"[{graph.sizes}]" for graph in (manifest, *manifest.others))
+        notes.append(f"It takes only frames where {known}.")
+    return notes

@@ -1,13 +1,15 @@
 """The TensorRT engines that travel with a bundle."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from lfrt.core.errors import Error
 from lfrt.kernels.driver import gpu_count, open_gpu
 from lfrt.runtime import cache
 from lfrt.runtime.backends import tensorrt_builder as builder
+from lfrt.runtime.backends.table import ON_ANY_GPU
 from lfrt.runtime.bundle.folder import ENGINES, Bundle
-from lfrt.runtime.loading import FASTEST_FIRST, start
+from lfrt.runtime.bundle.manifest import Manifest
+from lfrt.runtime.starting import start
 
 
 def check_targets(targets: Sequence[str]) -> None:
@@ -29,19 +31,15 @@ def _library_for(target: str) -> builder.Library | None:
 def build_engines(bundle: Bundle, targets: Sequence[str]) -> list[str]:
     """Returns a line on each target. With none named, it is this machine's GPU, if it has one."""
     manifest = bundle.manifest
-    precision = manifest.precision or next(
-        p for p in FASTEST_FIRST["gpu"] if p in manifest.precisions
-    )
+    precision = manifest.precision or next(p for p in ON_ANY_GPU if p in manifest.precisions)
     notes = []
     for target in dict.fromkeys(targets):
         library = _library_for(target)
         if library is None:
             notes.append(_build_here(bundle, precision))
             continue
-        for stage, model in enumerate(
-            bundle.stages(bundle.manifest.variant(precision, on_gpu=True))
-        ):
-            config = builder.build_config(manifest, stage, target)
+        for manifest, stage, model in _stages(bundle, precision):
+            config = builder.build_config(manifest, stage, target, rtx=True)
             key = library.key(model, config, target)
             cache.store(bundle.path / ENGINES, key, builder.SUFFIX, library.build(model, config))
         notes.append(
@@ -56,10 +54,16 @@ def build_engines(bundle: Bundle, targets: Sequence[str]) -> list[str]:
     return notes
 
 
+def _stages(bundle: Bundle, precision: str) -> Iterator[tuple[Manifest, int, bytes]]:
+    for graph in bundle.graphs():
+        for stage, model in enumerate(graph.stages(graph.manifest.variant(precision, on_gpu=True))):
+            yield graph.manifest, stage, model
+
+
 def _build_here(bundle: Bundle, precision: str) -> str:
     library, gpu = builder.library(), open_gpu(0)
-    for stage, model in enumerate(bundle.stages(bundle.manifest.variant(precision, on_gpu=True))):
-        key = builder.key_for_gpu(bundle.manifest, stage, model, gpu)
+    for manifest, stage, model in _stages(bundle, precision):
+        key = builder.key_for_gpu(manifest, stage, model, gpu)
         with gpu.current():
             cache.store(bundle.path / ENGINES, key, builder.SUFFIX, builder.build_for(key, model))
     start(bundle, "tensorrt", 0, precision).close()

@@ -66,7 +66,7 @@ class Node:
         return replace(self, inputs=inputs, outputs=outputs)
 
     def to_proto(self) -> onnx.NodeProto:
-        name = f"{self.module}:{self.output}" if self.module else self.output
+        name = f"{_harmless(self.module)}:{self.output}" if self.module else self.output
         return helper.make_node(self.operator, self.inputs, self.outputs, name, **self.attributes)
 
 
@@ -77,6 +77,10 @@ class Graph:
     inputs: list[str] = field(default_factory=list)
     outputs: list[str] = field(default_factory=list)
     _serial: Iterator[int] = field(default_factory=itertools.count)
+
+    def __deepcopy__(self, memo: object) -> "Graph":
+        """Nodes and constants are never changed in place."""
+        return replace(self, nodes=list(self.nodes), constants=dict(self.constants))
 
     def name(self, hint: str) -> str:
         return f"{hint.lower()}.{next(self._serial)}"
@@ -92,7 +96,7 @@ class Graph:
 
     def part(self, outputs: Iterable[str], given: Iterable[str] = ()) -> "Graph":
         """What `outputs` need, taking the `given` tensors as inputs."""
-        outputs, sources = list(outputs), [*self.inputs, *given]
+        outputs, sources = list(outputs), dict.fromkeys([*self.inputs, *given])
         needed, nodes = set(outputs), []
         for node in reversed(self.nodes):
             if any(name in needed and name not in sources for name in node.outputs):
@@ -139,7 +143,11 @@ class Graph:
         model = graph.to_proto({name: (inputs[name].dtype, None) for name in self.inputs})
         options = ort.SessionOptions()
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-        options.log_severity_level, options.intra_op_num_threads = 4, 1
+        options.log_severity_level, options.intra_op_num_threads = (
+            4,
+            1 if len(self.nodes) < 8 else 0,
+        )
+        options.add_session_config_entry("session.force_spinning_stop", "1")
         options.enable_cpu_mem_arena = False
         try:
             session = ort.InferenceSession(
@@ -159,24 +167,135 @@ class Graph:
         return self.constants | inputs | self.run(inputs, made)
 
     def outline(self, inputs: Values, pictures: Iterable[str]) -> Values:
-        """Like `probe`, but what depends on the pictures keeps only its shape, in no memory."""
+        """Like `probe`, but what depends on the pictures gets only its shape, with no arithmetic."""
         values, heavy = self.constants | inputs, self.dependants(pictures)
-        last_reader = {name: node for node in self.nodes for name in node.inputs}
         for node in self.nodes:
-            results = evaluate(node, [values[name] if name else None for name in node.inputs])
+            arguments = [values[name] if name else None for name in node.inputs]
+            results = _inferred(node, arguments, heavy) if node.output in heavy else None
+            if results is None:
+                results = evaluate(node, arguments)
+                results = (
+                    [blank(r.shape, r.dtype) for r in results] if node.output in heavy else results
+                )
             values.update(zip(node.outputs, results, strict=True))
-            for name in heavy.intersection([*node.inputs, *node.outputs]):
-                if last_reader.get(name, node) is node and values[name].dtype.kind == "f":
-                    values[name] = np.broadcast_to(values[name].dtype.type(), values[name].shape)
         return values
+
+    def with_constants_folded(self) -> "Graph":
+        varying = self.dependants(self.inputs, through_shapes=True)
+        fixed = [
+            node
+            for node in self.nodes
+            if node.output not in varying and node.output not in self.outputs
+        ]
+        graph = replace(
+            self,
+            nodes=[
+                node for node in self.nodes if node.output in varying or node.output in self.outputs
+            ],
+        )
+        wanted = {name for node in graph.nodes for name in node.inputs}.intersection(
+            name for node in fixed for name in node.outputs
+        )
+        if wanted:
+            graph.constants = self.constants | Graph(fixed, self.constants).part(wanted).run({})
+        graph = graph.part(self.outputs)
+        graph.inputs = self.inputs
+        return graph
+
+    def spliced(self, other: "Graph", inputs: Sequence[str], outputs: Sequence[str]) -> None:
+        """Append another graph between these tensors. Its own get names that meet none here."""
+        prefix = self.name("part")
+        made = [*other.constants, *(name for node in other.nodes for name in node.outputs if name)]
+        names = {name: f"{prefix}.{name.removeprefix('traced.')}" for name in made}
+        names |= dict(zip(other.inputs, inputs, strict=True))
+        for own, wanted in zip(other.outputs, outputs, strict=True):
+            if own in other.inputs or own in other.constants or names[own] in outputs:
+                other = replace(
+                    other, nodes=[*other.nodes, Node("Identity", [own], [f"{own}.{wanted}"])]
+                )
+                own = f"{own}.{wanted}"
+            names[own] = wanted
+        self.nodes += [node.renamed(names) for node in other.nodes]
+        self.constants |= {names[name]: value for name, value in other.constants.items()}
+
+
+def blank(shape: Sequence[int], dtype: Any = np.float32) -> NDArray[Any]:
+    """Zeros that take no memory."""
+    return np.broadcast_to(np.zeros((), dtype), shape)
+
+
+def _inferred(node: Node, arguments: Sequence[Any], heavy: set[str]) -> list[NDArray[Any]] | None:
+    given = {name: a for name, a in zip(node.inputs, arguments, strict=True) if name}
+    kind = helper.np_dtype_to_tensor_dtype
+    types = {
+        name: helper.make_tensor_type_proto(kind(a.dtype), a.shape) for name, a in given.items()
+    }
+    steering = {
+        n: numpy_helper.from_array(a, n)
+        for n, a in given.items()
+        if n not in heavy and a.size <= 64
+    }
+    schema = onnx.defs.get_schema(node.operator, OPSET)
+    try:
+        found = onnx.shape_inference.infer_node_outputs(schema, node.to_proto(), types, steering)
+    except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError) as error:
+        raise Error(
+            f"The traced {node.operator} does not fit its inputs ({brief(error)})."
+        ) from error
+    results = [found[name].tensor_type for name in node.outputs if name in found]
+    known = all(
+        r.HasField("shape") and all(d.HasField("dim_value") for d in r.shape.dim) for r in results
+    )
+    if not known or len(results) < len(node.outputs):
+        return None
+    return [
+        blank([d.dim_value for d in r.shape.dim], helper.tensor_dtype_to_np_dtype(r.elem_type))
+        for r in results
+    ]
 
 
 def evaluate(node: Node, arguments: Sequence[NDArray[Any] | None]) -> list[NDArray[Any]]:
     """One node on other values than its own."""
+    if quick := _in_numpy(node, arguments):
+        return quick
     feeds = {f"in{i}": value for i, value in enumerate(arguments) if value is not None}
     inputs = [f"in{i}" if f"in{i}" in feeds else "" for i in range(len(arguments))]
     single = Node(node.operator, inputs, node.outputs, node.attributes)
     return list(Graph([single], {}, list(feeds), list(node.outputs)).run(feeds).values())
+
+
+def _in_numpy(node: Node, arguments: Sequence[Any]) -> list[NDArray[Any]] | None:
+    """The commonest nodes, for which starting a session would take most of a build."""
+    x, operator, attributes = arguments[0] if arguments else None, node.operator, node.attributes
+    if x is None:
+        return None
+    match operator:
+        case "Shape":
+            result = np.array(x.shape[attributes.get("start") : attributes.get("end")], np.int64)
+        case "Identity":
+            result = x
+        case "Concat":
+            result = np.concatenate(arguments, attributes["axis"])
+        case "Transpose":
+            result = x.transpose(attributes.get("perm"))
+        case "Reshape" if not attributes.get("allowzero"):
+            result = x.reshape([n or x.shape[axis] for axis, n in enumerate(arguments[1].tolist())])
+        case "Expand":
+            result = np.broadcast_to(x, np.broadcast_shapes(x.shape, tuple(arguments[1])))
+        case "Unsqueeze":
+            result = np.expand_dims(x, tuple(arguments[1].tolist()))
+        case "Gather":
+            result = np.asarray(x.take(arguments[1], attributes.get("axis", 0)))
+        case "Slice" if len(arguments) == 5 and all(a is not None for a in arguments):
+            index = [slice(None)] * x.ndim
+            for start, end, axis, step in zip(*(a.tolist() for a in arguments[1:]), strict=True):
+                index[axis] = slice(start, end, step)
+            result = x[tuple(index)]
+        case "Add" | "Mul":
+            result = np.asarray((np.add if operator == "Add" else np.multiply)(*arguments))
+        case _:
+            return None
+    return [result]
 
 
 def reduced_axes(node: Node, values: Values) -> tuple[int, ...]:
@@ -204,14 +323,17 @@ def windows(
 def move(node: Node, values: Values, data: Mapping[str, NDArray[Any]]) -> list[NDArray[Any]]:
     """A movement applied to stand-ins for its data. Other data and all padding count as zero."""
     arguments: list[NDArray[Any] | None] = [values[name] if name else None for name in node.inputs]
+    dtype = next(data[name].dtype for name in node.inputs if name in data)
     for index in node.data_inputs():
         name = node.inputs[index]
-        arguments[index] = (
-            data[name].astype(float) if name in data else np.zeros(values[name].shape)
-        )
+        arguments[index] = data[name] if name in data else blank(values[name].shape, dtype)
+    if quick := _in_numpy(node, arguments):
+        return quick
+    for index in node.data_inputs():  # ONNX Runtime has every movement for doubles
+        arguments[index] = np.asarray(arguments[index], float)
     if node.operator == "Pad" and len(arguments) > 2:
         arguments[2] = None
-    return evaluate(node, arguments)
+    return [result.astype(dtype) for result in evaluate(node, arguments)]
 
 
 def _harmless(name: str) -> str:
@@ -237,7 +359,7 @@ def from_proto(model: onnx.ModelProto) -> Graph:
     for node in source.node:
         scopes = {entry.key: entry.value for entry in node.metadata_props}.get("namespace", "")
         module = (["", *(scope.split(":")[0] for scope in scopes.split("/"))])[-2]
-        module = _harmless(re.sub(r"^module(\.|$)", "", module))
+        module = re.sub(r"^(module(\.|$))+", "", module)
         attributes = {a.name: helper.get_attribute_value(a) for a in node.attribute}
         if node.domain or any(isinstance(a, onnx.GraphProto) for a in attributes.values()):
             raise Error(
@@ -251,15 +373,4 @@ def from_proto(model: onnx.ModelProto) -> Graph:
             operator, attributes = ("Identity", {}) if idle else ("Cast", {"to": wanted})
             inputs = inputs[:1]
         graph.nodes.append(Node(operator, inputs, own(node.output), attributes, module))
-    return _with_constants_folded(graph)
-
-
-def _with_constants_folded(graph: Graph) -> Graph:
-    varying = graph.dependants(graph.inputs, through_shapes=True)
-    fixed = [node for node in graph.nodes if node.output not in varying]
-    if fixed:
-        graph.constants = Graph(fixed, graph.constants).probe({})
-        graph.nodes = [node for node in graph.nodes if node.output in varying]
-    inputs, graph = graph.inputs, graph.part(graph.outputs)
-    graph.inputs = inputs
-    return graph
+    return graph.with_constants_folded()

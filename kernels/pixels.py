@@ -9,13 +9,12 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from lfrt.core.colour import RGB_TO_YCBCR, YCBCR_OFFSET, white_level
+from lfrt.core.colour import FLOAT_OVERSHOOT, RGB_TO_YCBCR, YCBCR_OFFSET, white_level
 
 # The last two are the network's own planes, which pass unconverted.
 Space = Literal["rgb", "bgr", "grey", "luma", "ycbcr"]
 
 MOST_BRIGHTENING = 4  # of an 8-bit frame; more would only magnify its rounding
-FLOAT_OVERSHOOT = 16  # past this, floats are surely not on the scale of 0 to 1
 
 SLOT = np.dtype([("weights", "f4", 4), ("cameras", "i2", 4), ("source", "i2"), ("captured", "i2")])
 

@@ -8,23 +8,62 @@ with lfrt.load() as engine:
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from lfrt.core.errors import Error
-from lfrt.runtime.engine import Engine
-from lfrt.runtime.loading import load
-from lfrt.runtime.stats import Stats
+from lfrt.core.errors import Error, require_exporter
 
 if TYPE_CHECKING:
-    from lfrt.core.io.files import read
-    from lfrt.core.io.writing import write
+    from lfrt import layouts as layouts
+    from lfrt.core.display import quilt as quilt
+    from lfrt.core.display import refocus as refocus
+    from lfrt.core.io.files import read as read
+    from lfrt.core.io.writing import write as write
+    from lfrt.core.rig import Rig as Rig
+    from lfrt.export.build import build as build
+    from lfrt.model import Description as Description
+    from lfrt.model import Part as Part
+    from lfrt.model import Port as Port
+    from lfrt.model import Watch as Watch
+    from lfrt.runtime.engine import Engine as Engine
+    from lfrt.runtime.loading import load as load
+    from lfrt.runtime.stats import Stats as Stats
 
-__all__ = ["Engine", "Error", "Stats", "load", "read", "write"]
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
-# A camera loop needs neither, and their image libraries are slow to import.
-_ON_FIRST_USE = {"read": "lfrt.core.io.files", "write": "lfrt.core.io.writing"}
+# Each is imported on first use, so that a camera loop never waits for the exporter's libraries.
+_HOMES = {
+    "core.display": ("quilt", "refocus"),
+    "core.io.files": ("read",),
+    "core.io.writing": ("write",),
+    "core.rig": ("Rig",),
+    "export.build": ("build",),
+    "model": ("Description", "Part", "Port", "Watch"),
+    "runtime.engine": ("Engine",),
+    "runtime.loading": ("load",),
+    "runtime.stats": ("Stats",),
+}
+__all__ = [
+    "Description",
+    "Engine",
+    "Error",
+    "Part",
+    "Port",
+    "Rig",
+    "Stats",
+    "Watch",
+    "layouts",
+    "load",
+    "quilt",
+    "read",
+    "refocus",
+    "write",
+]
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _ON_FIRST_USE:
-        raise AttributeError(f"module 'lfrt' has no attribute {name!r}")
-    return getattr(importlib.import_module(_ON_FIRST_USE[name]), name)
+    if name in ("layouts", "testing"):
+        return importlib.import_module(f"lfrt.{name}")
+    if name == "build":
+        require_exporter()
+    for home, names in _HOMES.items():
+        if name in names:
+            return getattr(importlib.import_module(f"lfrt.{home}"), name)
+    raise AttributeError(f"module 'lfrt' has no attribute {name!r}")

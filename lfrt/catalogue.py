@@ -1,43 +1,26 @@
-"""Our networks by name, and from their weights alone."""
+"""Models by name: our networks, their checkpoints, and a user's own file or module."""
 
 import logging
-import math
-from functools import partial
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from lfrt.core.errors import Error
-from lfrt.export.frontend.checkpoints import Weights, load_weights, plain_name, read_weights
-from lfrt.nets.distgasr import network as distgasr
-from lfrt.nets.guided import network as guided
-from lfrt.nets.lfttsr import network as lfttsr
-from lfrt.nets.vslfafe import network as vslfafe
+from lfrt.export.frontend.checkpoints import load_weights, plain_name, read_weights
+from lfrt.export.frontend.discovery import Hints, source_for
+from lfrt.export.frontend.research_code import find_factory, make_module, takes_options
+from lfrt.export.frontend.sources import OnnxFile, Source
+from lfrt.model import Description
+from lfrt.nets import distgasr, guided, lfttsr, live, vslfafe
+from lfrt.nets.family import children
 
 SHIPPED = Path(__file__).parent / "nets" / "weights"
-
-Network = vslfafe.VSLFAFE | guided.Guided | distgasr.DistgASR | lfttsr.LFTTSR
-Config = vslfafe.Config | guided.Config | distgasr.Config | lfttsr.Config
-
-NETWORKS: dict[str, Config] = {
-    "guided": guided.Config(),
-    "distgasr": distgasr.Config(),
-    "vslfafe": vslfafe.Config(),
-    "vslfafe-small": vslfafe.Config(
-        channels=16,
-        blocks=4,
-        spatial_layers=1,
-        angular_layers=2,
-        residual_layers=1,
-        over_blend=True,
-    ),
-    **{f"vslfafe-{name}": config for name, config in vslfafe.ABLATIONS.items()},
-    "lfttsr": lfttsr.Config(),
-    "lfttsr-slim": lfttsr.Config((8, 8, 8), (2, 2), (1, 1, 1, 1)),
-    "lfttsr-small": lfttsr.Config(
-        (32, 24, 32), (3, 6), (1,), packed=True, radius=lfttsr.PACKED_RADIUS
-    ),
-}
+FAMILIES = (live.FAMILY, guided.FAMILY, distgasr.FAMILY, lfttsr.FAMILY, vslfafe.FAMILY)
+NETWORKS = {name: config for family in FAMILIES for name, config in family.configs.items()}
 
 
 def shipped_weights(name: str) -> Path | None:
@@ -45,30 +28,26 @@ def shipped_weights(name: str) -> Path | None:
     return path if name in NETWORKS and path.is_file() else None
 
 
-def make(config: Config, seed: int = 0) -> Network:
+def make(config: Any, seed: int = 0) -> Any:
     """Untrained. The seed fixes the weights, so a bundle of them can be checked later."""
+    family = next(f for f in FAMILIES if type(config) in map(type, f.configs.values()))
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
-        if isinstance(config, guided.Config):
-            return guided.Guided(config).eval()
-        if isinstance(config, distgasr.Config):
-            return distgasr.DistgASR(config).eval()
-        if isinstance(config, lfttsr.Config):
-            return lfttsr.LFTTSR(config).eval()
-        return vslfafe.VSLFAFE(config).eval()
+        return family.network(config).eval()
 
 
-def from_checkpoint(path: Path, *, trusted: bool = False) -> Network:
+def from_checkpoint(path: Path, *, trusted: bool = False) -> Any:
     weights = {plain_name(k): v for k, v in read_weights(path, trusted=trusted).items()}
-    if _children(weights, "MainNet."):
-        weights = _around_ttsr(weights)
+    if children(weights, "MainNet."):
+        weights = lfttsr.around_ttsr(weights, make(NETWORKS["lfttsr"]))
         logging.getLogger("lfrt").warning(
             "%s holds TTSR alone, so AHQRG and LFREFINE pass their input on. "
             "`lfrt train --from` trains them.",
             path,
         )
+    family = next((f for f in FAMILIES if children(weights, f.marker)), FAMILIES[-1])
     try:
-        network = make(_config(weights))
+        network = make(family.config_of(weights))
     except (KeyError, IndexError, ValueError) as error:
         raise Error(
             f"{path} is not a checkpoint of one of lfrt's networks: it lacks {error}. "
@@ -78,93 +57,105 @@ def from_checkpoint(path: Path, *, trusted: bool = False) -> Network:
     return network
 
 
-def _around_ttsr(published: Weights) -> Weights:
-    """A published TTSR checkpoint, between an untrained AHQRG and LFREFINE."""
-    others = make(lfttsr.Config())
-    assert isinstance(others, lfttsr.LFTTSR)
-    others.zero_residuals()
-    weights = {k: v for k, v in others.state_dict().items() if not k.startswith("ttsr.")}
-    return weights | {f"ttsr.{k}": v for k, v in published.items() if not k.startswith("LTE_copy.")}
+@dataclass(frozen=True)
+class Spec:
+    """A model as the command line names it."""
+
+    model: str
+    weights: Path | None = None
+    hints: Hints = field(default_factory=Hints)
+    random_weights: bool = False
+    trust_checkpoint: bool = False
+    arguments: Mapping[str, Any] = field(default_factory=dict)
+    description: Description | None = None  # of a bundle that was built from it
+    sizes: Sequence[tuple[int, int]] = ()  # at which it is known to run
 
 
-def _children(weights: Weights, prefix: str) -> int:
-    return len(
-        {key.removeprefix(prefix).split(".")[0] for key in weights if key.startswith(prefix)}
+def open_source(spec: Spec) -> Source:
+    path = Path(spec.model)
+    if spec.random_weights and (spec.weights or path.is_file()):
+        raise Error("--random-weights would throw the given weights away. Leave one of them out.")
+    if spec.model in NETWORKS and not path.is_file():
+        return _ours(spec, spec.model, spec.weights or shipped_weights(spec.model))
+    if path.is_file() and spec.weights:
+        raise Error(f"{path} holds its own weights. --weights goes with FILE.py:NAME.")
+    if path.suffix.lower() == ".py":
+        raise Error(f"Name the class or function in {path} that makes the network: {path}:NAME")
+    if path.is_file() and path.suffix.lower() == ".onnx":
+        return source_for(OnnxFile(path), path.stem, spec.hints, spec.description)
+    if path.is_file():
+        return _ours(spec, path.stem, path)
+    if ":" in spec.model:
+        return _users_module(spec)
+    raise Error(
+        f"{spec.model} is not a model. Name a checkpoint, an .onnx file, FILE.py:NAME or one of "
+        f"{', '.join(NETWORKS)}."
     )
 
 
-def _config(weights: Weights) -> Config:
-    if _children(weights, "ahqrg."):
-        return _lfttsr_config(weights)
-    if _children(weights, "volume."):
-        return _guided_config(weights)
-    return (
-        _distgasr_config(weights) if _children(weights, "DistgGroup.") else _vslfafe_config(weights)
-    )
-
-
-def _lfttsr_config(weights: Weights) -> lfttsr.Config:
-    count = partial(_children, weights)
-
-    def widths(blending: str, ttsr: str) -> tuple[int, int, int]:
-        layers = (f"ahqrg.{blending}", f"ttsr.{ttsr}", f"lfrefine.{blending}")
-        first, second, third = (len(weights[f"{layer}.weight"]) for layer in layers)
-        return first, second, third
-
-    if count("ahqrg.filters."):
-        return lfttsr.Config(
-            widths("shallow", "shallow"),
-            (count("ahqrg.filters."), count("lfrefine.filters.")),
-            (count("ttsr.blocks."),),
-            packed=True,
-            radius=lfttsr.PACKED_RADIUS,
+def _ours(spec: Spec, name: str, weights: Path | None) -> Source:
+    if spec.random_weights:
+        network = make(NETWORKS[name])
+    elif weights:
+        network = from_checkpoint(weights, trusted=spec.trust_checkpoint)
+    else:
+        raise Error(
+            f"{name} has no shipped weights. Give --weights, or --random-weights to time it."
         )
-    return lfttsr.Config(
-        widths("lf_conv0.0", "MainNet.SFE.conv_head"),
-        (count("ahqrg.lf_altblock."), count("lfrefine.lf_altblock.")),
-        tuple(count(f"ttsr.MainNet.{name}.") for name in ("SFE.RBs", "RB11", "RB21", "RB31")),
+    for argument, value in spec.arguments.items():
+        if argument != "search" or not hasattr(network, "searching"):
+            raise Error(f"{name} has no {argument}. Leave that option out.")
+        if not re.fullmatch("global|[0-8]", str(value)):
+            raise Error(f"--search is `global` or a radius of 0 to 8 pixels, not {value!r}.")
+        network = network.searching(None if value == "global" else int(value))
+    source = source_for(network, name, spec.hints)
+    described = replace(source.description, arguments=dict(spec.arguments))
+    return replace(source, description=described, random_weights=spec.random_weights)
+
+
+def _users_module(spec: Spec) -> Source:
+    factory, hints, arguments = find_factory(spec.model), spec.hints, dict(spec.arguments)
+    if takes_options(factory):
+        hints = _basiclfsr_hints(spec)
+        assert hints.views
+        usual = {
+            "angRes_in": hints.views[0],
+            "angRes_out": hints.views[1],
+            "scale_factor": hints.scale,
+        }
+        arguments = usual | {"angRes": hints.views[0], "device": "cpu"} | arguments
+    network, untrained = make_module(spec.model, factory, arguments)
+    if spec.weights:
+        load_weights(
+            network, read_weights(spec.weights, trusted=spec.trust_checkpoint), spec.weights
+        )
+    source = source_for(
+        network,
+        Path(spec.model).name,
+        Hints() if spec.description else hints,
+        spec.description,
+        spec.sizes,
+    )
+    return replace(
+        source,
+        description=replace(source.description, arguments=dict(spec.arguments)),
+        random_weights=spec.random_weights or (untrained and not spec.weights),
     )
 
 
-def _distgasr_config(weights: Weights) -> distgasr.Config:
-    channels = len(weights["init_conv.weight"])
-    return distgasr.Config(
-        channels=channels,
-        groups=_children(weights, "DistgGroup.Group."),
-        blocks=_children(weights, "DistgGroup.Group.0.Blocks."),
-        views_out=math.isqrt(len(weights["UpSample.2.weight"]) // channels),
-    )
-
-
-def _guided_config(weights: Weights) -> guided.Config:
-    return guided.Config(
-        plane_channels=len(weights["volume.plane.entry.weight"]),
-        volume_channels=len(weights["volume.head.weight"]),
-        context_channels=len(weights["volume.context.entry.weight"]),
-        context_layers=_children(weights, "volume.context.layers."),
-        guess_channels=len(weights["guess.trunk.entry.weight"]),
-        guess_layers=_children(weights, "guess.trunk.layers."),
-        hint_channels=len(weights["guess.hints.weight"]),
-        pixel_channels=len(weights["choice.entry.weight"]),
-        choice_layers=_children(weights, "choice.layers."),
-        blend_layers=_children(weights, "blend.layers."),
-    )
-
-
-def _vslfafe_config(weights: Weights) -> vslfafe.Config:
-    count = partial(_children, weights)
-    block = "body.layers.0."
-    channels, _, views_in, _ = weights["upsample.0.weight"].shape
-    single = count(f"{block}branches.angular.layers.0.0.")
-    return vslfafe.Config(
-        views_in=views_in,
-        views_out=math.isqrt(len(weights["upsample.1.weight"]) // channels),
-        channels=channels,
-        blocks=weights["body.fuse.weight"].shape[1] // channels,
-        spatial_layers=count(f"{block}branches.spatial.groups.0.layers."),
-        angular_layers=count(f"{block}branches.angular.layers."),
-        residual_layers=count(f"{block}attention.layers."),
-        angular="single" if single else "view-selective",
-        attention=bool(count(f"{block}attention.gate.")),
-        over_blend="blend" in weights,
-    )
+def _basiclfsr_hints(spec: Spec) -> Hints:
+    """Its checkpoints record the views and the scale only in their names."""
+    hints, name, known = spec.hints, spec.weights.name if spec.weights else "", spec.description
+    if known:
+        return Hints(views=(known.views_in, known.views_out), scale=known.scale)
+    views, scale = (5, 5), 1
+    if named := re.search(r"_(\d+)x\1_(\d+)x(\2)?_", name):
+        views, scale = (
+            (int(named[1]), int(named[2 if named[3] else 1])),
+            1 if named[3] else int(named[2]),
+        )
+    elif not (hints.scale or hints.views):
+        raise Error(
+            f"{spec.model} takes BasicLFSR's `args`. Say what for, as in --views 5:5 --scale 4."
+        )
+    return replace(hints, views=hints.views or views, scale=hints.scale or scale)

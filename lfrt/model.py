@@ -124,6 +124,11 @@ class Description:
         return self.views_in**2 + sum(port.scale**2 for port in self.inputs[1:])
 
     @property
+    def grid(self) -> int:
+        """The views a side of a scene that holds both the input and the result."""
+        return max(self.views_in, self.views_out)
+
+    @property
     def makes_map(self) -> bool:
         return self.outputs[0].colour == "map"
 

@@ -11,10 +11,11 @@ from typing import Any
 import numpy as np
 from torch import nn
 
-from lfrt.commands.verify import against_source
 from lfrt.evaluation import timing
-from lfrt.export.checks.cases import generated_views
-from lfrt.export.frontend.research_code import Adapted
+from lfrt.evaluation.contenders import like_bundle
+from lfrt.evaluation.parity import against_source
+from lfrt.export.checks.cases import generated_views, luma_in
+from lfrt.export.frontend.discovery import source_for
 from lfrt.export.frontend.sources import Source
 from lfrt.runtime.bundle.folder import Bundle, open_bundle
 from lfrt.runtime.bundle.gates import Check
@@ -22,9 +23,8 @@ from lfrt.runtime.loading import load
 
 
 def _source(bundle: Bundle, module: nn.Module) -> Source:
-    geometry = bundle.manifest.geometry
-    network = module if geometry.positional else Adapted(module, geometry)
-    return Source(type(module).__name__, network.eval(), geometry)
+    source = source_for(module, type(module).__name__, description=bundle.manifest.description)
+    return like_bundle(source, bundle)
 
 
 def assert_parity(
@@ -50,7 +50,7 @@ def assert_faster(
     """The engine is this many times as fast as the module with the paper's tiling, in this run."""
     __tracebackhide__ = True
     source = _source(open_bundle(bundle), module)
-    views = generated_views(source.geometry, size)
+    views = luma_in(generated_views(source.description, size))
     with load(bundle, **settings) as engine:
         engine.warm_up(size, dtype=np.float32, channels=None)
         ours = float(np.median(timing.milliseconds(lambda: engine(views), 0.5, least=3)))

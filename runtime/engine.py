@@ -56,6 +56,7 @@ class Engine:
             views_in=first.description.views_in,
             scale=first.description.scale * own.description.scale,
             inputs=first.description.inputs,
+            watches=first.description.watches + own.description.watches,
         )
         self._before = before
         self.manifest = replace(

@@ -8,12 +8,13 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper
 
-from lfrt.export.checks.cases import generated_views
+from lfrt.export.checks.cases import generated_views, with_images
 from lfrt.export.frontend.convert import Converted
-from lfrt.export.frontend.module_layout import graph_inputs
+from lfrt.export.planes import graph_inputs
+from lfrt.model import POSITIONS
 from lfrt.runtime.bundle.folder import Bundle, write_bundle
-from lfrt.runtime.bundle.manifest import POSITIONS, Tensor, stage_file
-from lfrt.runtime.loading import start
+from lfrt.runtime.bundle.manifest import Tensor
+from lfrt.runtime.starting import start
 
 SIZE = (24, 32)
 # Relative RMS errors that rounding alone does not explain.
@@ -25,9 +26,10 @@ def first_divergence(
     bundle: Bundle, converted: Converted, backend: str, gpu: int | None, precision: str
 ) -> str:
     """The stages run on that very back end, with every convolution's result as one more output."""
-    geometry, manifest = converted.geometry, bundle.manifest
-    views = generated_views(geometry, SIZE)
-    inputs = graph_inputs(views, geometry, 1)
+    description, manifest = converted.description, bundle.manifest
+    size = converted.source.size or tuple(map(description.padded, SIZE))
+    views = with_images(generated_views(description, size), description)
+    inputs = graph_inputs(views, description, 1)
     expected = converted.graph.probe(inputs)
     layers = {n.output: n.module or n.output for n in converted.graph.nodes if n.operator == "Conv"}
     variant = manifest.variant(precision, gpu is not None)
@@ -39,7 +41,7 @@ def first_divergence(
         for node in list(model.graph.node):
             name = node.name.rpartition(":")[2]
             tensor = (
-                _described(expected[name].shape, inputs["views"].shape[2])
+                _described(expected[name].shape, size)
                 if name in layers and not stage.each
                 else None
             )
@@ -52,14 +54,15 @@ def first_divergence(
                 )
                 tensors[TAP + name] = tensor
                 taps.append(TAP + name)
-        files[stage_file(variant, index)] = model.SerializeToString()
+        files[manifest.stage_file(variant, index)] = model.SerializeToString()
         stages.append(replace(stage, outputs=[*stage.outputs, *taps], reach=None))
     with tempfile.TemporaryDirectory() as folder:
         tapped = write_bundle(
-            Path(folder), replace(manifest, stages=stages, tensors=tensors), files, []
+            Path(folder), replace(manifest, stages=stages, tensors=tensors, others=[]), files
         )
-        with start(tapped, backend, gpu, precision) as engine:
-            found = engine.inner_tensors(views, inputs.get(POSITIONS))
+        with start(tapped, backend, gpu, precision, checked=False) as engine:
+            engine.raw(views, 0, inputs[POSITIONS].tolist() if POSITIONS in inputs else None)
+            found = engine.inner_tensors()
     for name, layer in layers.items():
         if TAP + name in found:
             error = np.linalg.norm(found[TAP + name] - expected[name]) / (
@@ -74,11 +77,12 @@ def first_divergence(
     return "No single convolution strays by more than rounding."
 
 
-def _described(shape: tuple[int, ...], height: int) -> Tensor | None:
+def _described(shape: tuple[int, ...], size: tuple[int, ...]) -> Tensor | None:
+    height = size[0]
     if (
         len(shape) != 4
         or height % shape[2]
-        or shape[2] * SIZE[1] not in (shape[3] * SIZE[0], SIZE[1])
+        or shape[2] * size[1] not in (shape[3] * size[0], size[1])
     ):
         return None
     return Tensor("planar", shape[0], shape[1], height // shape[2] if shape[2] > 1 else 2**20)

@@ -1,23 +1,33 @@
-"""A bundle's engine against its source, whole and in tiles."""
+"""A bundle's engine against its source: whole, in tiles, and on the user's own frames."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
 
-from lfrt.export.checks.cases import Case, case_of, generated_views
-from lfrt.export.frontend.sources import Source
-from lfrt.runtime.bundle.folder import Reference
+from lfrt.core.colour import to_unit
+from lfrt.core.errors import Error
+from lfrt.core.intake import read_cameras
+from lfrt.core.io.files import open_views, scenes_in
+from lfrt.export.checks.cases import Case, as_planes, case_of, generated_case
+from lfrt.export.frontend.sources import OnnxFile, Source
 from lfrt.runtime.bundle.gates import Check
 from lfrt.runtime.bundle.manifest import Manifest
 from lfrt.runtime.engine import Engine
 
 TILE = 24
 OTHER_FRAMES_DB = 3  # the floors were measured on the stored references
+REALISTIC_SIZE = (192, 256)
+AFFORDABLE_FLOPS = 1.5e11  # for one frame of a check
+AFFORDABLE_VALUES = 2e8  # alive at once
 
 Starter = Callable[[int | None], Engine]  # takes a tile's side
 
 
-def whole_checks(start: Starter, cases: Sequence[Case]) -> list[Check]:
+def whole_checks(start: Starter, cases: Sequence[Case], graph: int | None = 0) -> list[Check]:
     with start(None) as engine:
-        return [case.compare(engine(case.reference.views), _floor(engine)) for case in cases]
+        return [
+            case.compare(engine.raw(case.reference.inputs, graph), _floor(engine)) for case in cases
+        ]
 
 
 def _floor(engine: Engine) -> float | None:
@@ -25,17 +35,53 @@ def _floor(engine: Engine) -> float | None:
     return floor if floor is None or engine.precision == "fp32" else floor - OTHER_FRAMES_DB
 
 
-def tiled_check(start: Starter, source: Source, manifest: Manifest) -> Check:
-    """On a frame that is large enough for its tiles to see different pixels."""
+def _affordable(manifest: Manifest, rows: int, columns: int) -> bool:
+    peak = max(stage.peak_values(rows, columns) for stage in manifest.stages)
+    return rows * columns * manifest.flops() <= AFFORDABLE_FLOPS and peak <= AFFORDABLE_VALUES
+
+
+def realistic_cases(source: Source, manifest: Manifest) -> list[Case]:
+    """One frame of a realistic size or, for a costly network, a long strip along each axis."""
+    rows, columns = REALISTIC_SIZE
+    while not _affordable(manifest, rows, columns) and rows > 16:
+        rows //= 2
+    while not _affordable(manifest, rows, columns) and columns > 32:
+        columns //= 2
+    sizes = [(rows, columns)] if 2 * rows > columns else [(rows, columns), (columns, rows)]
+    step = source.granularity
+    return [
+        generated_case(source, (-(-h // step) * step, -(-w // step) * step), exact=True)
+        for h, w in sizes
+    ]
+
+
+def tiled_checks(
+    start: Starter, source: Source, manifest: Manifest, graph: int | None = 0
+) -> Iterator[Check]:
+    """On frames with odd and even sides, large enough for their tiles to see different pixels."""
     margins = 2 * max(stage.reach or 0 for stage in manifest.stages) + 2 * manifest.stride
-    tile, *spare = source.trial(TILE, 13, 19)
-    rows, columns = (margins + tile + more for more in spare)
-    # A strip is enough for a pipeline, whose layers are the same along both axes.
-    views = generated_views(source.geometry, (rows if tile == TILE else tile, columns))
-    if source.fixed_size:  # the source cannot run at this size, so the whole frame stands in
-        with start(None) as engine:
-            case = Case("generated", Reference(views, engine(views)))
-    else:
-        case = case_of(source, "generated", views)
-    with start(tile) as engine:
-        return case.compare(engine(case.reference.views), _floor(engine), ", tiled")
+    [tile], step = source.trial(TILE), source.granularity
+    for more in ((13, 18), (18, 13)):
+        rows, columns = (-(-(margins + tile + n) // step) * step for n in more)
+        if not _affordable(manifest, rows, columns):
+            narrow = max(8, step, manifest.stride)
+            rows, columns = (narrow, columns) if more[0] < more[1] else (rows, narrow)
+        if graph is None and not manifest.takes(rows, columns):
+            continue
+        case = generated_case(source, (rows, columns), exact=True)
+        with start(tile) as engine:
+            yield case.compare(engine.raw(case.reference.inputs, graph), _floor(engine), ", tiled")
+
+
+def file_checks(start: Starter, source: Source, paths: Sequence[Path]) -> list[Check]:
+    """Each scene at its full size."""
+    description, checks = source.description, []
+    if isinstance(source.network, OnnxFile) and all(source.network.shape[-2:]):
+        raise Error(f"{source.name} takes one size only, so --check cannot run it on your frames.")
+    for path in (scene for given in paths for scene in scenes_in(given)):
+        cameras = read_cameras(open_views(path), description.views_in, description.views_out)
+        views = as_planes(cameras, description) if cameras.ndim == 5 else to_unit(cameras)
+        checks += whole_checks(
+            start, [case_of(replace(source, decisions={}), path.name, views)], None
+        )
+    return checks

@@ -11,13 +11,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from lfrt.core.crops import cameras_of, luma_of, truth_of
+from lfrt.core.colour import normalised, to_unit
+from lfrt.core.crops import cameras_of, truth_of
 from lfrt.core.intake import in_order
 from lfrt.core.io.files import open_views, scenes_in
 from lfrt.core.layouts import captured
 from lfrt.core.resizing import shrink
 from lfrt.core.scenes.generator import generate
-from lfrt.export.checks.cases import SEED, Case, case_of
+from lfrt.export.checks.cases import SEED, Case, as_planes, case_of, luma_in
 from lfrt.export.frontend.sources import Source
 
 GATE_SCENES = 8
@@ -27,6 +28,7 @@ MOST_SHRUNK_SIDE = 32  # of a generated scene, for a network that enlarges
 CALIBRATION_SCENES = 32
 CROP_SIDE = 48
 HELD_BACK_EVERY = 3
+CALM_DISPARITY, CALM_CONTRAST = 0.8, 0.4
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,21 @@ class Scenes:
             for path in self._some(GATE_SCENES)
         ]
 
+    def calm(self, count: int, use: int) -> list[Case]:
+        """Smooth scenes with little parallax, from dim to bright. A model scores best on such
+        scenes, and so loses most there to the same noise."""
+        [side] = self.source.trial(CROP_SIDE)
+        full = max(side, *(self.source.size or (0,))) * self.source.description.scale
+        cases = []
+        for number, level in enumerate(np.linspace(0.12, 0.8, count)):
+            seed, full = (SEED, use, self.seed, number), max(full, 32)
+            scene = to_unit(
+                generate(seed, full, full, self.source.description.grid, CALM_DISPARITY)
+            )
+            faint = np.float32(level) + (scene - scene.mean()) * np.float32(CALM_CONTRAST)
+            cases.append(self._cut(f"calm scene {number}", faint, side, (0.5, 0.5)))
+        return cases
+
     def crops(self, count: int) -> list[Case]:
         """Taken in turn from each scene, so that any first few of them are varied."""
         [side] = self.source.trial(CROP_SIDE)
@@ -78,26 +95,29 @@ class Scenes:
         return [self.paths[index] for index in sorted(order[:count])]
 
     def _read(self, path: Path) -> NDArray[Any]:
-        geometry, stored = self.source.geometry, open_views(path)
-        if min(stored.grid) >= geometry.views_out:
-            return in_order(truth_of(stored, geometry.views_out), path)
-        return in_order(cameras_of(stored, geometry.views_in, geometry.views_out), path)
+        description, stored = self.source.description, open_views(path)
+        side = description.grid
+        dense = min(stored.grid) >= side
+        views = truth_of(stored, side) if dense else cameras_of(stored, description.views_in, side)
+        return in_order(normalised(views), path)
 
     def _generated(self, seed: tuple[int, ...], side: int) -> Case:
-        scale = self.source.geometry.scale
+        scale = self.source.description.scale
         least = scale * min(side, MOST_SHRUNK_SIDE) if scale > 1 else GENERATED_SIDE
-        full = max([least, *(scale * each for each in self.source.fixed_size or ())])
-        scene = generate(seed, full, full, self.source.geometry.views_out)
+        full = max([least, *(scale * each for each in self.source.size or ())])
+        scene = generate(seed, full, full, self.source.description.grid)
         return self._cut(f"generated scene {seed[-1]}", scene, side, (0.5, 0.5))
 
     def _cut(self, name: str, views: NDArray[Any], side: int, place: Any) -> Case:
         """A network that enlarges gets the scene shrunk, which leaves the scene as its truth."""
-        geometry, scale = self.source.geometry, self.source.geometry.scale
+        description, scale = self.source.description, self.source.description.scale
         size = np.array(views.shape[2:4])
-        sides = scale * np.minimum(self.source.fixed_size or (side, side), size // scale)
+        sides = scale * np.minimum(self.source.size or (side, side), size // scale)
         top, left = ((size - sides) * place).astype(int)
-        luma = luma_of(views[:, :, top : top + sides[0], left : left + sides[1]])
-        given = captured(luma, geometry.views_in)
+        part = views[:, :, top : top + sides[0], left : left + sides[1]]
+        planes = as_planes(part, description) if part.ndim == 5 else to_unit(part)
+        given = captured(planes, description.views_in)
         given = shrink(given, scale) if scale > 1 else given
-        has_truth = len(luma) == geometry.views_out and given.shape != luma.shape
-        return case_of(self.source, name, given, luma if has_truth else None)
+        makes_more = len(planes) == description.views_out and given.shape != planes.shape
+        has_truth = makes_more and not description.makes_map
+        return case_of(self.source, name, given, luma_in(planes) if has_truth else None)

@@ -82,6 +82,7 @@ def plain_name(key: str) -> str:
 def load_weights(module: nn.Module, weights: Weights, source: object) -> None:
     """Every key must match, apart from the prefixes that wrappers add on either side."""
     expected = module.state_dict()
+    weights = _without_common_prefix(weights, {plain_name(key) for key in expected})
     if weights.keys() != expected.keys():
         own_names = {plain_name(key): key for key in expected}
         weights = {own_names.get(plain_name(key), key): value for key, value in weights.items()}
@@ -99,7 +100,18 @@ def load_weights(module: nn.Module, weights: Weights, source: object) -> None:
         raise Error(
             f"{source} {'; it '.join(found)}. Use weights that were trained for this network."
         )
-    module.load_state_dict(weights)
+    nn.Module.load_state_dict(module, weights)  # research code overrides it, to hide mismatches
+
+
+def _without_common_prefix(weights: Weights, wanted: set[str]) -> Weights:
+    """Lightning and GAN trainers save the network as an attribute of something larger."""
+    plain = {plain_name(key): value for key, value in weights.items()}
+    if not wanted or wanted <= plain.keys():
+        return weights
+    longest = max(wanted, key=len)
+    prefixes = [key.removesuffix(longest) for key in plain if key.endswith(f".{longest}")]
+    whole = [prefix for prefix in prefixes if {prefix + key for key in wanted} == plain.keys()]
+    return {key.removeprefix(whole[0]): value for key, value in plain.items()} if whole else weights
 
 
 def _some(keys: list[str]) -> str:

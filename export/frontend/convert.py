@@ -1,30 +1,38 @@
-"""From a source to one rewritten graph that holds at every frame size."""
+"""From a source to rewritten graphs, each with the frame sizes for which it is known to be right."""
 
+import math
 from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from functools import partial
 
 import numpy as np
-from numpy.typing import NDArray
+import torch
 
 from lfrt.core.errors import Error, brief
-from lfrt.export.checks.cases import generated_case, generated_views
-from lfrt.export.frontend.module_layout import dense_views, graph_inputs
-from lfrt.export.frontend.pipeline import pipeline_stages, trace_pipeline
-from lfrt.export.frontend.sources import Source
-from lfrt.export.frontend.trace import OperationCounter, trace
-from lfrt.export.graph import Graph, Values
-from lfrt.export.rewrite import rewrite
-from lfrt.export.staging.stages import Staged, split_into_stages
-from lfrt.nets.lfttsr.network import LFTTSR
+from lfrt.export.checks.cases import Case, generated_case
+from lfrt.export.frontend import symbolic
+from lfrt.export.frontend.adapter import Function
+from lfrt.export.frontend.composing import trace_file, trace_parts
+from lfrt.export.frontend.sources import OnnxFile, Source
+from lfrt.export.frontend.tape.fitting import IrregularError, Size, UnsupportedError
+from lfrt.export.frontend.tape.paths import Path, find_paths
+from lfrt.export.frontend.tape.recording import record
+from lfrt.export.frontend.tape.sites import failing_line
+from lfrt.export.graph import Graph, Values, blank
+from lfrt.export.planes import graph_inputs, graph_outputs, positions_input, result_names
+from lfrt.export.rewrite.choice import cheaper_graph
+from lfrt.model import VIEWS, Description
+from lfrt.runtime.bundle.folder import Arrays
 from lfrt.runtime.bundle.gates import TIED_FP32_DB
-from lfrt.runtime.bundle.manifest import DENSE, KEPT, VIEWS, Geometry
+from lfrt.runtime.bundle.sizes import exactly, holds
 
-# Primes, so that no side can be mistaken for a count of channels or views.
-QUICK_SIZE, TRACED_SIZE, CHECKED_SIZE = (7, 11), (23, 29), (41, 31)
-TRACED_VIEWS = 5
+CHECKED_SIZE, TRACED_SIZE, TRACED_VIEWS = (41, 31), (23, 29), 5
 MULTIPLES = (1, 2, 4, 8, 16, 32)
-MAX_FIXED_PIXELS = 64 * 64  # every tensor of the traced size is held at once
+PATCHES = (32, 64, 48, 96, 128)
+MOST_GRAPHS = 4
+SYMBOLIC_SECONDS = 50  # for a module that the quick tracer has already failed on
+LARGEST_SYMBOLIC_PIXELS = 160 * 160
 
 
 @dataclass(frozen=True)
@@ -32,119 +40,277 @@ class Converted:
     source: Source
     graph: Graph
     rewrites: Counter[str]
+    sizes: str | None = None  # the condition under which it is right
+    in_patches: bool = False
 
     @property
-    def geometry(self) -> Geometry:
-        return self.source.geometry
+    def description(self) -> Description:
+        return self.source.description
 
     @property
     def fp32_floor(self) -> float | None:
-        """An arg-max may pick either of two near-ties, so such a graph is judged by PSNR."""
-        return TIED_FP32_DB if any(n.operator == "ArgMax" for n in self.graph.nodes) else None
+        """An arg-max or a nearest pixel may go either way at a near-tie, so PSNR judges those."""
+        ties = any(
+            node.operator == "ArgMax"
+            or (node.operator, node.attributes.get("mode")) == ("GridSample", "nearest")
+            for node in self.graph.nodes
+        )
+        return TIED_FP32_DB if ties else None
 
     def probe(self, height: int, width: int, wanted: int) -> Values:
         """Every tensor's shape, and the values of those that no pixel changes."""
-        side = self.geometry.views_in
-        views = np.random.default_rng(0).random((side, side, height, width), np.float32)
-        return self.graph.outline(graph_inputs(views, self.geometry, wanted), [VIEWS])
-
-    def staged(self) -> Staged:
-        if isinstance(self.source.network, LFTTSR):
-            return pipeline_stages(self.graph, self.source.network, self.probe)
-        return split_into_stages(self.graph, self.geometry, self.probe)
-
-    def run(self, views: NDArray[Any], graph: Graph | None = None) -> NDArray[Any]:
-        planes = (graph or self.graph).run(graph_inputs(views, self.geometry))[DENSE]
-        return dense_views(planes, self.geometry, views.shape[2:])
-
-
-def convert(source: Source) -> Converted:
-    if isinstance(source.network, LFTTSR):
-        return Converted(source, *trace_pipeline(source.network))
-    source = _with_working_sizes(source)
-    if isinstance(source.network, Graph):
-        return _from_onnx(source, source.network)
-    case = generated_case(source, CHECKED_SIZE)
-    # A trace at one small size is quickest, and takes per-pixel loops. The rewrites usually free
-    # it of that size.
-    fixed = [] if source.geometry.positional else [(QUICK_SIZE, False), (TRACED_SIZE, False)]
-    for size, any_size in [*fixed, (TRACED_SIZE, True)]:
-        inputs = _example(source, size)
-        try:
-            traced, lowered = trace(source.network, source.geometry, inputs, any_size=any_size)
-        except Error:
-            if size == QUICK_SIZE:
-                continue
-            raise
-        prime_sides = not any_size and source.geometry.multiple == 1
-        graph, fired = rewrite(traced, source.geometry, inputs, prime_sides=prime_sides)
-        converted = Converted(source, graph, lowered + fired)
-        try:
-            check = case.compare(converted.run(case.reference.views), converted.fp32_floor)
-            if check.passed:
-                return converted
-            fault = f"it differs by {check.error:.1e} of the range"
-        except (Error, ValueError) as error:
-            fault = f"it does not run ({brief(error.__cause__ or error, 160)})"
-        # A symbolic trace of such a loop is very slow, and then holds at one size only.
-        if size == TRACED_SIZE and not any_size and _loops_over_pixels(source):
-            kept = sorted({r.removeprefix(KEPT).split(",")[0] for r in fired if r.startswith(KEPT)})
-            raise Error(
-                f"{source.name} loops over pixels in Python, and what it makes holds at one frame "
-                f"size only (operators that no rule took: {', '.join(kept) or 'none'}). Write that "
-                "loop with tensor operations, such as arange, reshape and permute."
-            )
-    raise Error(
-        f"The trace of {source.name} does not hold at another frame size: {fault}. Look for "
-        "randomness, state, or a size that the code turns into a plain number."
-    )
-
-
-def _loops_over_pixels(source: Source) -> bool:
-    counts: list[int] = []
-    for size in (TRACED_SIZE, CHECKED_SIZE):
-        views = generated_views(source.geometry, size)
-        with OperationCounter() as counter:
-            source(views)
-        counts.append(counter.count)
-    return counts[1] - counts[0] >= int(min(np.subtract(CHECKED_SIZE, TRACED_SIZE)))
-
-
-def _example(source: Source, size: tuple[int, int]) -> Values:
-    return graph_inputs(generated_views(source.geometry, size), source.geometry, TRACED_VIEWS)
-
-
-def _from_onnx(source: Source, graph: Graph) -> Converted:
-    inputs = _example(source, source.fixed_size or TRACED_SIZE)
-    converted = Converted(source, *rewrite(graph, source.geometry, inputs))
-    kept = [rule for rule in converted.rewrites if rule.startswith(KEPT)]
-    if source.fixed_size and kept:
-        raise Error(
-            f"{source.name} takes one size only, and has an operator {kept[0]}. "
-            "Export it with dynamic sides."
+        return self.graph.outline(
+            _blank_inputs(self.description, self.source.size or (height, width), wanted), [VIEWS]
         )
-    return converted
 
+    def run(self, inputs: Arrays, graph: Graph | None = None) -> Arrays:
+        values = (graph or self.graph).run(graph_inputs(inputs, self.description))
+        return graph_outputs(values, self.description, inputs[VIEWS].shape[2:4])
 
-def _with_working_sizes(source: Source) -> Source:
-    """Find what sides the network takes: any, multiples of a number, or only its file's own."""
-    candidates = [
-        replace(source, geometry=replace(source.geometry, multiple=m), fixed_size=None)
-        for m in MULTIPLES
-    ]
-    if source.fixed_size:
-        candidates = [candidates[0], source]
-    failures = []
-    for candidate in candidates:
-        if candidate.fixed_size and np.prod(candidate.fixed_size) > MAX_FIXED_PIXELS:
-            raise Error(
-                f"{source.name} takes one size only, over 64x64 a view. Export it with dynamic "
-                "sides, or at a smaller size: the bundle then takes any."
-            )
+    def fault(self, case: Case) -> str | None:
         try:
-            for size in (TRACED_SIZE, CHECKED_SIZE):
-                generated_case(candidate, size)
+            check = case.compare(self.run(case.reference.inputs), self.fp32_floor)
+        except (Error, ValueError) as error:
+            return (
+                f"its graph does not run at another size ({brief(error.__cause__ or error, 160)})"
+            )
+        return (
+            None
+            if check.passed
+            else f"its graph differs by {check.error:.1e} of the range on {check.case}"
+        )
+
+
+def _blank_inputs(description: Description, size: Size, wanted: int | None) -> Values:
+    shape = (description.cameras, description.planes, *map(description.padded, size))
+    return {VIEWS: blank(shape)} | positions_input(description, wanted)
+
+
+def convert(
+    source: Source,
+    sizes: Sequence[Size] = (),
+    patch: int | None = None,
+    progress: Callable[[str], object] = str,
+) -> list[Converted]:
+    """With `sizes`, the graphs claim those only. With `patch`, other frames are cut into patches."""
+    if patch:
+        return [
+            replace(_at_one_size(source, (patch, patch), progress), sizes=None, in_patches=True)
+        ]
+    general: list[Converted] = []
+    try:
+        progress("Finding how the network depends on the frame's size")
+        general = _for_any_size(_with_multiple(source), sizes, progress)
+    except IrregularError as error:
+        own = _own_sizes(source)
+        if not sizes and len(own) == 1:
+            return [replace(_at_one_size(source, own[0], progress), sizes=None, in_patches=True)]
+        if not sizes:
+            raise Error(
+                f"{source.name} cannot be built for every frame size, because {error}. Build it for "
+                "your own with --size WIDTHxHEIGHT, or for overlapping patches with --patch 32."
+            ) from error
+    if not sizes:
+        return general
+    graphs, left = [], list(dict.fromkeys(sizes))
+    for converted in general:
+        padded = {size: tuple(map(converted.description.padded, size)) for size in left}
+        if taken := [size for size in left if holds(converted.sizes, *padded[size])]:
+            graphs.append(replace(converted, sizes=exactly(padded[size] for size in taken)))  # type: ignore[misc]
+            left = [size for size in left if size not in taken]
+    return graphs + [_at_one_size(source, size, progress) for size in left]
+
+
+def _with_multiple(source: Source) -> Source:
+    """Find what the sides must be multiples of."""
+    failures = []
+    for multiple in [source.description.multiple] if source.description.multiple > 1 else MULTIPLES:
+        candidate = replace(source, description=replace(source.description, multiple=multiple))
+        # Sides that are odd multiples, and so show up any larger number that it needs.
+        rows, columns = (multiple * (max(2, side // multiple) | 1) for side in (9, 13))
+        try:
+            for size in ((rows, columns + 2 * multiple), (columns + multiple, rows + multiple)):
+                generated_case(candidate, size, exact=True)
             return candidate
         except Error as error:
             failures.append(error)
-    raise failures[-1 if source.fixed_size else 0]
+    raise IrregularError(
+        f"it runs at some sizes only: {str(failures[0]).split('. Set --layout')[0]}"
+    )
+
+
+def _own_sizes(source: Source) -> list[Size]:
+    """Up to two sizes at which it runs, among those of the usual training patches."""
+    side = source.description.views_in
+    stated = source.network.shape[-2:] if isinstance(source.network, OnnxFile) else []
+    tried = (
+        [(stated[0] // n, stated[1] // n) for n in (1, side)]
+        if stated and all(stated)
+        else [(n, n) for n in (16, 24, *PATCHES)]
+    )
+    found: list[Size] = []
+    for size in tried:
+        try:
+            generated_case(source, size, exact=True)
+            found.append(size)
+        except Error:
+            pass
+        if len(found) == 2:
+            break
+    return found
+
+
+def _names(description: Description) -> tuple[list[str], list[str]]:
+    return list(_blank_inputs(description, (1, 1), 1)), result_names(description)
+
+
+def _shapes(description: Description, size: Size) -> list[tuple[int, ...]]:
+    return [array.shape for array in _blank_inputs(description, size, TRACED_VIEWS).values()]
+
+
+def _for_any_size(
+    source: Source, wanted: Sequence[Size], progress: Callable[[str], object]
+) -> list[Converted]:
+    description = source.description
+    if isinstance(source.network, OnnxFile):
+        return [
+            _first_right(source, _rewritten(source, trace_file(source), Counter(), TRACED_SIZE))
+        ]
+    padded = [(description.padded(height), description.padded(width)) for height, width in wanted]
+    try:
+        paths = find_paths(
+            source.adapter, partial(_shapes, description), description.multiple, padded
+        )
+    except IrregularError:
+        raise
+    except Exception as error:  # it ran on real tensors, so it wants their values
+        raise Error(
+            f"{source.name} needs a tensor's values in Python{failing_line(error)} ({brief(error, 120)}). "
+            "Use tensor operations only, such as torch.where in place of a branch."
+        ) from error
+    if wanted:
+        paths = [path for path in paths if any(holds(path.condition, *size) for size in padded)]
+    graphs, failures = [], []
+    for path in paths[:MOST_GRAPHS]:
+        own = replace(source, decisions=path.decisions, granularity=path.granularity)
+        progress(
+            "Tracing and rewriting"
+            + (f", for frames where {path.condition}" if path.condition else "")
+        )
+        try:
+            graphs.append(
+                replace(
+                    _first_right(own, _candidates(own, path, bool(wanted))), sizes=path.condition
+                )
+            )
+        except IrregularError as error:
+            failures.append(error)
+    if failures and not graphs:
+        raise failures[0]
+    return graphs
+
+
+def _first_right(source: Source, candidates: Iterator[Converted]) -> Converted:
+    case, fault = generated_case(source, CHECKED_SIZE), None
+    for converted in candidates:
+        if not (fault := converted.fault(case)):
+            return converted
+    raise IrregularError(f"{fault}, as with randomness or state")
+
+
+def _candidates(source: Source, path: Path, hurried: bool) -> Iterator[Converted]:
+    """From the quickest to make. Raises IrregularError when there is no other way left."""
+    description, reason = source.description, path.irregular
+    if description.parts:
+        yield Converted(source, *trace_parts(source))
+        return
+    if not (reason or description.takes_positions or _searches(path)):
+        try:
+            shapes = _shapes(description, path.sizes[0])
+            graph, unfitted = record(
+                source.adapter, shapes, _names(description), path.fits, source.decisions
+            )
+            made = False
+            for converted in _rewritten(source, graph, Counter(), path.sizes[0], unfitted):
+                made = True
+                yield converted
+            if not made:
+                line = next(iter(unfitted.values()))
+                raise IrregularError(
+                    f"it loops over pixels in Python at {line}, and not just to change their layout"
+                )
+        except UnsupportedError as error:
+            reason = f"lfrt has no general form of {error}"
+    example = path.example if path.decisions else tuple(map(description.padded, TRACED_SIZE))
+    if path.loops or math.prod(example) > LARGEST_SYMBOLIC_PIXELS or (hurried and reason):
+        raise IrregularError(
+            reason or "its graph holds at one size only, as with randomness or state"
+        )
+    try:
+        seconds = None if description.takes_positions else SYMBOLIC_SECONDS
+        graph, lowered = _by_pytorch(source, (example[0], example[1]), [(2, 3), (0,)], seconds)
+    except Error as error:
+        raise IrregularError(
+            f"{reason or 'of its Python code'}. {str(error).rstrip('.')}"
+        ) from error
+    yield from _rewritten(source, graph, lowered, path.sizes[0])
+
+
+def _searches(path: Path) -> bool:
+    """A patch search is lowered from PyTorch's own trace."""
+    return {"aten.max.dim", "aten.gather.default"} <= {key[1] for key in path.calls}
+
+
+def _by_pytorch(
+    source: Source, size: Size, varying: symbolic.Varying, seconds: float | None
+) -> tuple[Graph, Counter[str]]:
+    inputs, outputs = _names(source.description)
+    noise = np.random.default_rng(0).random(_shapes(source.description, size)[0], np.float32)
+    arguments = [
+        torch.tensor(a)
+        for a in (noise, *positions_input(source.description, TRACED_VIEWS).values())
+    ]
+    adapter = source.adapter
+    traced, lowered = symbolic.trace(
+        Function(adapter, adapter), arguments, varying and varying[: len(inputs)], seconds
+    )
+    graph = Graph(inputs=inputs, outputs=outputs)
+    graph.spliced(traced, inputs, outputs)
+    return graph, lowered
+
+
+def _rewritten(
+    source: Source,
+    graph: Graph,
+    fired: Counter[str],
+    size: Size,
+    unfitted: Sequence[str] | dict[str, str] = (),
+) -> Iterator[Converted]:
+    """The cheaper of the rewritten graph and the traced one, and then the other."""
+
+    def inputs_at(size: Size) -> Values:
+        return _blank_inputs(source.description, size, 2)
+
+    step = max(source.granularity, source.description.multiple)
+    for each, rules in cheaper_graph(
+        graph, inputs_at, size, step, set(unfitted), fixed=source.size is not None
+    ):
+        yield Converted(source, each, fired + rules)
+
+
+def _at_one_size(source: Source, size: Size, progress: Callable[[str], object]) -> Converted:
+    progress(f"Tracing at {size[1]}x{size[0]}")
+    source = replace(source, size=size)
+    description, case, fired = source.description, generated_case(source, size), Counter[str]()
+    if isinstance(source.network, OnnxFile):
+        graph = trace_file(source)
+    else:
+        try:
+            graph = record(source.adapter, _shapes(description, size), _names(description), {})[0]
+        except Exception:  # PyTorch's own exporter has more operators, and names the true cause
+            graph, fired = _by_pytorch(source, size, None, None)
+    fault = None
+    for converted in _rewritten(source, graph, fired, size):
+        if not (fault := converted.fault(case)):
+            return replace(converted, sizes=exactly([size]))
+    raise Error(f"{source.name} cannot be built: {fault}. Look for randomness, or for state.")

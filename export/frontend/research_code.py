@@ -5,7 +5,7 @@ import importlib
 import importlib.util
 import inspect
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from lfrt.core.errors import Error, brief
-from lfrt.runtime.bundle.manifest import Geometry
+from lfrt.export.frontend.tape.sites import failing_line
 
 
 class OnDevice(TorchFunctionMode):
@@ -34,56 +34,49 @@ class OnDevice(TorchFunctionMode):
     ) -> Any:
         if func is Tensor.cuda:
             return args[0].to(self.device)
+        if func is Tensor.type and "cuda" in str(args[1:]):  # as in x.type(torch.cuda.FloatTensor)
+            return args[0].to(self.device, getattr(args[1], "dtype", torch.float32))
         return func(
             *map(self._moved, args), **{k: self._moved(v) for k, v in (kwargs or {}).items()}
         )
 
 
-class Adapted(nn.Module):
-    """One tensor in. A `forward(x, info)` gets BasicLFSR's [views in, views out]."""
-
-    def __init__(self, module: nn.Module, geometry: Geometry) -> None:
-        super().__init__()
-        self.module = module
-        second = [*inspect.signature(module.forward).parameters.values(), None, None][1]
-        wants_info = second and (_is_required(second) or "info" in second.name.lower())
-        self.extra = [[geometry.views_in, geometry.views_out]] if wants_info else []
-
-    def forward(self, x: Tensor) -> Any:
-        with OnDevice(x.device):
-            return self.module(x, *self.extra)
-
-
-def _is_required(parameter: inspect.Parameter) -> bool:
+def is_required(parameter: inspect.Parameter) -> bool:
     variadic = parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
     return parameter.default is parameter.empty and not variadic
 
 
 def takes_options(factory: Callable[..., Any]) -> bool:
     """Whether it is BasicLFSR's `get_model(args)`."""
-    required = [p.name for p in inspect.signature(factory).parameters.values() if _is_required(p)]
+    required = [p.name for p in inspect.signature(factory).parameters.values() if is_required(p)]
     return len(required) == 1 and required[0] in ("args", "opt", "cfg", "config")
 
 
-def _guarded(model: str, action: Callable[[], Any]) -> Any:
+def _guarded(model: str, action: Callable[[], Any], seed: int = 0) -> Any:
     try:
         # Research code often parses the command line as it is imported.
         with mock.patch.object(sys, "argv", [model]), torch.random.fork_rng(devices=[]):
-            torch.manual_seed(0)
+            torch.manual_seed(seed)
             with OnDevice(torch.device("cpu")):
                 return action()
     except (Exception, SystemExit) as error:  # the user's code may raise anything
+        lacks_import = isinstance(error, ImportError)
+        remedy = (
+            "Install what it imports."
+            if lacks_import
+            else "Give what it needs with --arg NAME=VALUE."
+        )
         raise Error(
-            f"Cannot make {model} ({type(error).__name__}: {brief(error)}). NAME must return the "
-            "network when it is called with no arguments, or with BasicLFSR's `args`."
+            f"Cannot make {model}{failing_line(error)} ({type(error).__name__}: {brief(error)}). {remedy}"
         ) from error
 
 
 def find_factory(model: str) -> Callable[..., Any]:
-    """It may import what lies beside it or in the current folder."""
+    """It may import what lies beside it, in the current folder, or at its repository's root."""
     where, _, name = model.rpartition(":")
     file, is_file = Path(where).resolve(), where.endswith(".py")
-    sys.path[:0] = [str(folder) for folder in (file.parent, Path.cwd())[not is_file :]]
+    root = [folder for folder in file.parents if (folder / ".git").exists()][:1]
+    sys.path[:0] = map(str, [file.parent, Path.cwd(), *root] if is_file else [Path.cwd()])
 
     def load() -> Any:
         if not is_file:
@@ -103,14 +96,40 @@ def find_factory(model: str) -> Callable[..., Any]:
     return factory  # type: ignore[no-any-return]
 
 
-def make_module(model: str, factory: Callable[..., Any], geometry: Geometry) -> nn.Module:
-    options = argparse.Namespace(
-        angRes_in=geometry.views_in, angRes_out=geometry.views_out, scale_factor=geometry.scale
-    )
-    network = _guarded(model, lambda: factory(options) if takes_options(factory) else factory())
+def make_module(
+    model: str, factory: Callable[..., Any], arguments: Mapping[str, Any]
+) -> tuple[nn.Module, bool]:
+    """The network, and whether its weights are random. BasicLFSR's `args` holds the arguments."""
+
+    def make() -> Any:
+        return (
+            factory(argparse.Namespace(**arguments))
+            if takes_options(factory)
+            else factory(**arguments)
+        )
+
+    with (
+        mock.patch.object(torch, "load", wraps=torch.load) as loads,
+        mock.patch.object(torch, "manual_seed", wraps=torch.manual_seed) as seeds,
+        mock.patch.object(
+            nn.Module, "load_state_dict", autospec=True, side_effect=nn.Module.load_state_dict
+        ) as fills,
+    ):
+        network = _guarded(model, make)
     if not isinstance(network, nn.Module):
         raise Error(f"{model} returns a {type(network).__name__}. It must return an nn.Module.")
+    if loads.called or fills.called or not any(True for _ in network.parameters()):
+        return unwrapped(network), False
+    twin = _guarded(model, make, seed=1)
+    pairs = zip(network.parameters(), twin.parameters(), strict=False)
+    # A factory that seeds itself gives the same random weights every time.
+    return unwrapped(network), seeds.call_count > 1 or (
+        twin is not network and not all(a.equal(b) for a, b in pairs)
+    )
+
+
+def unwrapped(network: nn.Module) -> nn.Module:
     while isinstance(network, nn.DataParallel | nn.parallel.DistributedDataParallel):
         network = network.module
-    unwrapped: nn.Module = getattr(network, "_orig_mod", network)
-    return unwrapped
+    inner: nn.Module = getattr(network, "_orig_mod", network)
+    return inner

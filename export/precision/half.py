@@ -8,11 +8,12 @@ import numpy as np
 from onnx import TensorProto, helper
 
 from lfrt.export.graph import Graph, Node, Values, reduced_axes
-from lfrt.runtime.bundle.manifest import DRAFTS, REFERENCE, VIEWS
+from lfrt.model import VIEWS
 
 TYPES = {"fp16": TensorProto.FLOAT16, "bf16": TensorProto.BFLOAT16}
 WEIGHTED = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 SETS_ITS_TYPE = ("Cast", "CastLike")
+SHAPING = ("Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
 SAFE_MAGNITUDE = 65504 / 2  # other pictures may give larger values
 FEW_CHANNELS = 8
 BLAMED_LAYERS = 3
@@ -89,13 +90,25 @@ class Narrowing:
         watched, peaks = replace(graph, nodes=[]), {}
         for node in graph.nodes:
             watched.nodes.append(node)
-            for name in self.floats.intersection(node.outputs):
+            for name in (
+                self.floats.intersection(node.outputs) if node.operator not in SHAPING else ()
+            ):
                 peaks[name] = watched.add("ReduceMax", watched.add("Abs", name), keepdims=0)
         weights = {n: v for n, v in graph.constants.items() if n in self.floats}
-        large = {n for n, v in weights.items() if np.abs(v).max(initial=0) > SAFE_MAGNITUDE}
+        # An attention mask's infinities are exact in any float.
+        large = {
+            n
+            for n, v in weights.items()
+            if np.abs(v[np.isfinite(v)]).max(initial=0) > SAFE_MAGNITUDE
+        }
         for inputs in frames:
             values = watched.run(inputs, list(peaks.values()))
-            large |= {name for name, peak in peaks.items() if values[peak] > SAFE_MAGNITUDE}
+            large |= {
+                name for name, peak in peaks.items() if SAFE_MAGNITUDE < values[peak] < np.inf
+            }
+        for node in graph.nodes:
+            if node.operator in SHAPING and node.inputs[0] in large:
+                large.add(node.output)
         nodes = [
             n for n in graph.nodes if n.output in self.narrow and large & {*n.inputs, *n.outputs}
         ]
@@ -124,13 +137,16 @@ class Narrowing:
         return f"most error comes from {', '.join(worst)}"
 
 
-def narrowing(graph: Graph, values: Values, precision: str) -> Narrowing:
-    """Learned features go narrow. Pixels, means, coordinates, scores and last sums stay FP32."""
+def narrowing(
+    graph: Graph, values: Values, precision: str, pictures: Collection[str] = ()
+) -> Narrowing:
+    """Learned features go narrow. Pixels, means, coordinates, scores and last sums stay FP32.
+
+    So do the `pictures` that one part of a model hands to the next.
+    """
     floats = {name for name, value in values.items() if value.dtype == np.float32}
     layers = [n for n in graph.nodes if n.operator in WEIGHTED and not _is_fixed(n, values)]
     weighted = {node.output for node in layers}
-    # In a pipeline, what one network hands to the next is a picture again.
-    pictures = {name for name in (REFERENCE, DRAFTS) if name in values}
     learned = set(weighted)
     per_pixel = {VIEWS}
     for node in graph.nodes:
@@ -138,7 +154,7 @@ def narrowing(graph: Graph, values: Values, precision: str) -> Narrowing:
         if per_pixel.intersection(node.inputs) and not pools:
             per_pixel.update(node.outputs)
         if learned.intersection(node.inputs) and node.operator not in ("Shape", "Size"):
-            learned.update(set(node.outputs) - pictures)
+            learned.update(set(node.outputs).difference(pictures))
     exact = _leading_to(graph, {*graph.outputs, *pictures}, per_pixel - weighted)
     for node in layers:
         first = learned.isdisjoint(node.inputs)
@@ -156,7 +172,9 @@ def _is_fixed(node: Node, values: Values) -> bool:
     if node.operator != "Conv":
         return False
     weight = values[node.inputs[1]]
-    averages = weight.shape[1] == 1 and np.allclose(weight.reshape(len(weight), -1).sum(1), 1)
+    averages = weight.shape[1] == 1 and np.allclose(
+        weight.reshape(len(weight), -1).sum(1), 1, atol=1e-4
+    )
     return averages or (weight.shape == (3, 3, 1, 1) and values[node.inputs[0]].shape[1] == 3)
 
 

@@ -6,6 +6,7 @@ crops, shuffles and dilation only move features about, so they have no place in 
 """
 
 from collections import Counter
+from collections.abc import Set
 
 from lfrt.export.graph import Graph, Values
 from lfrt.export.rewrite.activations import simplify_activations
@@ -13,19 +14,18 @@ from lfrt.export.rewrite.emit import to_onnx
 from lfrt.export.rewrite.fold import fold_linear_layers
 from lfrt.export.rewrite.lift import lift
 from lfrt.export.rewrite.merge import merge_siblings
-from lfrt.runtime.bundle.manifest import Geometry
 
 
 def rewrite(
-    traced: Graph, geometry: Geometry, inputs: Values, *, prime_sides: bool = False
+    traced: Graph, values: Values, irregular: Set[str] = frozenset()
 ) -> tuple[Graph, Counter[str]]:
-    """An equivalent graph on stacked views, and how often each rule fired.
+    """An equivalent graph, and how often each rule fired. The first input is (N, C, H, W).
 
-    With `prime_sides`, the trace holds at the size of `inputs` only, and a length that is a
-    multiple of a side is taken to grow with it. The caller must check that guess at another size.
+    `values` outline the graph at one small size. That size shows nothing about the `irregular`
+    tensors at other sizes, so they stay as traced.
     """
-    program = lift(traced, geometry, inputs)
+    program = lift(traced, values, irregular)
     simplify_activations(program)
     merge_siblings(program)
     fold_linear_layers(program)
-    return to_onnx(program, prime_sides)
+    return to_onnx(program)

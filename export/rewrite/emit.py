@@ -1,6 +1,5 @@
 """A program's layers as ONNX, ordered so that features seldom have to move."""
 
-import math
 from collections import Counter
 from dataclasses import replace
 from typing import Any
@@ -8,31 +7,27 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from lfrt.export.frontend.module_layout import from_module_layout, result_shape
 from lfrt.export.graph import Graph, Node
-from lfrt.export.rewrite.lift import AFTER_KEPT
+from lfrt.export.rewrite.lift import FOLLOWS
 from lfrt.export.rewrite.places import Ids
 from lfrt.export.rewrite.program import Adopted, Conv, Input, Layer, Mean, Pointwise, Program
 from lfrt.export.rewrite.store import Store
-from lfrt.runtime.bundle.manifest import DENSE, DISPARITY, KEPT, POSITIONS, UNMATCHED, VIEWS
+from lfrt.runtime.bundle.manifest import AS_TRACED
 
 ACCUMULATED = "concat → 1x1, accumulated in place"
-# For each operator, the inputs that hold lengths.
-LENGTHS = {"Reshape": [1], "Expand": [1], "Split": [1], "Slice": [1, 2], "Resize": [3]}
-TO_THE_END = 2**31 - 1  # a slice's end from here on is no length
 
 
-def to_onnx(program: Program, prime_sides: bool) -> tuple[Graph, Counter[str]]:
-    graph = _Emitter(program, prime_sides).graph
+def to_onnx(program: Program) -> tuple[Graph, Counter[str]]:
+    graph = _Emitter(program).graph
     fired = program.fired.copy()
     emitted = {node.output for node in graph.nodes}
     for node in program.traced.nodes:
         moves = node.moves_only() and node.operator != "Identity"
-        if moves and node.output in program.places and node.output not in emitted:
+        if moves and node.output in program.lifted and node.output not in emitted:
             fired[f"{_movement_name(node, program)} removed"] += 1
-    for node, reason in program.kept:
-        if reason != AFTER_KEPT:
-            fired[f"{KEPT}{node.operator}, because {reason}"] += 1
+    for node, reason in program.as_traced:
+        if reason != FOLLOWS:
+            fired[f"{AS_TRACED}{node.operator}, because {reason}"] += 1
     return graph, fired
 
 
@@ -65,17 +60,12 @@ def _hoisted(nodes: list[Node], eager: set[str]) -> list[Node]:
 
 
 class _Emitter:
-    def __init__(self, program: Program, prime_sides: bool) -> None:
-        self.program, self.prime_sides, traced = program, prime_sides, program.traced
-        inputs = [VIEWS, POSITIONS][: len(traced.inputs)]
-        self.graph = graph = Graph(constants=dict(traced.constants), inputs=inputs)
-        geometry = program.geometry
-        self.result_features = program.new_features(geometry.views_out**2, geometry.scale**2)
+    def __init__(self, program: Program) -> None:
+        self.program, traced = program, program.traced
+        self.graph = graph = replace(traced, nodes=[], constants=dict(traced.constants))
         self.store = Store(program, graph)
         self.producers = {name: node for node in traced.nodes for name in node.outputs}
-        self.available = {"", *traced.constants}
-        if geometry.positional:  # it takes the stages' inputs as they are
-            self.available.update(traced.inputs)
+        self.available = {"", *traced.constants, *traced.inputs}
         self.wanted_rows = _wanted_rows(program)
         self.eager: set[str] = set()
         for layer in program.layers:
@@ -84,74 +74,41 @@ class _Emitter:
             graph.nodes[start:] = [
                 replace(n, module=n.module or layer.module) for n in graph.nodes[start:]
             ]
-        self.graph = graph.part(self._results())
-        self.graph.inputs = inputs
+        for name in traced.outputs:
+            if name in program.results:
+                graph.add("Identity", self.store.fetch(program.results[name]), into=name)
+            else:
+                self._traced(name)
+        self.graph = graph.part(traced.outputs)
+        self.graph.inputs = traced.inputs
         self.graph.nodes = _hoisted(self.graph.nodes, self.eager)
 
-    def _results(self) -> list[str]:
-        program, graph, outputs = self.program, self.graph, self.program.traced.outputs
-        if program.geometry.positional:
-            names = [DENSE, DISPARITY, UNMATCHED]
-            # Renamed, not copied: a stage's output must be the mean itself.
-            results = {self._traced(o): n for o, n in zip(outputs, names, strict=False)}
-            renamed = results | dict(zip(program.traced.inputs, graph.inputs, strict=True))
-            graph.nodes[:] = [node.renamed(renamed) for node in graph.nodes]
-            return list(results.values())
-        result = program.result
-        if result is None:
-            result = self._adopt_result(self._traced(outputs[0]))
-        return [graph.add("Identity", self.store.fetch(result), into=DENSE)]
-
-    def _adopt_result(self, name: str) -> Ids:
-        """The module's own result, cut into planes."""
-        program, probe = self.program, self.program.probe
-        geometry = program.geometry
-        shape = result_shape(geometry, probe.height, probe.width)
-        source = from_module_layout(np.arange(math.prod(shape)).reshape(shape), geometry)
-        result = self.result_features
-        places = np.empty(source.size, np.int64)
-        places[source] = probe.planes(result)
-        order = probe.order(places.reshape(shape))
-        assert order is not None
-        self.store.put(self.store.from_layout(name, order), order.features.reshape(1, -1))
-        return result
-
-    def _traced(self, name: str) -> str:
+    def _traced(self, wanted: str) -> str:
         """The tensor as it was traced: by a layout change if one will do, or else by its node."""
-        if name not in self.available:
-            order = (
-                self.program.probe.order(self.program.places[name])
-                if name in self.program.places
-                else None
-            )
-            if order and self.store.holder[order.features].min() >= 0:
+        pending = [wanted]
+        while pending:  # not by recursion, since a chain of nodes may be thousands long
+            name, order = pending[-1], self.program.orders.get(pending[-1])
+            if name in self.available:
+                pending.pop()
+            elif order and self.store.holder[order.features].min() >= 0:
                 self.store.to_layout(order, name)
                 self.available.add(name)
+            elif missing := [n for n in self.producers[name].inputs if n not in self.available]:
+                pending += reversed(missing)
             else:
                 node = self.producers[name]
-                for source in node.inputs:
-                    self._traced(source)
                 outputs = [
                     self.graph.name("unused") if o in self.available else o for o in node.outputs
                 ]
-                lengths = LENGTHS.get(node.operator, []) if self.prime_sides else []
-                inputs = [self._freed(n) if i in lengths else n for i, n in enumerate(node.inputs)]
-                self.graph.nodes.append(replace(node, inputs=inputs, outputs=outputs))
+                self.graph.nodes.append(replace(node, outputs=outputs))
                 self.available.update(outputs)
-        return name
-
-    def _freed(self, name: str) -> str:
-        """Constant lengths, as multiples of the frame's sides."""
-        lengths = self.program.traced.constants.get(name, np.zeros(0)).ravel().tolist()
-        axes = [self.program.probe.factors(n) if abs(n) < TO_THE_END else n for n in lengths]
-        grows = any(isinstance(axis, tuple) and any(axis[1:]) for axis in axes)
-        return self.store.shape(*axes) if grows else name
+        return wanted
 
     def _layer(self, layer: Layer) -> None:
         store, graph = self.store, self.graph
         match layer:
             case Input():
-                store.put(VIEWS, layer.outputs)
+                store.put(graph.inputs[0], layer.outputs)
             case Conv():
                 self._conv(layer)
             case Pointwise():

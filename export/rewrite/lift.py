@@ -4,44 +4,46 @@ A node that no rule takes stays as it was traced. If its result has the shape of
 features are adopted, and the rules go on from there.
 """
 
+from collections.abc import Set
+
 import numpy as np
 
-from lfrt.export.frontend.module_layout import from_module_layout, to_module_layout
 from lfrt.export.graph import POINTWISE, Graph, Node, Values, move, reduced_axes
 from lfrt.export.rewrite.linear import lift_convolution, lift_product, lift_reduction
-from lfrt.export.rewrite.places import ZERO, Ids, NearMissError, Probe, distinct
+from lfrt.export.rewrite.places import ZERO, Ids, NearMissError, Order, Probe, distinct
 from lfrt.export.rewrite.program import Adopted, Input, Pointwise, Program
-from lfrt.runtime.bundle.manifest import POSITIONS, VIEWS, Geometry
 
 NO_RULE = "no rule takes it"
-AFTER_KEPT = "it follows an operator that was kept"
+FOLLOWS = "it follows an operator that stayed as traced"
+TOO_FAR = "it reaches further than the frame on which the rewrites examine it"
 MEANS = ("ReduceMean", "GlobalAveragePool")
+MOST_MISSES = 6  # of convolutions. A network with more gains nothing, and the search is slow.
 
 
-def lift(traced: Graph, geometry: Geometry, inputs: Values) -> Program:
-    """`inputs` are the stages' inputs at the size at which the graph is examined."""
-    views = inputs[VIEWS]
-    program = Program(traced, geometry, Probe(*views.shape[2:]))
-    feeds = [to_module_layout(views, geometry), inputs.get(POSITIONS)]
-    values = traced.probe(
-        {n: v for n, v in zip(traced.inputs, feeds, strict=False) if v is not None}
+def lift(traced: Graph, values: Values, irregular: Set[str]) -> Program:
+    first = traced.inputs[0]
+    program = Program(traced, Probe(*values[first].shape[2:]))
+    lifter, features = (
+        _Lifter(program, values, irregular),
+        program.new_features(*values[first].shape[:2]),
     )
-    features = program.new_features(*views.shape[:2])
     program.layers.append(Input(features, ""))
-    program.places[traced.inputs[0]] = to_module_layout(program.probe.planes(features), geometry)
-
-    lifter = _Lifter(program, values)
+    lifter.places[first] = program.probe.planes(features)
     varying = traced.dependants(traced.inputs)
+    last_reader = {
+        name: node for node in traced.nodes if node.output in varying for name in node.inputs
+    }
     for node in traced.nodes:
         if node.output in varying:
             lifter.take(node, varying)
-
+            for name in node.inputs:
+                if last_reader[name] is node and name not in traced.outputs:
+                    lifter.forget(name)
     for name in traced.outputs:
-        if name in program.places and not geometry.positional:
-            planes = from_module_layout(program.places[name], geometry)
-            result = program.probe.split(planes[:, :, 0, 0])[0]
-            if np.array_equal(planes, program.probe.planes(result)):
-                program.result = result
+        if name in lifter.places and lifter.places[name].ndim == 4:
+            result = program.probe.split(lifter.places[name][:, :, 0, 0])[0]
+            if np.array_equal(lifter.places[name], program.probe.planes(result)):
+                program.results[name] = result
                 program.pinned.append(result.ravel())
                 continue
         lifter.pin(name)
@@ -49,29 +51,67 @@ def lift(traced: Graph, geometry: Geometry, inputs: Values) -> Program:
 
 
 class _Lifter:
-    def __init__(self, program: Program, values: Values) -> None:
-        self.program, self.values, self.places = program, values, program.places
+    def __init__(self, program: Program, values: Values, irregular: Set[str]) -> None:
+        self.program, self.values, self.irregular = program, values, irregular
         self.probe, self.constants = program.probe, program.traced.constants
         self.producers = {name: node for node in program.traced.nodes for name in node.outputs}
+        self.places: dict[str, Ids] = {}
+        self.orders: dict[str, Order | None] = {}
         self.needs: dict[str, Ids] = {}
+        self.misses = 0
 
     def take(self, node: Node, varying: set[str]) -> None:
         try:
             if any(name in varying and name not in self.places for name in node.inputs):
-                raise NearMissError(AFTER_KEPT)
+                raise NearMissError(FOLLOWS)
+            if node.output in self.irregular:
+                raise NearMissError("its shape does not simply follow the frame's")
+            if self._overreaches(node):
+                raise NearMissError(TOO_FAR)
             results = self._moved(node) if node.moves_only() else [self._computed(node)]
         except NearMissError as reason:
-            self._keep(node, str(reason))
+            self._leave(node, str(reason))
             return
         for name, places in zip(node.outputs, results, strict=True):
             self.places[name] = places.reshape(self.values[name].shape)
+            self.program.lifted.add(name)
+
+    def _overreaches(self, node: Node) -> bool:
+        """A tap that only ever falls on padding here may fall on pixels in a larger frame."""
+        places = self.places.get(node.inputs[0])
+        if places is None or node.operator not in ("Conv", "Pad"):
+            return False
+        if node.operator == "Conv":
+            pads = np.reshape(node.attributes.get("pads", [0] * 2 * (places.ndim - 2)), (2, -1))
+            pads = np.pad(pads, [(0, 0), (2, 0)])
+        elif len(node.inputs) > 3:
+            return True
+        else:
+            pads = self.values[node.inputs[1]].reshape(2, -1)
+        for axis in np.flatnonzero(pads.any(0)):
+            line = self.probe.split(
+                places[(*[0] * axis, slice(None), *[0] * (places.ndim - axis - 1))]
+            )[1]
+            if np.ptp(line) and 2 * pads[:, axis].max() >= len(line):
+                return True
+        return False
+
+    def _order(self, name: str) -> Order | None:
+        if name not in self.orders:
+            self.orders[name] = self.probe.order(self.places[name]) if name in self.places else None
+        return self.orders[name]
+
+    def forget(self, name: str) -> None:
+        """Places take twice a tensor's memory, so only the order of a finished one is held."""
+        self._order(name)
+        self.places.pop(name, None)
 
     def pin(self, name: str) -> Ids:
         """Note that the tensor is wanted as it was traced. Returns the features that it takes."""
         if name not in self.needs:
-            order = self.probe.order(self.places[name]) if name in self.places else None
-            if order:
+            if order := self._order(name):
                 self.needs[name] = order.features.ravel()
+                self.program.orders[name] = order
                 self.program.pinned.append(self.needs[name])
             else:
                 inputs = self.producers[name].inputs if name in self.producers else []
@@ -80,15 +120,21 @@ class _Lifter:
                 )
         return self.needs[name]
 
-    def _keep(self, node: Node, reason: str) -> None:
-        self.program.kept.append((node, reason))
+    def _leave(self, node: Node, reason: str) -> None:
+        self.program.as_traced.append((node, reason))
+        self.misses += node.operator == "Conv" and reason != FOLLOWS
         needs = self.pin(node.output)
         result = self.values[node.output]
-        if result.dtype != np.float32 or len(node.outputs) > 1 or self.program.geometry.positional:
+        if (
+            result.dtype != np.float32
+            or len(node.outputs) > 1
+            or self.misses > MOST_MISSES
+            or node.output in self.irregular
+        ):
             return
         for name in node.inputs:
             alike = name in self.places and self.values[name].shape == result.shape
-            if alike and (order := self.probe.order(self.places[name])):
+            if alike and (order := self._order(name)):
                 features = self.program.new_features(*order.features.shape)
                 self.program.layers.append(
                     Adopted(features, node.module, node.output, order, needs)
@@ -103,7 +149,7 @@ class _Lifter:
                 raise NearMissError("it mixes constants into the picture")
         if any(name in self.places for name in filling):
             raise NearMissError(NO_RULE)
-        return [moved.astype(np.int64) for moved in move(node, self.values, self.places)]
+        return [np.asarray(moved, np.int64) for moved in move(node, self.values, self.places)]
 
     def _computed(self, node: Node) -> Ids:
         if node.operator in POINTWISE:

@@ -17,6 +17,8 @@ from lfrt.export.graph import windows
 from lfrt.export.rewrite.places import ZERO, Ids, NearMissError, distinct
 from lfrt.export.rewrite.program import Conv, Mean, Program
 
+MOST_COPIES, FEW_FEATURES = 4, 256
+
 
 def lift_convolution(
     program: Program,
@@ -62,6 +64,13 @@ def lift_product(
         here = site == number
         sites.append(_site_taps(program, patches[here], pixel[here], framewide))
 
+    each = [np.unique(site[0][site[0] != ZERO]) for site in sites]
+    if (
+        sum(map(len, each))
+        > MOST_COPIES * len(np.unique(np.concatenate(each)))
+        > FEW_FEATURES * MOST_COPIES
+    ):
+        raise NearMissError("stacking the views that it reads would copy each many times")
     outputs = program.new_features(len(sites), len(weight), framewide=framewide)
     inputs, patterns = [], []
     for read, down, right in sites:
@@ -75,8 +84,8 @@ def lift_product(
     for number, example in enumerate(first):
         rows = np.flatnonzero(family == number)
         kernel, pads, dilations = _kernel(patterns[example], weight, groups)
-        read = np.stack([inputs[row] for row in rows])
-        layers.append(Conv(outputs[rows], module, read, kernel, bias, pads, dilations, groups))
+        stacked = np.stack([inputs[row] for row in rows])
+        layers.append(Conv(outputs[rows], module, stacked, kernel, bias, pads, dilations, groups))
     program.layers += layers
     return probe.places(outputs[site], pixel[:, None])
 

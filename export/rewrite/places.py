@@ -55,11 +55,6 @@ class Probe:
     def split(self, places: Ids) -> tuple[Ids, Ids]:
         return np.divmod(places, self.pixels + 1)
 
-    def factors(self, length: int) -> tuple[int, bool, bool]:
-        """A fixed factor, and whether H and W multiply it."""
-        rows, columns = (bool(length) and not length % side for side in (self.height, self.width))
-        return length // (self.height**rows * self.width**columns), rows, columns
-
     def shifted(self, pixels: Ids, down: Ids, right: Ids) -> tuple[Ids, NDArray[np.bool_]]:
         """Pixel numbers after a shift, and whether they are still in the frame."""
         y, x = pixels // self.width + down, pixels % self.width + right
@@ -68,8 +63,10 @@ class Probe:
 
     def order(self, places: Ids) -> Order | None:
         """None for a tensor that is flipped, cropped or padded."""
+        if not places.size or places.size % self.pixels:
+            return None
         features, pixels = self.split(places)
-        if places.size % self.pixels or pixels.max() == self.pixels or not features.all():
+        if pixels.max() == self.pixels or not features.all():
             return None
         y, x = np.divmod(pixels, self.width)
         steps = [int(np.argmax(coordinate != 0)) for coordinate in (y, x)]

@@ -10,7 +10,6 @@ from numpy.typing import NDArray
 
 from lfrt.export.graph import Graph, Node
 from lfrt.export.rewrite.places import Ids, Order, Probe
-from lfrt.runtime.bundle.manifest import Geometry
 
 
 @dataclass(eq=False)
@@ -98,13 +97,13 @@ class Adopted(Layer):
 @dataclass
 class Program:
     traced: Graph
-    geometry: Geometry
     probe: Probe
     layers: list[Layer] = field(default_factory=list)
-    places: dict[str, Ids] = field(default_factory=dict)  # of each traced tensor that was lifted
-    kept: list[tuple[Node, str]] = field(default_factory=list)  # nodes left as traced, and why
+    lifted: set[str] = field(default_factory=set)  # the traced tensors that became features
+    orders: dict[str, Order] = field(default_factory=dict)  # of those that are wanted as traced
+    as_traced: list[tuple[Node, str]] = field(default_factory=list)  # nodes left as traced, and why
     pinned: list[Ids] = field(default_factory=list)  # features that something but a layer reads
-    result: Ids | None = None  # (OUT², planes·scale²), unless the result stays as traced
+    results: dict[str, Ids] = field(default_factory=dict)  # outputs that are whole planes
     fired: Counter[str] = field(default_factory=Counter)
     framewide: set[int] = field(default_factory=set)  # features that are one value for the frame
     _next_feature: int = 1
@@ -131,7 +130,7 @@ class Program:
         return table
 
     def readers(self) -> dict[Layer, set[Layer | None]]:
-        """For each layer, those that read it. None stands for the result or a kept node."""
+        """For each layer, those that read it. None stands for the result or a node as traced."""
         makers = self.makers()
         found: dict[Layer, set[Layer | None]] = defaultdict(set)
         uses = [

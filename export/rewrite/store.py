@@ -9,7 +9,6 @@ from numpy.typing import NDArray
 from lfrt.export.graph import Graph
 from lfrt.export.rewrite.places import Ids, Order, weave
 from lfrt.export.rewrite.program import Program
-from lfrt.runtime.bundle.manifest import VIEWS
 
 
 class Stored(NamedTuple):
@@ -86,8 +85,8 @@ class Store:
         graph = self.graph
         if self._sides is None:
             self._sides = (
-                graph.add("Shape", VIEWS, start=2, end=3),
-                graph.add("Shape", VIEWS, start=3),
+                graph.add("Shape", graph.inputs[0], start=2, end=3),
+                graph.add("Shape", graph.inputs[0], start=3),
             )
         lengths = []
         for factor, *varies in (

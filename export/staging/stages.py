@@ -1,35 +1,28 @@
-"""The graph, split at each mean over the frame, with what the planner must know of each part."""
+"""The graph split into stages, with what the planner must know of each.
+
+It is cut between a model's parts, at each mean over the frame, and between what all views share
+and what each needs for itself.
+"""
 
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
+from lfrt.core.errors import Error
+from lfrt.export.frontend.composing import own_names
+from lfrt.export.frontend.convert import Converted
 from lfrt.export.graph import Graph, Node, Signature, Values, reduced_axes
-from lfrt.export.staging.bounds import Bounds
-from lfrt.export.staging.reach import reach_along
-from lfrt.runtime.bundle.manifest import (
-    DENSE,
-    DISPARITY,
-    POSITIONS,
-    SHARE,
-    VIEWS,
-    Geometry,
-    Stage,
-    Tensor,
-)
+from lfrt.export.staging.costs import costs, line_values, pair_values
+from lfrt.export.staging.reach import reaches_of
+from lfrt.model import POSITIONS, VIEWS, Part
+from lfrt.runtime.bundle.manifest import SHARE, Stage, Tensor
 
-# A reach over a third of the probe may have been cut short by it, so a longer one is tried.
-PROBE_LENGTHS = (256, 768)
-PROBE_BREADTH = 16
 FEW_VIEWS, MANY_VIEWS = 2, 3
-CHANNEL_BLOCK = 16  # CPU convolutions pad their channels to the width of a vector
-SAMPLING_TAPS = {"nearest": 1, "linear": 4, "cubic": 16}
-
-Prober = Callable[[int, int, int], Values]  # height, width, views: every tensor's value
+REDUCTIONS = (1, 2, 4, 8)
 
 
 @dataclass(frozen=True)
@@ -38,202 +31,197 @@ class Staged:
     stages: list[Stage]
     tensors: dict[str, Tensor]
     stride: int
+    size: tuple[int, int] | None
 
     def signatures(self, half: bool) -> dict[str, Signature]:
-        def signature(tensor: Tensor) -> Signature:
+        def signature(tensor: Tensor, of: str = "") -> Signature:
             over = f"_over_{tensor.reduction}" if tensor.reduction > 1 else ""
-            sides = [f"height{over}", f"width{over}"]
+            sides = self.size or [f"{of}height{over}", f"{of}width{over}"]
             pixels: Any = {"planar": sides, "mean": (1, 1), "positions": ()}[tensor.kind]
             dtype = np.float16 if half and tensor.half else np.float32
             return dtype, [tensor.batch or "wanted", tensor.channels, *pixels]
 
-        return {name: signature(tensor) for name, tensor in self.tensors.items()}
+        whole = {
+            n: signature(self.tensors[s], "frame_")
+            for stage in self.stages
+            for n, s in stage.whole.items()
+        }
+        return {name: signature(tensor) for name, tensor in self.tensors.items()} | whole
 
 
-def split_into_stages(graph: Graph, geometry: Geometry, probe: Prober) -> Staged:
+def split_into_stages(converted: Converted) -> Staged:
+    graph, description, size = converted.graph, converted.description, converted.source.size
+    step = max(description.multiple, converted.source.granularity)
     # Two probes tell the axes that follow the frame or the views wanted from those that are fixed.
-    few, many = probe(25, 40, FEW_VIEWS), probe(48, 33, MANY_VIEWS)
-    tensors = planar_tensors(graph, few, many)
-    full_size = {name for name, tensor in tensors.items() if tensor.reduction == 1}
-    means = [node for node in graph.nodes if _is_frame_mean(node, few, full_size)]
-    parts = _cut(graph, means, full_size)
-    pairs, lines = pair_values(graph, few, many), _line_values(graph, few, many)
-    reaches: list[int | None] = [None] * len(parts)
-    stride = 1
-    if not (pairs or lines):  # a long probe of such attention would not fit in memory
-        reaches, stride = _reaches(parts, means, full_size, geometry, probe)
-    if geometry.positional:
-        parts[-1:] = shared_and_own(parts[-1], set(tensors), POSITIONS)
-        reaches.append(None if reaches[-1] is None else 0)
-    stages = []
-    for part, reach in zip(parts, reaches, strict=True):
-        work, live, widest = costs(part, many, MANY_VIEWS if POSITIONS in part.inputs else 1)
-        _sum_over_share(part, means)
-        stages.append(
-            Stage(part.inputs, part.outputs, reach, work, live, widest, pairs, line_values=lines)
-        )
-    tensors |= {node.output: replace(tensors[node.inputs[0]], kind="mean") for node in means}
-    tensors |= {SHARE: Tensor("planar", 1, 1), POSITIONS: Tensor("positions", None, 2)}
-    used = dict.fromkeys(
-        [VIEWS, *(name for part in parts for name in (*part.inputs, *part.outputs))]
+    sizes = (
+        [(25, 40), (48, 33)] if step == 1 else [(step * a, step * b) for a, b in ((3, 8), (8, 4))]
     )
-    return Staged(
-        parts, stages, {name: tensors[name] for name in used}, math.lcm(stride, geometry.multiple)
+    few = converted.probe(*sizes[0], FEW_VIEWS)
+    many = (
+        few if size and not description.takes_positions else converted.probe(*sizes[1], MANY_VIEWS)
     )
-
-
-def pair_values(graph: Graph, few: Values, many: Values) -> float:
-    """For each pair of pixels, the values of tensors that grow with the square of their number."""
-    return _attention_values(graph, few, many, lambda rows, columns: (rows * columns) ** 2)
-
-
-def _line_values(graph: Graph, few: Values, many: Values) -> float:
-    """The same for each pair of pixels that share a row, or a column."""
-    return max(
-        _attention_values(graph, few, many, lambda rows, columns: rows * columns**2),
-        _attention_values(graph, few, many, lambda rows, columns: columns * rows**2),
-    )
-
-
-def _attention_values(
-    graph: Graph, few: Values, many: Values, pairs: Callable[[int, int], int]
-) -> float:
-    small, large = (pairs(*values[VIEWS].shape[2:]) for values in (few, many))
-    growing = [
-        many[name].size / large
-        for name in graph.dependants(graph.inputs)
-        if many[name].size * small == few[name].size * large
+    tensors = _describe(graph, few, many)
+    parts = description.parts or [
+        Part("forward", tuple(graph.inputs), tuple(graph.outputs), None if size else "derived")
     ]
-    return 2 * max(growing, default=0)  # a product and its softmax
+    graphs, stages, stride = (
+        [],
+        [],
+        math.lcm(step, *(tensors[n].reduction for p in parts for n in p.outputs if n in tensors)),
+    )
+    for part in parts:
+        inputs, outputs = own_names(part)
+        if unknown := [name for name in outputs if name not in tensors]:
+            raise Error(
+                f"{part.method} makes {unknown[0]} as {few[unknown[0]].shape}. A part's tensors must be (N, C, H, W), at the frame's size or a half, quarter or eighth of it."
+            )
+        own = graph.part(outputs, inputs)
+        pairs, lines = (
+            (0, 0) if size else (pair_values(own, few, many), line_values(own, few, many))
+        )
+        pieces, means = _cut(own, few, tensors, split_means=part.reach is not None)
+        reaches: list[int | None] = [None if part.reach == "derived" else part.reach] * len(pieces)
+        if part.reach == "derived" and not (pairs or lines):  # attention reaches everywhere
+            reaches, repeat = reaches_of(pieces, means, tensors, converted, step)
+            stride = math.lcm(stride, repeat)
+        each = (
+            dict(zip([inputs[0], *outputs], [part.inputs[0], *part.outputs], strict=True))
+            if part.per_view
+            else {}
+        )
+        if (each or POSITIONS in inputs) and not part.kernel:
+            shared, per_view = _shared_and_own(
+                pieces.pop(), tensors, inputs[0] if each else POSITIONS
+            )
+            last = reaches.pop()
+            pair = (part.shared_reach, last) if each else (last, None if last is None else 0)
+            pieces += [shared, per_view] if shared.outputs else [per_view]
+            reaches += pair if shared.outputs else [last]
+        for piece, reach in zip(pieces, reaches, strict=True):
+            _drop_inputs_read_for_their_sides(piece, tensors)
+            sliced = each if inputs[0] in piece.inputs else {}
+            views = (
+                description.views_out**2
+                if sliced
+                else MANY_VIEWS
+                if POSITIONS in piece.inputs
+                else 1
+            )
+            figures = costs(piece, many, views)
+            _sum_over_share(piece, means)
+            whole = {n: n.removesuffix(".whole") for n in piece.inputs if n.endswith(".whole")}
+            own_pairs = pair_values(piece, few, many) / views if pairs and not means else pairs
+            stages.append(
+                Stage(
+                    piece.inputs,
+                    piece.outputs,
+                    reach,
+                    *figures,
+                    own_pairs,
+                    sliced,
+                    lines,
+                    whole,
+                    part.kernel,
+                )
+            )
+        tensors |= {name: replace(tensors[name], batch=None) for name in each}
+        graphs += pieces
+    tensors |= {SHARE: Tensor("planar", 1, 1), POSITIONS: Tensor("positions", None, 2)}
+    used = [VIEWS, *(n for s in stages for n in (*s.reads, *s.writes, *s.each, *s.whole.values()))]
+    return Staged(graphs, stages, {name: tensors[name] for name in used}, stride, size)
 
 
-def planar_tensors(graph: Graph, few: Values, many: Values) -> dict[str, Tensor]:
-    described = {name: _planar(name, few, many) for name in sorted(graph.dependants([VIEWS]))}
-    return {name: tensor for name, tensor in described.items() if tensor}
+def _describe(graph: Graph, few: Values, many: Values) -> dict[str, Tensor]:
+    """Every tensor that can pass between stages."""
+    names = sorted(graph.dependants(graph.inputs, through_shapes=True))
+    return {name: found for name in names if (found := next(_fitting(name, few, many), None))}
 
 
-def _planar(name: str, few: Values, many: Values) -> Tensor | None:
-    """A description that fits the tensor in both probes, if there is one."""
+def _fitting(name: str, few: Values, many: Values) -> Iterator[Tensor]:
     shape = few[name].shape
-    if len(shape) != 4 or few[name].dtype != np.float32:
-        return None
-    for batch, reduction in itertools.product((shape[0], None), (1, 2, 4)):
-        tensor = Tensor("planar", batch, shape[1], reduction)
-        probes = ((few, FEW_VIEWS), (many, MANY_VIEWS))
-        if all(tensor.shape(n, v[VIEWS].shape[2:]) == list(v[name].shape) for v, n in probes):
-            return tensor
-    return None
+    if len(shape) == 4 and few[name].dtype == np.float32:
+        kinds: list[tuple[Any, int]] = [*(("planar", n) for n in REDUCTIONS), ("mean", 1)]
+        for batch, (kind, reduction) in itertools.product((shape[0], None), kinds):
+            tensor, probes = (
+                Tensor(kind, batch, shape[1], reduction),
+                ((few, FEW_VIEWS), (many, MANY_VIEWS)),
+            )
+            if all(tensor.shape(n, v[VIEWS].shape[2:]) == list(v[name].shape) for v, n in probes):
+                yield tensor
 
 
-def shared_and_own(part: Graph, planar: set[str], own_input: str) -> list[Graph]:
+def _planar(graph: Graph, tensors: dict[str, Tensor], reductions: tuple[int, ...]) -> set[str]:
+    described = ((name, tensors.get(name)) for name in graph.dependants(graph.inputs))
+    return {name for name, t in described if t and t.kind == "planar" and t.reduction in reductions}
+
+
+def _shared_and_own(part: Graph, tensors: dict[str, Tensor], own_input: str) -> tuple[Graph, Graph]:
     """What all views share, and what each view needs for itself."""
     per_view = part.dependants([own_input], through_shapes=True)
     made = [name for node in part.nodes for name in node.outputs]
-    own = part.part(
-        (name for name in part.outputs if name in per_view),
-        (name for name in made if name in planar - per_view),
-    )
+    planar = _planar(part, tensors, REDUCTIONS[:3] if own_input == POSITIONS else (1,)) - per_view
+    own = part.part((n for n in part.outputs if n in per_view), (n for n in made if n in planar))
     handed_on = [name for name in own.inputs if name in made]
-    return [part.part([*handed_on, *(n for n in part.outputs if n not in per_view)]), own]
+    return part.part([*handed_on, *(n for n in part.outputs if n not in per_view)]), own
 
 
-def _is_frame_mean(node: Node, values: Values, planar: set[str]) -> bool:
-    if node.operator not in ("ReduceMean", "GlobalAveragePool") or node.inputs[0] not in planar:
-        return False
-    return reduced_axes(node, values) == (2, 3) and values[node.output].ndim == 4
-
-
-def _cut(graph: Graph, means: list[Node], planar: set[str]) -> list[Graph]:
+def _cut(
+    graph: Graph, values: Values, tensors: dict[str, Tensor], split_means: bool
+) -> tuple[list[Graph], list[Node]]:
     """A stage takes means and planar tensors from earlier ones, and recomputes anything else."""
+    planar = _planar(graph, tensors, (1,))
+    means = [
+        node
+        for node in graph.nodes
+        if split_means
+        and node.operator in ("ReduceMean", "GlobalAveragePool")
+        and node.inputs[0] in planar
+        and reduced_axes(node, values) == (2, 3)
+        and values[node.output].ndim == 4
+    ]
     pooled = {node.output for node in means}
     level: dict[str, int] = {}
     for node in graph.nodes:
         ready = max((level.get(name, 0) + (name in pooled) for name in node.inputs), default=0)
         level |= dict.fromkeys(node.outputs, ready)
     last = max(level[name] for name in graph.outputs)
-    level |= {name: last for name in graph.outputs if name in (DENSE, DISPARITY)}
-    wanted, parts = list(graph.outputs), []
+    level |= {name: last for name in graph.outputs if name not in pooled}
+    wanted, parts, passable = list(graph.outputs), [], planar | pooled
     for stage in range(last, -1, -1):
-        earlier = [name for name in level if level[name] < stage and name in planar | pooled]
+        earlier = [name for name in level if level[name] < stage and name in passable]
         parts.append(graph.part(dict.fromkeys(n for n in wanted if level.get(n) == stage), earlier))
         wanted += parts[-1].inputs
-    return parts[::-1]
+    return parts[::-1], means
+
+
+def _drop_inputs_read_for_their_sides(part: Graph, tensors: dict[str, Tensor]) -> None:
+    """Another input has the same sides, and TensorRT warns of one whose values go unused."""
+
+    def for_sides(node: Node) -> bool:
+        return node.operator == "Shape" and node.attributes.get("start", 0) >= 2
+
+    used = {name for node in part.nodes if not for_sides(node) for name in node.inputs}
+    tiled = [
+        n
+        for n in part.inputs
+        if n in tensors and tensors[n].kind == "planar" and not n.endswith(".whole")
+    ]
+    for name in set(tiled) - used:
+        if twins := [
+            n for n in tiled if n in used and tensors[n].reduction == tensors[name].reduction
+        ]:
+            part.nodes = [node.renamed({name: twins[0]}) for node in part.nodes]
+            part.inputs = [other for other in part.inputs if other != name]
 
 
 def _sum_over_share(part: Graph, means: list[Node]) -> None:
     """Each mean becomes this tile's part of it. Rows are summed first, which keeps FP32 exact."""
     nodes, part.nodes = part.nodes, []
+    pooled = {node.output for node in means}
     for node in nodes:
-        if node not in means:
+        if node.output not in pooled:
             part.nodes.append(node)
             continue
         rows = part.add("ReduceSum", part.add("Mul", node.inputs[0], SHARE), part.constant([3]))
         part.add("ReduceSum", rows, part.constant([2]), into=node.output)
         part.inputs = [*(name for name in part.inputs if name != SHARE), SHARE]
-
-
-def _reaches(
-    parts: list[Graph], means: list[Node], planar: set[str], geometry: Geometry, probe: Prober
-) -> tuple[list[int | None], int]:
-    before_mean = {node.output: node.inputs[0] for node in means}
-    local = [part.part(before_mean.get(name, name) for name in part.outputs) for part in parts]
-    for length in PROBE_LENGTHS:
-        found = []
-        for axis, size in ((2, (length, PROBE_BREADTH)), (3, (PROBE_BREADTH, length))):
-            values = probe(*size, FEW_VIEWS)
-            limits = {POSITIONS: (0, geometry.views_out - 1)} if geometry.positional else {}
-            found.append(
-                [
-                    reach_along(
-                        part,
-                        values,
-                        planar.intersection(part.inputs),
-                        axis,
-                        Bounds(part, values, limits),
-                    )
-                    for part in local
-                ]
-            )
-        reaches, strides = np.moveaxis(np.array(found), 2, 0)
-        if reaches.max() <= length // 3:
-            return reaches.max(0).tolist(), math.lcm(*strides.flat)
-    return [None] * len(parts), 1
-
-
-def costs(part: Graph, values: Values, views: int) -> tuple[float, float, float]:
-    """Multiply-adds, the most values alive at once, and the widest tensor, for one pixel."""
-    last_reader = {name: node for node in part.nodes for name in node.inputs}
-    convolved = [(node.inputs[0], node.output) for node in part.nodes if node.operator == "Conv"]
-    blocked = {values[name].shape for name in itertools.chain(*convolved)}
-
-    def stored(name: str) -> int:
-        shape = list(values[name].shape)
-        if values[name].shape in blocked:
-            shape[1] += -shape[1] % CHANNEL_BLOCK
-        return math.prod(shape)
-
-    live: dict[str, int] = {}
-    work, peak, widest = 0.0, 0, 0
-    for node in part.nodes:
-        made = {name: values[name].size for name in node.outputs if name}
-        work += sum(made.values()) * _multiply_adds(node, values)
-        live |= {name: stored(name) for name in (*made, *node.inputs[: node.operator == "Conv"])}
-        peak, widest = max(peak, sum(live.values())), max(widest, *made.values(), 0)
-        live = {
-            name: size for name, size in live.items() if last_reader.get(name, node) is not node
-        }
-    count = values[VIEWS][0, 0].size * views
-    return round(work / count, 1), round(peak / count, 1), round(widest / count, 1)
-
-
-def _multiply_adds(node: Node, values: Values) -> float:
-    """For each element of the result. A lone addition or activation counts as half."""
-    if node.operator == "Conv":
-        return int(values[node.inputs[1]][0].size)
-    if node.operator in ("MatMul", "Gemm"):
-        return int(values[node.inputs[0]].shape[-1])
-    if node.operator in ("GridSample", "Resize"):
-        return SAMPLING_TAPS[node.attributes.get("mode", "linear")]
-    if node.moves_only() or node.operator == "Shape":
-        return 0
-    return 0.5 * max(1, values[node.inputs[0]].size / max(1, values[node.output].size))

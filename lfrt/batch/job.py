@@ -12,7 +12,7 @@ from lfrt.batch.outputs import Form
 from lfrt.batch.tasks import Task
 from lfrt.core.errors import Error, brief
 from lfrt.runtime.bundle.folder import open_bundle
-from lfrt.settings import Reading, Running
+from lfrt.settings import EngineOptions, InputOptions
 
 
 class Outcome(NamedTuple):
@@ -31,8 +31,8 @@ class Job:
     ledger: Ledger
     models: tuple[str | Path, ...]
     form: Form
-    running: Running
-    reading: Reading
+    running: EngineOptions
+    reading: InputOptions
     force: bool
 
     @cached_property

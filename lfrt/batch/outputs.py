@@ -15,7 +15,7 @@ from lfrt.core.errors import Error
 from lfrt.core.io import images, writing
 from lfrt.core.io.animation import write_animation
 from lfrt.core.io.video import video_writer
-from lfrt.runtime.bundle.manifest import Geometry
+from lfrt.model import Description
 from lfrt.runtime.selection import Position
 
 Kind = Literal["views", "npy", "mat", "h5", "mosaic", "macpi", "eslf", "video", "quilt"]
@@ -35,12 +35,12 @@ class Form:
         if self.select and self.kind == "quilt":
             raise Error("A quilt chooses its own views. Leave --select out.")
 
-    def positions(self, geometry: Geometry) -> list[Position] | None:
+    def positions(self, description: Description) -> list[Position] | None:
         """A display moves only sideways, so a quilt is the central row, as finely as possible."""
         if self.kind != "quilt":
             return list(self.select) if self.select else None
-        last = geometry.views_out - 1
-        count = QUILT_GRID[0] * QUILT_GRID[1] if geometry.positional else last + 1
+        last = description.views_out - 1
+        count = QUILT_GRID[0] * QUILT_GRID[1] if description.takes_positions else last + 1
         return [(last // 2, column) for column in np.linspace(0, last, count).tolist()]
 
     def name(self, stem: str, first: NDArray[Any], is_take: bool) -> str:

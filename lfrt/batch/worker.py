@@ -42,9 +42,9 @@ Frame = tuple[_Progress, int, NDArray[Any] | None]  # None follows an error
 class Worker:
     def __init__(self, job: Job) -> None:
         self.job, self.engine = job, job.running.load(job.models)
-        self._geometry = self.engine.manifest.geometry
-        self._wanted = job.form.positions(self._geometry)
-        select_views(self._geometry, self._wanted, raw=False, every=False)  # refuse at once
+        self._description = self.engine.manifest.description
+        self._wanted = job.form.positions(self._description)
+        select_views(self._description, self._wanted, raw=False, every=False)  # refuse at once
 
     def run(
         self, tasks: Iterable[Task], advanced: Callable[[float], object] = float
@@ -60,14 +60,14 @@ class Worker:
                     yield failure(progress.task, error)
 
     def _read(self, progress: _Progress) -> Iterator[Frame]:
-        task, geometry = progress.task, self._geometry
+        task, description = progress.task, self._description
         try:
             progress.entry = self.job.entry(task)  # before reading, in case the input is changing
             if task.is_take:
                 frames = self._decoded(progress)
             else:
                 stored = self.job.reading.open(task.paths[0])
-                frames = iter([cameras_of(stored, geometry.views_in, geometry.views_out)])
+                frames = iter([cameras_of(stored, description.views_in, description.views_out)])
             for number, cameras in zip(progress.frames, frames, strict=True):
                 if progress.error:
                     return
@@ -81,7 +81,7 @@ class Worker:
             yield progress, 0, None
 
     def _decoded(self, progress: _Progress) -> Iterator[NDArray[Any]]:
-        paths, side = progress.task.paths, self._geometry.views_in
+        paths, side = progress.task.paths, self._description.views_in
         if len(paths) != side * side:
             raise Error(
                 f"There are {len(paths)} videos, but the model takes {side}x{side} cameras. "

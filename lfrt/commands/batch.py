@@ -19,10 +19,9 @@ from lfrt.core import terminal
 from lfrt.core.errors import Error
 from lfrt.core.io import video
 from lfrt.runtime.bundle.folder import DEFAULT_MODEL, open_bundle, shipped_names
-from lfrt.settings import Reading, Running
+from lfrt.settings import EngineOptions, InputOptions
 
 
-@options.grouped
 def batch(
     inputs: Annotated[
         list[str],
@@ -31,9 +30,17 @@ def batch(
     output: Annotated[Path, typer.Option("--output", "-o", help="The folder for all outputs.")],
     to: Annotated[Kind, typer.Option(help="What to write for each input.")] = "views",
     model: options.Models = None,
-    *,
-    running: Running,
-    reading: Reading,
+    backend: options.Backend = "auto",
+    device: options.Device = None,
+    precision: options.Precision = None,
+    tile: options.Tile = None,
+    memory_limit: options.MemoryLimit = None,
+    accept_tiling_error: options.AcceptTilingError = False,
+    bits: options.Bits = None,
+    layout: options.Layout = None,
+    grid: options.Grid = None,
+    key: options.Key = None,
+    orientation: options.Orientation = "auto",
     select: options.Select = None,
     force: options.Force = False,
     image_format: options.ImageFormat = "png",
@@ -52,6 +59,10 @@ def batch(
 
     Example: lfrt batch cam0.mp4 cam1.mp4 cam2.mp4 cam3.mp4 -o out/ --to quilt
     """
+    running = EngineOptions(
+        backend, device, precision, tile, memory_limit, accept_tiling_error, bits
+    )
+    reading = InputOptions(layout, grid, key, orientation)
     paths, wanted = options.paths_and_positions(inputs, select)
     if workers and not ray:
         raise Error("--workers goes with --ray. One process already uses every core.")

@@ -8,14 +8,15 @@ import lfrt
 from lfrt.commands import options
 from lfrt.core import terminal
 from lfrt.core.errors import Error
-from lfrt.kernels.driver import gpu_count
+from lfrt.kernels.driver import driver_cuda, extra_for, gpu_count
+from lfrt.runtime.backends.table import ON_CPU, ON_GPU
 from lfrt.runtime.bundle.folder import open_bundle
 from lfrt.runtime.cache import cache_folder
-from lfrt.runtime.loading import ON_CPU, ON_GPU, reference_checks, start
+from lfrt.runtime.starting import reference_checks, start
 
 PACKAGES = (
     "numpy onnxruntime onnxruntime-gpu openvino torch triton onnx onnxscript cuda-bindings "
-    "tensorrt tensorrt-rtx"
+    "tensorrt tensorrt-rtx numba numba-cuda"
 ).split()
 
 
@@ -41,6 +42,8 @@ def doctor(as_json: options.Json = False) -> None:
         "lfrt": lfrt.__version__,
         "python": platform.python_version(),
         "gpus": gpus,
+        "driver's CUDA": (cuda := driver_cuda()) or "none",
+        "extra for this driver": extra_for("cuda") if cuda else "none",
         "cache": str(cache_folder()),
     }
     if as_json:

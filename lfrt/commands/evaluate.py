@@ -10,6 +10,7 @@ import typer
 
 from lfrt.commands import options
 from lfrt.core import terminal
+from lfrt.core.colour import normalised
 from lfrt.core.crops import truth_of
 from lfrt.core.intake import in_order
 from lfrt.core.units import parse_bytes
@@ -17,10 +18,9 @@ from lfrt.evaluation.diagonal_figure import check_figure, draw_diagonals
 from lfrt.evaluation.scoring import Trial
 from lfrt.reconstruction import reconstruct
 from lfrt.runtime.bundle.folder import open_bundle
-from lfrt.runtime.bundle.manifest import DRAFTS
+from lfrt.runtime.choosing import choose_engine
 from lfrt.runtime.engine import Engine
-from lfrt.runtime.loading import choose_engine
-from lfrt.settings import Reading, Running
+from lfrt.settings import EngineOptions, InputOptions
 
 COLUMNS = {
     "psnr": ("Y PSNR", ".2f"),
@@ -31,13 +31,20 @@ COLUMNS = {
 }
 
 
-@options.grouped
 def evaluate(
     scenes: Annotated[list[Path], typer.Argument(help="Dense light fields.")],
     model: options.Models = None,
-    *,
-    running: Running,
-    reading: Reading,
+    backend: options.Backend = "auto",
+    device: options.Device = None,
+    precision: options.Precision = None,
+    tile: options.Tile = None,
+    memory_limit: options.MemoryLimit = None,
+    accept_tiling_error: options.AcceptTilingError = False,
+    bits: options.Bits = None,
+    layout: options.Layout = None,
+    grid: options.Grid = None,
+    key: options.Key = None,
+    orientation: options.Orientation = "auto",
     tiling: options.Tiling = "exact",
     figure: Annotated[
         Path | None, typer.Option(help="Draw PSNR along the diagonal views: .png, .svg or .pdf.")
@@ -48,18 +55,23 @@ def evaluate(
 
     Example: lfrt eval scenes/* --model lfttsr-small --figure diagonals.png
     """
+    running = EngineOptions(
+        backend, device, precision, tile, memory_limit, accept_tiling_error, bits
+    )
+    reading = InputOptions(layout, grid, key, orientation)
     if figure:
         check_figure(figure)
     stored = [reading.open(path) for path in scenes]
     with ExitStack() as engines:
-        engine = engines.enter_context(running.load(model))
-        geometry, unrefined = engine.manifest.geometry, None
-        if model and len(model) == 1 and DRAFTS in engine.manifest.tensors:
+        engine = engines.enter_context(replace(running, bits=None).load(model))
+        description, unrefined = engine.manifest.description, None
+        if model and len(model) == 1 and description.preview:
             unrefined = engines.enter_context(_unrefined(model[0], engine, running))
         rows = []
         for scene in terminal.track(stored, "Scoring"):
-            views = in_order(truth_of(scene, geometry.views_out), scene.path, reading.orientation)
-            scores = _scores(Trial.of(views, geometry, scene.path), engine, unrefined, tiling)
+            truth = normalised(truth_of(scene, description.grid), bits)
+            views = in_order(truth, scene.path, orientation)
+            scores = _scores(Trial.of(views, description, scene.path), engine, unrefined, tiling)
             rows.append({"scene": scene.path.resolve().name, **scores})
     mean = {name: float(np.mean([r[name] for r in rows])) for name in COLUMNS if name in rows[0]}
     if figure:
@@ -77,23 +89,23 @@ def evaluate(
             for row in [*rows, {"scene": "mean", **mean}]
         ],
     )
-    if geometry.scale > 1:
-        _print_diagonal([row["diagonal"] for row in rows], geometry.views_out)
+    if description.scale > 1:
+        _print_diagonal([row["diagonal"] for row in rows], description.views_out)
 
 
-def _unrefined(model: str, like: Engine, running: Running) -> Engine:
+def _unrefined(model: str, like: Engine, running: EngineOptions) -> Engine:
     bundle, limit = open_bundle(model), running.memory_limit and parse_bytes(running.memory_limit)
     shortened = replace(bundle, manifest=bundle.manifest.unrefined())
-    place = like.backend, like.device.split()[0], like.precision
+    place = like.backend, like.device, like.precision
     return choose_engine(shortened, *place, tile=running.tile, memory_limit=limit, checked=False)
 
 
 def _scores(trial: Trial, engine: Engine, unrefined: Engine | None, tiling: str) -> dict[str, Any]:
-    plain = "bicubic" if trial.geometry.scale > 1 else "blend"
-    baseline, result = trial.baseline(), reconstruct(engine, trial.given, tiling)
+    plain = "bicubic" if trial.description.scale > 1 else "blend"
+    baseline, result = trial.baseline(), reconstruct(engine, trial.given, tiling).views
     curves = {plain: baseline}
     if unrefined:
-        curves["TTSR alone"] = reconstruct(unrefined, trial.given, tiling)
+        curves["TTSR alone"] = reconstruct(unrefined, trial.given, tiling).views
     curves["whole pipeline" if unrefined else "lfrt"] = result
     similarity = trial.ssim(result)
     return {

@@ -8,18 +8,17 @@ from typing import Annotated, Any
 import numpy as np
 import typer
 
-from lfrt.commands import options
+from lfrt.commands import options, parsing
 from lfrt.core import terminal
-from lfrt.core.crops import Stored, cameras_of, luma_of
-from lfrt.core.errors import Error
+from lfrt.core.crops import Stored, cameras_of
+from lfrt.core.errors import Error, require_exporter
+from lfrt.core.intake import exposed_luma
 from lfrt.core.io import containers, images
 from lfrt.core.io.files import open_views
 from lfrt.core.orientation import ORIENTATIONS, measure
 from lfrt.core.units import parse_pair
-from lfrt.export.build_engine import Trust, Weights, require_exporter
 from lfrt.runtime.bundle.folder import ENGINES, MANIFEST, Bundle, open_bundle, shipped_names
-from lfrt.runtime.bundle.manifest import KEPT, Manifest
-from lfrt.settings import Grid, Key
+from lfrt.runtime.bundle.manifest import AS_TRACED, Manifest
 
 Facts = dict[str, Any]
 COLOURS: dict[tuple[int, ...], str] = {(): "luma", (1,): "grey", (3,): "RGB"}
@@ -29,15 +28,16 @@ def inspect(
     thing: Annotated[
         str, typer.Argument(help="A bundle, a model as `lfrt build` names it, or a light field.")
     ],
-    weights: Weights = None,
+    weights: options.Weights = None,
+    arguments: options.Arguments = None,
     layout: Annotated[
         str | None, typer.Option(help="Of a single image, or of a network's input.")
     ] = None,
     views: Annotated[str | None, typer.Option(help="Of a network, as IN:OUT.")] = None,
     scale: Annotated[int | None, typer.Option(help="Of a network.")] = None,
-    grid: Grid = None,
-    key: Key = None,
-    trust_checkpoint: Trust = False,
+    grid: options.Grid = None,
+    key: options.Key = None,
+    trust_checkpoint: options.Trust = False,
     as_json: options.Json = False,
 ) -> None:
     """Say what a file or folder holds.
@@ -52,11 +52,18 @@ def inspect(
         facts = _light_field(open_views(path, layout, sides, key))
     else:
         require_exporter()
-        from lfrt.export.frontend.sources import Spec
+        from lfrt.catalogue import Spec
+        from lfrt.export.frontend.discovery import Hints
 
         grids = parse_pair(views, "--views", "2:7") if views else None
         facts = _model(
-            Spec(thing, weights, layout, grids, scale, trust_checkpoint=trust_checkpoint)
+            Spec(
+                thing,
+                weights,
+                Hints(layout, grids, scale),
+                trust_checkpoint=trust_checkpoint,
+                arguments=dict(map(parsing.assignment, arguments or ())),
+            )
         )
     if as_json:
         terminal.print_json(facts)
@@ -74,7 +81,7 @@ def _shown(value: Any) -> str:
 def _light_field(stored: Stored) -> Facts:
     view = stored.take([0], [0])[0, 0]
     side = min(7, *stored.grid)
-    found = measure(luma_of(cameras_of(stored, 2, side))) if side > 1 else "as-stored"
+    found = measure(exposed_luma(cameras_of(stored, 2, side))) if side > 1 else "as-stored"
     return {
         "kind": "light field",
         "views": list(stored.grid),
@@ -95,28 +102,35 @@ def _bundle(bundle: Bundle) -> Facts:
 
 
 def _graph(manifest: Manifest) -> Facts:
-    rewrites = manifest.rewrites.items()
+    rewrites, description = manifest.rewrites.items(), manifest.description
+    first = description.inputs[0]
     return {
         "name": manifest.label,
-        "geometry": asdict(manifest.geometry),
+        "geometry": {"layout": first.layout, "colour": first.colour}
+        | {
+            name: getattr(description, name)
+            for name in ("views_in", "views_out", "scale", "multiple")
+        },
+        "results": [port.name for port in description.outputs],
+        "frame_sizes": " or ".join(graph.sizes or "any" for graph in (manifest, *manifest.others)),
         "reach_of_each_stage": [stage.reach for stage in manifest.stages]
         if manifest.tileable
         else "unbounded",
         "means_over_the_frame": sum(t.kind == "mean" for t in manifest.tensors.values()),
         "mflop_for_each_pixel_position": round(manifest.flops() / 1e6, 3),
-        "rewritten": {rule: count for rule, count in rewrites if not rule.startswith(KEPT)},
+        "rewritten": {rule: count for rule, count in rewrites if not rule.startswith(AS_TRACED)},
         "kept_as_traced": {
-            rule.removeprefix(KEPT): n for rule, n in rewrites if rule.startswith(KEPT)
+            rule.removeprefix(AS_TRACED): n for rule, n in rewrites if rule.startswith(AS_TRACED)
         },
     }
 
 
 def _model(spec: Any) -> Facts:
+    from lfrt.catalogue import open_source
     from lfrt.export.checks.scenes import Scenes
     from lfrt.export.frontend.checkpoints import read_weights
     from lfrt.export.frontend.convert import convert
-    from lfrt.export.frontend.sources import open_source
-    from lfrt.export.precision.precisions import Precisions
+    from lfrt.export.precision.variants import Variants
 
     path, facts = Path(spec.model), dict[str, Any](kind="model")
     is_checkpoint = path.is_file() and path.suffix.lower() not in (".onnx", ".py")
@@ -139,5 +153,5 @@ def _model(spec: Any) -> Facts:
     if config := getattr(source.network, "config", None):
         facts |= {"architecture": type(source.network).__name__, "sizes": asdict(config)}
     with terminal.steps("Tracing"):
-        converted = convert(source)
-        return facts | _graph(Precisions(converted, Scenes(source, []), None, None).manifest)
+        converted = convert(source)[0]
+        return facts | _graph(Variants(converted, Scenes(source, [])).manifest)

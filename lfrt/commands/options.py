@@ -1,87 +1,87 @@
 """Options that several commands share."""
 
-import functools
-import inspect
-import re
-from collections.abc import Callable
-from dataclasses import is_dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-import typer
+from typer import Option
 
 from lfrt.core import terminal
-from lfrt.core.errors import Error
+from lfrt.core.io.files import ImageLayout
+from lfrt.core.orientation import ORIENTATIONS
+from lfrt.runtime.backends.table import BACKENDS
 from lfrt.runtime.bundle.folder import DEFAULT_MODEL
 from lfrt.runtime.engine import Engine
-from lfrt.runtime.selection import Position
 
-NUMBER = r"\d+(?:\.\d+)?"
+Json = terminal.Json
 
-Model = Annotated[
-    str | None, typer.Option(help=f"A bundle or a shipped name. Default: {DEFAULT_MODEL}.")
-]
+# What runs.
+Model = Annotated[str | None, Option(help=f"A bundle or a shipped name. Default: {DEFAULT_MODEL}.")]
 Models = Annotated[
     list[str] | None,
-    typer.Option(
+    Option(
         "--model",
         help=f"A bundle or a shipped name; several are a chain. Default: {DEFAULT_MODEL}.",
     ),
 ]
+Backend = Annotated[str, Option(help=f"auto, {', '.join(BACKENDS)}.")]
+Device = Annotated[str | None, Option(help="cpu, cuda or cuda:N. Default: the fastest.")]
+Precision = Annotated[
+    str | None, Option(help="fp32, fp16, bf16 or int8. Default: the fastest that passed its gate.")
+]
+Tile = Annotated[
+    int | None, Option(help="Side of a tile's interior. It never changes the picture.")
+]
+MemoryLimit = Annotated[
+    str | None, Option(help="As in 2GB. It covers all but the input and the result.")
+]
+AcceptTilingError = Annotated[
+    bool, Option("--accept-tiling-error", help="Tile a network that cannot be tiled exactly.")
+]
 Tiling = Annotated[
-    Literal["exact", "paper"],
-    typer.Option(help="paper: the published 128-pixel tiles at stride 64."),
+    Literal["exact", "paper"], Option(help="paper: the published 128-pixel tiles at stride 64.")
 ]
-Select = Annotated[list[str] | None, typer.Option(help="Only these views, as in --select 3,0 3,6.")]
-Force = Annotated[
-    bool, typer.Option("--force", help="Write the views even if the cameras do not match.")
+Size = Annotated[
+    str | None, Option(help="Of each input view, as WIDTHxHEIGHT. Default: what makes 512x512.")
 ]
-ImageFormat = Annotated[str, typer.Option(help="Of the images written: png, tif, bmp or jpg.")]
+
+# What is read.
+Layout = Annotated[ImageLayout | None, Option(help="Of an input that is a single image.")]
+Grid = Annotated[str | None, Option(help="Views of the input, as ROWSxCOLUMNS.")]
+Key = Annotated[str | None, Option(help="Which array of a .mat, .h5 or .npz file.")]
+Orientation = Annotated[str, Option(help=f"auto, {', '.join(ORIENTATIONS)}.")]
+Bits = Annotated[int | None, Option(min=1, max=16, help="The pixels' true depth. Default: found.")]
+Rig = Annotated[
+    str, Option(help="A file from `lfrt align`, none, or auto: correct cameras that disagree.")
+]
+
+# What is written.
+Select = Annotated[list[str] | None, Option(help="Only these views, as in --select 3,0 3,6.")]
+Force = Annotated[bool, Option("--force", help="Write the views even if the cameras do not match.")]
+ImageFormat = Annotated[str, Option(help="Of the images written: png, tif, bmp or jpg.")]
+Focus = Annotated[
+    float | None,
+    Option(help="The disparity in focus, in pixels for each view. Default: the middle."),
+]
+
+# A PyTorch module.
 Baseline = Annotated[
     str | None,
-    typer.Option(
+    Option(
         "--source",
         help="The PyTorch module, as `lfrt build` names it. lfrt finds its own networks.",
     ),
 ]
-Json = terminal.Json
-
-
-def grouped(command: Callable[..., None]) -> Callable[..., None]:
-    """A parameter that is a dataclass becomes one option for each of its fields."""
-    own = inspect.signature(command).parameters.values()
-    groups: dict[str, Any] = {
-        each.name: each.annotation for each in own if is_dataclass(each.annotation)
-    }
-    fields = {name: inspect.signature(group).parameters for name, group in groups.items()}
-
-    @functools.wraps(command)
-    def flat(**values: Any) -> None:
-        for name, group in groups.items():
-            values[name] = group(**{field: values.pop(field) for field in fields[name]})
-        command(**values)
-
-    listed = [p for each in own for p in fields.get(each.name, {"": each}).values()]
-    keywords = [p.replace(kind=p.KEYWORD_ONLY) for p in listed]
-    flat.__signature__ = inspect.Signature(keywords)  # type: ignore[attr-defined]
-    flat.__annotations__ = {p.name: p.annotation for p in keywords}
-    return flat
-
-
-def paths_and_positions(
-    inputs: list[str], select: list[str] | None
-) -> tuple[list[Path], list[Position] | None]:
-    """The parser gives an option one value, so the rest of `--select a b` are among the inputs."""
-    view = re.compile(rf"\s*\(?({NUMBER}), *({NUMBER})\)?\s*")
-    more = [text for text in inputs if select and view.fullmatch(text)]
-    wanted = []
-    for text in [*(select or []), *more]:
-        if not (match := view.fullmatch(text)):
-            raise Error(f"--select {text} is not a view. Write ROW,COLUMN, as in --select 3,0 3,6.")
-        wanted.append((float(match[1]), float(match[2])))
-    if not (paths := [Path(text) for text in inputs if text not in more]):
-        raise Error("There is no input. Name a light field.")
-    return paths, wanted or None
+Weights = Annotated[Path | None, Option(help="The checkpoint for FILE.py:NAME.")]
+Trust = Annotated[
+    bool, Option("--trust-checkpoint", help="Unpickle the checkpoint fully. That can run code.")
+]
+Arguments = Annotated[
+    list[str] | None,
+    Option("--arg", help="NAME=VALUE, for the module's constructor or BasicLFSR's `args`."),
+]
+Check = Annotated[
+    list[Path] | None, Option(help="Compare on these light fields too, at their full size.")
+]
 
 
 def describe(engine: Engine) -> dict[str, Any]:
@@ -91,5 +91,6 @@ def describe(engine: Engine) -> dict[str, Any]:
         "random_weights": engine.manifest.random_weights,
         "backend": engine.backend,
         "device": engine.device,
+        "gpu": engine.gpu_name,
         "precision": engine.precision,
     }

@@ -8,6 +8,8 @@ from lfrt.commands import options
 from lfrt.core import terminal
 from lfrt.core.errors import Error
 from lfrt.core.units import format_bytes
+from lfrt.evaluation import timing
+from lfrt.evaluation.contenders import bundle_for_timing
 from lfrt.runtime.backends.table import ON_ANY_GPU
 from lfrt.runtime.bundle.folder import Bundle
 from lfrt.runtime.loading import load
@@ -17,7 +19,7 @@ NAME_WIDTH = 80
 
 def profile(
     model: Annotated[
-        str | None, typer.Argument(help="A bundle or a model that `build` takes.")
+        str | None, typer.Argument(help="A bundle, or the name of one of lfrt's networks.")
     ] = None,
     size: options.Size = None,
     gpu: Annotated[
@@ -39,8 +41,8 @@ def profile(
         raise Error(
             "--gpu counts the torch back end on that card. Leave --backend and --device out."
         )
-    with options.bundle_for_timing(model) as bundle:
-        height, width = options.frame_size(size, bundle.manifest)
+    with bundle_for_timing(model) as bundle:
+        height, width = timing.frame_size(size, bundle.manifest)
         with terminal.steps("Counting" if gpu else "Timing"):
             if gpu:
                 facts = counted(bundle, precision, height, width, gpu)
@@ -88,10 +90,10 @@ def counted(
 def _measured(bundle: Bundle, height: int, width: int, **settings: Any) -> dict[str, Any]:
     """A stage that runs several times a frame is profiled once, and scaled to its own clock."""
     with load(bundle.path, **settings) as engine:
-        frame, images = options.noise_frame(bundle.manifest, height, width)
+        frame, images = timing.noise_frame(bundle.manifest.description, height, width)
         engine.warm_up((height, width))
         engine(frame, images=images)
-        phases = {name: timing.p50 for name, timing in engine.stats.times.items()}
+        phases = {name: each.p50 for name, each in engine.stats.times.items()}
         stages = {f"stage {i}": layers for i, layers in enumerate(engine.layer_times())}
     rows = []
     for phase in sorted(phases.keys() - {"frame"}):

@@ -1,5 +1,6 @@
 """`lfrt report`: one page that shows what a model makes of a scene."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -7,56 +8,67 @@ import typer
 
 from lfrt.commands import options
 from lfrt.core import terminal
+from lfrt.core.colour import normalised
 from lfrt.core.crops import cameras_of, truth_of
 from lfrt.core.intake import in_order
 from lfrt.core.io.atomic import refuse_existing, staged
 from lfrt.evaluation.contenders import every_engine, own_source, source_of
-from lfrt.export.build_engine import Trust, Weights
 from lfrt.reconstruction import check_match
 from lfrt.report.findings import examine
 from lfrt.report.page import render
 from lfrt.runtime.bundle.folder import open_bundle
-from lfrt.settings import Reading, Running
+from lfrt.settings import EngineOptions, InputOptions
 
 
-@options.grouped
 def report(
     scene: Annotated[Path, typer.Argument(help="A dense light field, or the cameras' views.")],
     output: Annotated[Path, typer.Option("--output", "-o", help="A new file.")] = Path(
         "report.html"
     ),
     model: options.Model = None,
-    *,
-    running: Running,
-    reading: Reading,
+    backend: options.Backend = "auto",
+    device: options.Device = None,
+    precision: options.Precision = None,
+    tile: options.Tile = None,
+    memory_limit: options.MemoryLimit = None,
+    accept_tiling_error: options.AcceptTilingError = False,
+    bits: options.Bits = None,
+    layout: options.Layout = None,
+    grid: options.Grid = None,
+    key: options.Key = None,
+    orientation: options.Orientation = "auto",
     source: options.Baseline = None,
-    weights: Weights = None,
+    weights: options.Weights = None,
     compare: Annotated[
         bool, typer.Option(help="Run PyTorch and every other back end and precision too.")
     ] = True,
-    trust_checkpoint: Trust = False,
+    trust_checkpoint: options.Trust = False,
 ) -> None:
     """Write one HTML page that works offline: the views, refocus, errors, slices and speed.
 
     Example: lfrt report scene/ -o report.html
     """
+    running = EngineOptions(
+        backend, device, precision, tile, memory_limit, accept_tiling_error, bits
+    )
+    reading = InputOptions(layout, grid, key, orientation)
     refuse_existing(output)
     bundle, stored = open_bundle(model), reading.open(scene)
-    side_in, side_out = bundle.manifest.geometry.views_in, bundle.manifest.geometry.views_out
+    side_in, side_out = bundle.manifest.description.views_in, bundle.manifest.description.views_out
     is_dense = min(stored.grid) >= side_out
     views = truth_of(stored, side_out) if is_dense else cameras_of(stored, side_in, side_out)
-    views = in_order(views, scene, reading.orientation)
+    views = in_order(normalised(views, bits), scene, orientation)
     named = source or (own_source(bundle) if compare else None)
     module = source_of(bundle, named, weights, trust_checkpoint) if named else None
     with (
         staged(output) as scratch,
-        running.load(model) as engine,
+        replace(running, bits=None).load(model) as engine,
         terminal.steps() as announce,
     ):
-        others = every_engine(bundle, None, engine.device.split()[0], None) if compare else []
+        others = every_engine(bundle, None, engine.device, None) if compare else []
         name = scene.resolve().name
         findings = examine(engine, views, name, others, module, announce)
-        check_match(scene, engine.stats, force=True)
+        check_match(scene, engine, engine.stats.unmatched, force=True)
         announce("Compressing the pictures")
         scratch.write_text(render(findings), "utf-8")
     terminal.out.print(f"Wrote {output}. Open it in a browser.")

@@ -2,26 +2,28 @@
 
 import time
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from numpy.typing import NDArray
 
-from lfrt.commands import options
-from lfrt.core import terminal
-from lfrt.core.crops import cameras_of
+from lfrt.commands import options, parsing
+from lfrt.core import display, terminal
+from lfrt.core.colour import normalised
+from lfrt.core.crops import Stored, cameras_of
+from lfrt.core.errors import Error
 from lfrt.core.intake import orientation_of
-from lfrt.core.io import animation, writing
+from lfrt.core.io import animation, images, writing
 from lfrt.core.io.atomic import refuse_existing, staged
-from lfrt.core.io.files import ImageLayout, open_listed
-from lfrt.core.io.video import pyav
+from lfrt.core.io.files import ImageLayout
+from lfrt.model import Description
 from lfrt.reconstruction import check_match, in_stored_order
-from lfrt.settings import Reading, Running
+from lfrt.settings import EngineOptions, InputOptions
 
 
-@options.grouped
 def run(
     inputs: Annotated[
-        list[str],
+        list[Path],
         typer.Argument(
             help="A folder of views, an image, .npy, .mat or .h5; or each camera's image."
         ),
@@ -31,9 +33,25 @@ def run(
         typer.Option("--output", "-o", help="A new folder, image, .npy, .mat, .h5, .gif or .mp4."),
     ],
     model: options.Models = None,
-    *,
-    running: Running,
-    reading: Reading,
+    backend: options.Backend = "auto",
+    device: options.Device = None,
+    precision: options.Precision = None,
+    tile: options.Tile = None,
+    memory_limit: options.MemoryLimit = None,
+    accept_tiling_error: options.AcceptTilingError = False,
+    bits: options.Bits = None,
+    layout: options.Layout = None,
+    grid: options.Grid = None,
+    key: options.Key = None,
+    orientation: options.Orientation = "auto",
+    rig: options.Rig = "auto",
+    image: Annotated[
+        list[str] | None, typer.Option(help="NAME=FILE, for a model that takes a further image.")
+    ] = None,
+    refocus: Annotated[
+        bool, typer.Option("--refocus", help="Write one refocused picture in place of the views.")
+    ] = False,
+    focus: options.Focus = None,
     tiling: options.Tiling = "exact",
     select: options.Select = None,
     force: options.Force = False,
@@ -47,43 +65,75 @@ def run(
 
     Example: lfrt run scene/ -o out/
     """
+    running = EngineOptions(
+        backend, device, precision, tile, memory_limit, accept_tiling_error, bits
+    )
+    reading = InputOptions(layout, grid, key, orientation)
     say = (terminal.aside if as_json else terminal.out).print
-    paths, wanted = options.paths_and_positions(inputs, select)
+    wanted = list(map(parsing.position, select or ())) or None
     refuse_existing(output)
-    writing.check_output(output, output_layout, image_format)
-    if output.suffix.lower() == ".mp4":
-        pyav()
-    stored = reading.open(paths[0]) if len(paths) == 1 else open_listed(paths)
+    if refocus and (wanted or output.suffix.lower() not in images.SUFFIXES):
+        raise Error(
+            "--refocus makes one picture from all the views. Name an image, and select none."
+        )
+    stored = reading.open(*inputs)
+    further = {
+        n: images.read_image(Path(str(file))) for n, file in map(parsing.assignment, image or ())
+    }
     with running.load(model) as engine:
-        geometry = engine.manifest.geometry
-        cameras = cameras_of(stored, geometry.views_in, geometry.views_out)
+        description = engine.manifest.description
+        if description.makes_map:
+            writing.check_map_output(output)
+        one_image = refocus or description.makes_map or description.views_out == 1
+        writing.check_output(output, "mosaic" if one_image else output_layout, image_format)
+        cameras = cameras_of(stored, description.views_in, description.views_out)
         if stored.grid != cameras.shape[:2]:
-            side, centre = geometry.views_in, f"{geometry.views_out}x{geometry.views_out}"
-            which = "the corners of " if side == 2 else f"the {side}x{side} views of "
-            say(
-                f"The input has {stored.grid[0]}x{stored.grid[1]} views: taking "
-                f"{which if side < geometry.views_out else ''}its central {centre}."
-            )
-        order = orientation_of(cameras, stored.path, reading.orientation)
+            say(_what_is_taken(stored, description))
+        order = orientation_of(cameras, stored.path, orientation)
         say(f"Running {engine}")
         started = time.perf_counter()
         with terminal.progress_bar("Reconstructing", 1) as reach:
             engine.watch(reach)
-            dense = in_stored_order(engine, cameras, order, wanted, tiling)
+            dense, unmatched = in_stored_order(engine, cameras, order, wanted, tiling, further)
         seconds = time.perf_counter() - started
-    if tiling == "exact":
-        check_match(stored.path, engine.stats, force)
-    if output.suffix.lower() in animation.SUFFIXES:
-        with staged(output) as scratch:
-            animation.write_animation(scratch, dense)
+    check_match(stored.path, engine, unmatched, force)
+    if description.makes_map:
+        writing.write_maps(output, dense)
+    elif refocus:
+        _write_picture(output, display.refocus(order.apply(dense), focus))
     elif wanted and not writing.is_one_file(output):
         writing.write_folder(output, dict(zip(wanted, dense[0], strict=True)), image_format)
     else:
-        writing.write(output, dense, layout=output_layout, image_format=image_format)
+        if output.suffix.lower() in animation.SUFFIXES:
+            # Selected views may lie anywhere, so they have no plane in common unless it is given.
+            dense, focus = (dense, focus or 0) if wanted else (order.apply(dense), focus)
+        writing.write(
+            output,
+            dense,
+            layout="mosaic" if one_image else output_layout,
+            image_format=image_format,
+            focus=focus,
+        )
     rows, columns, height, width = dense.shape[:4]
     if as_json:
         made = {"views": rows * columns, "width": width, "height": height, "seconds": seconds}
-        terminal.print_json(
-            {**options.describe(engine), **made, "unmatched": engine.stats.unmatched}
-        )
-    say(f"Wrote {rows * columns} views of {width}x{height} to {output}, made in {seconds:.2f} s.")
+        terminal.print_json({**options.describe(engine), **made, "unmatched": unmatched})
+    what = (
+        "a refocused picture"
+        if refocus
+        else f"{rows * columns} {'map(s)' if description.makes_map else 'views'}"
+    )
+    say(f"Wrote {what} of {width}x{height} to {output}, made in {seconds:.2f} s.")
+
+
+def _what_is_taken(stored: Stored, description: Description) -> str:
+    side, grid = description.views_in, description.grid
+    which = (
+        "" if side == grid else "the corners of " if side == 2 else f"the {side}x{side} views of "
+    )
+    return f"The input has {stored.grid[0]}x{stored.grid[1]} views: taking {which}its central {grid}x{grid}."
+
+
+def _write_picture(path: Path, picture: NDArray[Any]) -> None:
+    with staged(path) as scratch:
+        images.write_image(scratch, normalised(picture) if picture.dtype.kind == "f" else picture)

@@ -17,15 +17,15 @@ from rich.progress import MofNCompleteColumn, Progress
 
 from lfrt.commands import options
 from lfrt.core import terminal
-from lfrt.core.colour import ycbcr
+from lfrt.core.colour import as_bytes, normalised, ycbcr
 from lfrt.core.crops import luma_of, truth_of
-from lfrt.core.errors import Error
+from lfrt.core.errors import Error, require_exporter
 from lfrt.core.intake import in_order
+from lfrt.core.io import images
 from lfrt.core.io.atomic import refuse_existing
-from lfrt.core.io.files import scenes_in
+from lfrt.core.io.files import scenes_in, visible
 from lfrt.core.scenes.generator import generate, generate_fine
-from lfrt.export.build_engine import require_exporter
-from lfrt.settings import Reading
+from lfrt.settings import InputOptions
 from lfrt.training.patches import Patches
 from lfrt.training.recipes import RECIPES
 
@@ -37,7 +37,6 @@ GENERATED_SIDE = 96
 SAVE_SECONDS = 30
 
 
-@options.grouped
 def train(
     output: Annotated[Path, typer.Option("--output", "-o", help="The run's folder.")] = Path(
         "trained"
@@ -61,18 +60,25 @@ def train(
     patch: Annotated[int | None, typer.Option(min=8, help="Side of a training patch.")] = None,
     learning_rate: Annotated[float | None, typer.Option(min=0)] = None,
     generated: Annotated[int, typer.Option(min=1, help="How many scenes to generate.")] = 1000,
+    photos: Annotated[
+        Path | None,
+        typer.Option(help="A folder of photographs, as textures for `live`'s generated scenes."),
+    ] = None,
     seed: Annotated[int, typer.Option(min=0)] = 0,
     device: Annotated[
         str | None, typer.Option(help="cpu, cuda or cuda:N. Default: a GPU if there is one.")
     ] = None,
     threads: Annotated[int | None, typer.Option(min=1, help="CPU threads. Default: all.")] = None,
-    *,
-    reading: Reading,
+    layout: options.Layout = None,
+    grid: options.Grid = None,
+    key: options.Key = None,
+    orientation: options.Orientation = "auto",
 ) -> None:
     """Train a network. The same command resumes a run exactly where it stopped.
 
     Example: lfrt train my_scenes/* -o runs/mine --network vslfafe-small
     """
+    reading = InputOptions(layout, grid, key, orientation)
     if not (output / STATE).is_file():
         refuse_existing(output)
     require_exporter()
@@ -80,8 +86,10 @@ def train(
 
     from lfrt.nets.lfttsr.network import LFTTSR
     from lfrt.nets.lfttsr.resizing import SCALE
+    from lfrt.nets.live.network import Live
     from lfrt.training import loop as training
     from lfrt.training import starting
+    from lfrt.training.live import GeneratedRigs
 
     if threads:
         torch.set_num_threads(threads)
@@ -96,14 +104,31 @@ def train(
     if fine and settings.patch % SCALE:
         raise Error(f"This network shrinks its patches, so --patch is a multiple of {SCALE}.")
     planes = _ycbcr if isinstance(module, LFTTSR) and module.config.planes == 3 else luma_of
-    found = (
-        _read(scenes, views, reading)
-        if scenes
-        else _generate(generated, max(GENERATED_SIDE, settings.patch), views, seed, fine)
-    )
-    # Float16 halves the memory, and its steps are an eighth of an 8-bit one.
-    stored = {name: planes(scene).astype(np.float16) for name, scene in found}
-    trainer = training.Trainer(module, settings, Patches(stored, settings.patch, seed), place)
+    samples: Patches | GeneratedRigs
+    if isinstance(module, Live) and not scenes:
+        files = (
+            [file for file in visible(photos) if file.suffix.lower() in images.SUFFIXES]
+            if photos and photos.is_dir()
+            else []
+        )
+        if photos and not files:
+            raise Error(f"{photos} holds no pictures. Name a folder of photographs.")
+        samples = GeneratedRigs(
+            settings.patch,
+            seed,
+            [as_bytes(images.read_image(file)) * np.ones(3, np.uint8) for file in files],
+        )
+    else:
+        found = (
+            _read(scenes, views, reading)
+            if scenes
+            else _generate(generated, max(GENERATED_SIDE, settings.patch), views, seed, fine)
+        )
+        # Float16 halves the memory, and its steps are an eighth of an 8-bit one.
+        samples = Patches(
+            {name: planes(scene).astype(np.float16) for name, scene in found}, settings.patch, seed
+        )
+    trainer = training.Trainer(module, settings, samples, place)
     if (output / STATE).is_file():
         trainer.resume(output / STATE)
         terminal.out.print(f"Resuming at step {trainer.step} of {trainer.total_steps}.")
@@ -115,9 +140,12 @@ def train(
 Named = Iterator[tuple[str, NDArray[Any]]]
 
 
-def _read(paths: list[Path], views: int, reading: Reading) -> Named:
+def _read(paths: list[Path], views: int, reading: InputOptions) -> Named:
     for path in terminal.track([s for p in paths for s in scenes_in(p)], "Reading scenes"):
-        yield str(path), in_order(truth_of(reading.open(path), views), path, reading.orientation)
+        yield (
+            str(path),
+            in_order(normalised(truth_of(reading.open(path), views)), path, reading.orientation),
+        )
 
 
 def _generate(count: int, side: int, views: int, seed: int, fine: bool) -> Named:

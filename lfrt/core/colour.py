@@ -17,6 +17,8 @@ RGB_TO_YCBCR = (
     / 255
 )
 YCBCR_OFFSET = np.array([16.0, 128.0, 128.0]) / 255
+DEPTHS = (8, 10, 12, 14, 16)
+FLOAT_OVERSHOOT = 16  # past this, floats are surely not on the scale of 0 to 1
 PIXEL_DTYPES = tuple(map(np.dtype, ("uint8", "uint16", "float16", "float32")))
 
 
@@ -59,3 +61,25 @@ def luma(pixels: NDArray[Any]) -> NDArray[np.float32]:
     result: NDArray[np.float32] = to_unit(pixels) @ weights.astype(np.float32)
     result += np.float32(YCBCR_OFFSET[0])
     return result
+
+
+def found_bits(pixels: NDArray[Any]) -> int | None:
+    """The least usual depth that holds these values, where their type does not settle it."""
+    if pixels.dtype == np.uint8:
+        return None
+    peak, is_float = float(pixels.max()), pixels.dtype.kind == "f"
+    if is_float and not peak > FLOAT_OVERSHOOT:
+        return None
+    return next((bits for bits in DEPTHS if peak < 2**bits * (1.5 if is_float else 1)), 16)
+
+
+def normalised(pixels: NDArray[Any], bits: int | None = None) -> NDArray[Any]:
+    """Pixels whose type gives their white: unchanged if it does already, else floats up to 1."""
+    white = white_level(pixels.dtype, bits or found_bits(pixels))
+    return pixels if white == white_level(pixels.dtype) else pixels.astype(np.float32) / white
+
+
+def as_bytes(pixels: NDArray[Any], bits: int | None = None) -> NDArray[np.uint8]:
+    """For a display."""
+    pixels = normalised(pixels, bits)
+    return pixels if pixels.dtype == np.uint8 else from_unit(to_unit(pixels), np.dtype(np.uint8))

@@ -12,8 +12,6 @@ from lfrt.core.colour import PIXEL_DTYPES, luma, to_unit
 from lfrt.core.errors import Error
 from lfrt.core.layouts import captured_indices
 
-FLOAT_OVERSHOOT = 16  # past this, floats are surely not on the scale of 0 to 1
-
 
 @dataclass(frozen=True)
 class Stored:
@@ -28,9 +26,10 @@ def cameras_of(stored: Stored, views_in: int, views_out: int) -> NDArray[Any]:
     """The grid itself if it is the cameras'; else their places in the central OUT x OUT."""
     if stored.grid == (views_in, views_in):
         return _as_pixels(stored, stored.take(range(views_in), range(views_in)))
+    views_out = max(views_in, views_out)
     if min(stored.grid) < views_out:
         own = f"{views_in}x{views_in}, or " if views_in < views_out else ""
-        chain = " Put `--model guided` before it." if (stored.grid, views_in) == ((2, 2), 7) else ""
+        chain = " Put `--model live` before it." if (stored.grid, views_in) == ((2, 2), 7) else ""
         raise Error(
             f"{stored.path} holds {stored.grid[0]}x{stored.grid[1]} views. This model takes "
             f"{own}a grid of at least {views_out}x{views_out}.{chain}"
@@ -62,11 +61,6 @@ def _as_pixels(stored: Stored, views: NDArray[Any]) -> NDArray[Any]:
     if views.dtype.kind == "f":
         if not np.isfinite(views).all():
             raise Error(f"{stored.path} holds NaN or infinity. Replace those pixels.")
-        if views.max() > FLOAT_OVERSHOOT:
-            raise Error(
-                f"{stored.path} holds floats up to {views.max():g}, where white is 1. "
-                "Divide them by the white level, or save them as integers."
-            )
         return views if views.dtype in PIXEL_DTYPES else views.astype(np.float32)
     if views.dtype not in PIXEL_DTYPES:
         raise Error(f"{stored.path} holds {views.dtype}. Save it as uint8, uint16 or float.")

@@ -4,6 +4,7 @@ import importlib
 import re
 from types import ModuleType
 
+EXPORTER_MODULES = ("torch", "onnx", "onnxscript", "einops", "safetensors")
 SOURCE_PLACE = r"(Exception from|Check .* failed at) \S+:\d+:?$|While validating "
 
 
@@ -40,3 +41,8 @@ def require(module: str, extra: str, purpose: str) -> ModuleType:
             f"{purpose} needs {module}, which does not import ({brief(error)}). "
             f"Run `pip install '.[{extra}]'` in the lfrt checkout."
         ) from error
+
+
+def require_exporter() -> None:
+    for module in EXPORTER_MODULES:
+        require(module, "export", "This")

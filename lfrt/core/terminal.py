@@ -4,6 +4,7 @@ import json
 import logging
 import signal
 import sys
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Annotated, Any, TypeVar
@@ -42,6 +43,9 @@ def run(app: typer.Typer, name: str) -> None:
     except Error as error:
         aside.print(f"error: {error}")
         sys.exit(1)
+    except MemoryError:
+        aside.print("error: Memory ran out. Use a smaller input, or set --memory-limit.")
+        sys.exit(1)
 
 
 def track(items: Sequence[Item], description: str) -> Iterable[Item]:
@@ -59,15 +63,25 @@ def progress_bar(description: str, total: int) -> Iterator[Callable[[float], Non
 
 
 @contextmanager
-def steps(first: str = "") -> Iterator[Callable[[str], None]]:
-    """For work of unknown length. Yield a function that names the step under way."""
+def steps(first: str = "", *, logged: bool = False) -> Iterator[Callable[[str], None]]:
+    """For work of unknown length. Yield a function that names the step under way.
+
+    With `logged`, each step is also a line where there is no terminal.
+    """
     columns = progress.BarColumn(), progress.TimeElapsedColumn()
     label = progress.TextColumn("{task.description}", markup=False)
     with progress.Progress(
         *columns, label, console=aside, transient=True, disable=not aside.is_terminal
     ) as bar:
         task = bar.add_task(first, total=None)
-        yield lambda step: bar.update(task, description=step)
+        started = time.monotonic()
+
+        def announce(step: str) -> None:
+            bar.update(task, description=step)
+            if logged and not aside.is_terminal:
+                aside.print(f"[{time.monotonic() - started:4.0f} s] {step}")
+
+        yield announce
 
 
 def print_json(content: Any) -> None:

@@ -1,17 +1,19 @@
 """What a bundle can be compared with on this machine."""
 
+import tempfile
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from lfrt.core.errors import Error
-from lfrt.export.build_engine import EXPORTER_MODULES, require_exporter
+from lfrt.core.errors import EXPORTER_MODULES, Error, require_exporter
 from lfrt.kernels.driver import gpu_count
-from lfrt.runtime.bundle.folder import Bundle
+from lfrt.runtime.backends.table import BACKENDS
+from lfrt.runtime.bundle.folder import Bundle, open_bundle, shipped_names
 from lfrt.runtime.engine import Engine
-from lfrt.runtime.loading import BACKENDS, load
+from lfrt.runtime.loading import load
 
 if TYPE_CHECKING:
     from lfrt.export.frontend.sources import Source
@@ -57,12 +59,46 @@ def source_of(
 ) -> "Source":
     """The named module, taken to have the bundle's layout, views and scale."""
     require_exporter()
-    from lfrt.export.frontend.sources import Spec, open_source
+    from lfrt.catalogue import NETWORKS, Spec, open_source
 
-    geometry, untrained = bundle.manifest.geometry, bundle.manifest.random_weights
-    views = geometry.views_in, geometry.views_out
-    search = bundle.manifest.search
-    source = open_source(
-        Spec(model, weights, geometry.layout, views, geometry.scale, untrained, trusted, search)
+    manifest = bundle.manifest
+    description, untrained = manifest.description, manifest.random_weights and model in NETWORKS
+    spec = Spec(
+        model,
+        weights,
+        random_weights=untrained,
+        trust_checkpoint=trusted,
+        arguments=description.arguments,
+        description=description,
     )
-    return replace(source, geometry=replace(source.geometry, multiple=geometry.multiple))
+    return like_bundle(open_source(spec), bundle)
+
+
+def like_bundle(source: "Source", bundle: Bundle) -> "Source":
+    manifest = bundle.manifest
+    size = (manifest.size[0], manifest.size[1]) if manifest.size else None
+    return replace(
+        source,
+        description=replace(source.description, multiple=manifest.description.multiple),
+        size=size,
+    )
+
+
+@contextmanager
+def bundle_for_timing(model: str | None) -> Iterator[Bundle]:
+    """A bundle, or one of our networks that has no shipped one, built with random weights."""
+    if (
+        model is None
+        or model in shipped_names()
+        or Path(model).exists()
+        or not all(map(find_spec, EXPORTER_MODULES))
+    ):
+        yield open_bundle(model)
+        return
+    from lfrt.catalogue import NETWORKS, Spec, open_source
+    from lfrt.export.build import build_source
+
+    with tempfile.TemporaryDirectory() as folder:
+        if model in NETWORKS:
+            build_source(open_source(Spec(model, random_weights=True)), Path(folder))
+        yield open_bundle(folder if model in NETWORKS else model)

@@ -8,30 +8,34 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lfrt.core import metrics
-from lfrt.core.colour import to_unit
+from lfrt.core.colour import RGB_TO_YCBCR, to_unit
 from lfrt.core.crops import luma_of
 from lfrt.core.errors import Error
 from lfrt.core.layouts import blend, captured
 from lfrt.core.resizing import enlarge, shrink
-from lfrt.runtime.bundle.manifest import Geometry
+from lfrt.model import Description
 
 
 @dataclass(frozen=True)
 class Trial:
-    geometry: Geometry
+    description: Description
     stored: NDArray[Any]
     border: int
 
     @classmethod
     def of(
-        cls, scene: NDArray[Any], geometry: Geometry, name: object, *, strict: bool = True
+        cls, scene: NDArray[Any], description: Description, name: object, *, strict: bool = True
     ) -> "Trial":
         """For a model that enlarges, the scene is cropped to whole cells and shrunk.
 
         Unless `strict`, a scene too small for the protocol's border is scored without one.
         """
-        scale = geometry.scale
-        if scale == 1 and geometry.views_in == geometry.views_out:
+        scale = description.scale
+        if (
+            description.makes_map
+            or description.views_out < description.views_in
+            or (scale, description.views_in) == (1, description.views_out)
+        ):
             raise Error("This model adds neither views nor pixels to score. Use `lfrt verify`.")
         roomy = strict or min(scene.shape[2:4]) >= 2 * metrics.BORDER + metrics.SSIM_WINDOW
         border = metrics.BORDER if scale == 1 and roomy else 0
@@ -42,7 +46,7 @@ class Trial:
                 f"border of {border}. Use views of at least {least} pixels a side."
             )
         rows, columns = (side - side % scale for side in scene.shape[2:4])
-        return cls(geometry, scene[:, :, :rows, :columns], border)
+        return cls(description, scene[:, :, :rows, :columns], border)
 
     @cached_property
     def truth(self) -> NDArray[Any]:
@@ -51,22 +55,30 @@ class Trial:
     @cached_property
     def cameras(self) -> NDArray[Any]:
         """The model's input, as floats and in the scene's colours."""
-        views, scale = to_unit(captured(self.stored, self.geometry.views_in)), self.geometry.scale
+        views, scale = (
+            to_unit(captured(self.stored, self.description.views_in)),
+            self.description.scale,
+        )
         return shrink(views, scale) if scale > 1 else views
 
     @cached_property
     def given(self) -> NDArray[Any]:
-        """As little as decides the luma: only a network that enlarges in RGB needs colour."""
-        in_colour = self.geometry.scale > 1 and self.geometry.planes == 3
-        return self.cameras if in_colour else luma_of(self.cameras)
+        """As little as decides the luma. Grey, unlike luma, is brightened for a model that wants it."""
+        if self.description.planes == 3 or self.cameras.ndim == 4:
+            return self.cameras
+        return (
+            (self.cameras @ np.float32(RGB_TO_YCBCR[0] / RGB_TO_YCBCR[0].sum()))[..., None]
+            if self.cameras.shape[4] == 3
+            else self.cameras
+        )
 
     def baseline(self) -> NDArray[Any]:
-        return plain_result(luma_of(self.cameras), self.geometry)
+        return plain_result(luma_of(self.cameras), self.description)
 
     def pairs(self, result: NDArray[Any]) -> list[tuple[NDArray[Any], NDArray[Any]]]:
         """(result, truth) for each view that counts. Every enlarged view is new."""
-        geometry = self.geometry
-        given = geometry.views_in if geometry.scale == 1 else geometry.views_out
+        description = self.description
+        given = description.views_in if description.scale == 1 else description.views_out
         return metrics.scored_views(luma_of(result), self.truth, given, self.border)
 
     def psnr(self, result: NDArray[Any]) -> float:
@@ -78,12 +90,12 @@ class Trial:
 
     def psnr_of_each(self, result: NDArray[Any]) -> NDArray[Any]:
         """(OUT, OUT)"""
-        side = self.geometry.views_out
+        side = self.description.views_out
         pairs = metrics.scored_views(luma_of(result), self.truth, side, self.border)
         return np.reshape([metrics.psnr(*pair) for pair in pairs], (side, side))
 
 
-def plain_result(cameras: NDArray[Any], geometry: Geometry) -> NDArray[Any]:
+def plain_result(cameras: NDArray[Any], description: Description) -> NDArray[Any]:
     """What a blend of the views and a bicubic enlargement make, with no network."""
-    views = blend(cameras, geometry.views_out)
-    return enlarge(views, geometry.scale) if geometry.scale > 1 else views
+    views = blend(cameras, description.views_out)
+    return enlarge(views, description.scale) if description.scale > 1 else views

@@ -8,10 +8,17 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
+from lfrt.core.errors import Error
+from lfrt.core.limits import MAX_SIDE
 from lfrt.core.paper_tiling import BORDER, STRIDE, run_paper_tiles
+from lfrt.core.units import parse_pair
+from lfrt.model import DENSE, Description
+from lfrt.runtime.bundle.manifest import Manifest
 
 if TYPE_CHECKING:
     from lfrt.export.frontend.sources import Source
+
+RESULT_SIDE = 512
 
 
 def milliseconds(call: Callable[[], object], seconds: float, least: int = 1) -> list[float]:
@@ -32,15 +39,48 @@ def paper_protocol(source: "Source", luma: NDArray[Any], beside: str) -> dict[st
     """
     import torch
 
-    from lfrt.export.frontend.module_layout import PLANES
+    from lfrt.export.checks.cases import with_images
 
-    on_gpu = torch.cuda.is_available() and isinstance(source.network, torch.nn.Module)
-    network = replace(source, device=beside.split()[0] if on_gpu else "cpu")
-    if source.geometry.layout == PLANES:
-        network(luma[:, :, :8, :8])
-        times = milliseconds(lambda: network(luma), 1)
-        return {"device": network.device, "ms": float(np.median(times)), "protocol": "whole frame"}
-    side = STRIDE + 2 * BORDER
-    network(np.resize(luma, (*luma.shape[:2], side, side)))
-    times = milliseconds(lambda: run_paper_tiles(network, luma, source.geometry.scale), 1)
-    return {"device": network.device, "ms": float(np.median(times)), "protocol": "paper's tiling"}
+    network = replace(source, device=beside if torch.cuda.is_available() else "cpu")
+    description = source.description
+
+    def run(views: NDArray[Any]) -> NDArray[Any]:
+        return network.outputs(with_images(views, description))[DENSE]
+
+    if description.preview or source.size:
+        times, protocol = milliseconds(lambda: run(luma), 1), "whole frame"
+    else:
+        run(np.resize(luma, (*luma.shape[:2], STRIDE + 2 * BORDER, STRIDE + 2 * BORDER)))
+        times, protocol = (
+            milliseconds(lambda: run_paper_tiles(network, luma, description.scale), 1),
+            "paper's tiling",
+        )
+    return {"device": network.device, "ms": float(np.median(times)), "protocol": protocol}
+
+
+def frame_size(size: str | None, manifest: Manifest) -> tuple[int, int]:
+    """(height, width), by default of a frame that the bundle takes and that makes 512x512."""
+    usual = RESULT_SIDE // manifest.description.scale
+    if not size:
+        height, width = (
+            manifest.size if manifest.size and not manifest.in_patches else (usual, usual)
+        )
+        return height, width
+    width, height = parse_pair(size, "--size", "512x512")
+    if max(width, height) > MAX_SIDE:
+        raise Error(f"--size {size} is too large. Sides go up to {MAX_SIDE}.")
+    return height, width
+
+
+def noise_frame(
+    description: Description, height: int, width: int
+) -> tuple[NDArray[Any], dict[str, Any]]:
+    """RGB bytes for each camera, and for any further image."""
+    side, rng = description.views_in, np.random.default_rng(0)
+    images = {
+        port.name: rng.integers(
+            256, size=(height * port.scale, width * port.scale, 3), dtype=np.uint8
+        )
+        for port in description.inputs[1:]
+    }
+    return rng.integers(256, size=(side, side, height, width, 3), dtype=np.uint8), images

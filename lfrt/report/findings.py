@@ -37,10 +37,10 @@ def examine(
     progress: Callable[[str], object] = str,
 ) -> Findings:
     """`views` is a dense scene, which is then the truth, or else what the model takes."""
-    geometry = engine.manifest.geometry
-    adds_views = geometry.views_in < geometry.views_out
-    has_truth = len(views) == geometry.views_out and (adds_views or geometry.scale > 1)
-    trial = Trial.of(views, geometry, name, strict=False) if has_truth else None
+    description = engine.manifest.description
+    adds_views = description.views_in < description.views_out
+    has_truth = len(views) == description.views_out and (adds_views or description.scale > 1)
+    trial = Trial.of(views, description, name, strict=False) if has_truth else None
     cameras = trial.cameras if trial else to_unit(views)
     progress(f"Running {engine}")
     result, ms = _timed(engine, cameras)
@@ -50,9 +50,9 @@ def examine(
         "model": engine.manifest.label,
         "engine": _label(engine),
         "ms": ms,
-        "cameras": captured_indices(geometry.views_in, geometry.views_out),
-        "copied": adds_views and geometry.scale == 1,
-        "plain": "Bicubic" if geometry.scale > 1 else "Blend",
+        "cameras": captured_indices(description.views_in, description.views_out),
+        "copied": adds_views and description.scale == 1,
+        "plain": "Bicubic" if description.scale > 1 else "Blend",
     }
     errors, points = {}, []
 
@@ -77,7 +77,7 @@ def examine(
             "border": trial.border,
         }
     else:
-        fields[facts["plain"]] = plain_result(cameras, geometry)
+        fields[facts["plain"]] = plain_result(cameras, description)
     points.append({"name": _label(engine), "ms": ms, "db": quality(result), "shown": True})
     for other in others:
         with other:
@@ -95,7 +95,7 @@ def _with_luma_moved(views: NDArray[Any], change: NDArray[Any]) -> NDArray[Any]:
 
 
 def _label(engine: Engine) -> str:
-    return f"{engine.backend} {engine.precision.upper()}, {engine.device.split()[0]}"
+    return f"{engine.backend} {engine.precision.upper()}, {engine.device}"
 
 
 def _timed(engine: Engine, cameras: NDArray[Any]) -> tuple[NDArray[Any], float]:

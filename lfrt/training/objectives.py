@@ -10,7 +10,7 @@ from torch import Tensor
 from lfrt.core.layouts import captured_indices
 from lfrt.nets.distgasr.network import DistgASR
 from lfrt.nets.guided.network import Guided
-from lfrt.nets.lfttsr.blending import SIDE, VIEWS
+from lfrt.nets.lfttsr.blending import SIDE, VIEW_COUNT
 from lfrt.nets.lfttsr.network import LFTTSR
 from lfrt.nets.lfttsr.resizing import SCALE
 from lfrt.nets.live.network import Live
@@ -83,10 +83,10 @@ class LargerViews:
             with torch.set_grad_enabled(step in self.stages[0]):
                 references = self.network.reference(small)
             if step in self.stages[0]:
-                return penalty(references - truth[VIEWS // 2 :: VIEWS], self.recipe.loss)
+                return penalty(references - truth[VIEW_COUNT // 2 :: VIEW_COUNT], self.recipe.loss)
             rng = np.random.default_rng((self.patches.seed, step, 1))
             scenes = np.arange(len(references)).repeat(self.recipe.views)
-            views = scenes * VIEWS + rng.integers(VIEWS, size=len(scenes))
+            views = scenes * VIEW_COUNT + rng.integers(VIEW_COUNT, size=len(scenes))
             drafts = self.network.draft(small[views], references[scenes])
             return penalty(drafts - truth[views], self.recipe.loss)
 

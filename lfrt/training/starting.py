@@ -1,13 +1,13 @@
 """The weights and the recipe that a training run starts from."""
 
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
 
 from lfrt import catalogue
 from lfrt.core.errors import Error
-from lfrt.nets.guided.network import Guided
 from lfrt.nets.lfttsr.network import LFTTSR
 from lfrt.nets.vslfafe.network import VSLFAFE, Config
 from lfrt.training.recipes import RECIPES, Recipe
@@ -17,7 +17,7 @@ SHALLOW_GAIN = 4.0
 
 def starting_point(
     name: str | None, start_from: str | None, recipe: str | None, seed: int
-) -> tuple[catalogue.Network, Recipe]:
+) -> tuple[Any, Recipe]:
     if name and start_from:
         raise Error("--from decides the network. Leave --network out.")
     for option, given, known in (
@@ -38,9 +38,7 @@ def starting_point(
     if isinstance(network, LFTTSR):
         network.zero_residuals()
         return network, RECIPES[recipe or ("lfttsr-small" if network.config.packed else "lfttsr")]
-    usual = (
-        "guided" if isinstance(network, Guided) else "quick" if name == "vslfafe-small" else "paper"
-    )
+    usual = {"live": "live", "guided": "guided", "vslfafe-small": "quick"}.get(name or "", "paper")
     return network, RECIPES[recipe or usual]
 
 

@@ -8,24 +8,28 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from lfrt.core.colour import from_unit, to_unit
+from lfrt.core.colour import as_bytes
+from lfrt.core.display import converged
 from lfrt.core.io.video import video_writer
 
-SUFFIXES = (".gif", ".mp4")
+VIDEOS = (".mp4", ".m4v", ".mov", ".mkv")
+SUFFIXES = (".gif", *VIDEOS)
 STEPS, RATE = 16, 15
 VIDEO_LOOPS = 3  # a player does not repeat a video by itself
 
 
-def tour(views: NDArray[Any]) -> NDArray[np.uint8]:
+def tour(views: NDArray[Any], focus: float | None = None) -> NDArray[np.uint8]:
     """A grid is circled. A single row of views is played as it is."""
     turn = np.linspace(0, 2 * np.pi, STEPS, endpoint=False)
-    circle = np.rint((len(views) - 1) / 2 * (1 + np.stack([np.sin(turn), np.cos(turn)])))
-    seen = views[*circle.astype(int)] if len(views) > 1 else views[0]
-    return from_unit(to_unit(seen), np.dtype(np.uint8))
+    circle = np.rint(
+        (np.array(views.shape[:2])[:, None] - 1) / 2 * (1 + np.stack([np.sin(turn), np.cos(turn)]))
+    )
+    places = circle.astype(int).T.tolist() if len(views) > 1 else list(np.ndindex(views.shape[:2]))
+    return as_bytes(converged(views, places, focus))
 
 
-def write_animation(path: Path, views: NDArray[Any]) -> None:
-    frames = tour(views)
+def write_animation(path: Path, views: NDArray[Any], focus: float | None = None) -> None:
+    frames = tour(views, focus)
     if path.suffix.lower() == ".gif":
         first, *rest = map(Image.fromarray, frames[..., 0] if frames.shape[3:] == (1,) else frames)
         first.save(path, save_all=True, append_images=rest, duration=1000 // RATE, loop=0)

@@ -1,4 +1,4 @@
-"""Light fields in one array file: `.npy`, MATLAB's `.mat`, and the field's `.h5` layouts.
+"""Light fields in one array file: NumPy's, MATLAB's `.mat`, and the field's `.h5` layouts.
 
 Each opener returns (U, V, H, W[, C]). MATLAB wrote these formats column-major, so through HDF5
 all their axes are reversed.
@@ -20,7 +20,7 @@ from lfrt.core.layouts import captured, from_views, to_views
 
 Grid = tuple[int, int]
 
-SUFFIXES = (".npy", ".mat", ".h5", ".hdf5")
+SUFFIXES = (".npy", ".npz", ".mat", ".h5", ".hdf5")
 USUAL_NAMES = ("LF", "label", "Lr_SAI_y")  # BasicLFSR's Hr_SAI_y may be a mere enlargement
 AXES = "UVHWC"
 CLASSIC_MAT_BYTES = 2**31
@@ -29,9 +29,11 @@ MAT_HEADER = b"MATLAB 7.3 MAT-file".ljust(124) + b"\x00\x02IM"
 
 def open_container(path: Path, grid: Grid | None, key: str | None) -> NDArray[Any]:
     if path.suffix.lower() == ".npy":
-        views: NDArray[Any] = np.lib.format.open_memmap(path, "r")
+        views: NDArray[Any] = _on_grid(np.lib.format.open_memmap(path, "r"), grid)
         _check_shape(path, views.shape, views.itemsize)
         return views
+    if path.suffix.lower() == ".npz":
+        return _open_npz(path, grid, key)
     import h5py
 
     return _open_hdf5(path, grid, key) if h5py.is_hdf5(path) else _open_classic_mat(path, key)
@@ -42,7 +44,31 @@ def _check_shape(path: Path, shape: Sequence[int], itemsize: int) -> None:
         raise Error(
             f"{path} has shape {tuple(shape)}. Save it as (U, V, H, W, C), or without C for luma."
         )
+    if len(shape) == 4 and shape[3] in (1, 3, 4) and shape[2] > 4:
+        raise Error(
+            f"{path} has shape {tuple(shape)}, which looks like a stack of colour views. "
+            "Save it as (U, V, H, W, C), or give its grid, as in --grid 5x5."
+        )
     limits.check_field(path, shape, itemsize)
+
+
+def _on_grid(views: NDArray[Any], grid: Grid | None) -> NDArray[Any]:
+    """A stack (U·V, H, W[, C]) is laid on the grid that the user gave."""
+    is_stack = views.ndim == 3 or (views.ndim == 4 and views.shape[3] in (1, 3, 4))
+    return (
+        to_views(views, "stack", grid)
+        if grid and is_stack and len(views) == math.prod(grid)
+        else views
+    )
+
+
+def _open_npz(path: Path, grid: Grid | None, key: str | None) -> NDArray[Any]:
+    with np.load(path) as file:
+        limits.check_bytes(path, sum(member.file_size for member in file.zip.infolist()))
+        arrays = {name: _on_grid(file[name], grid) for name in file if key in (None, name)}
+    views = arrays[_choose(path, {name: array.shape for name, array in arrays.items()}, key)]
+    _check_shape(path, views.shape, views.itemsize)
+    return views
 
 
 def _choose(path: Path, shapes: Mapping[str, Sequence[int]], key: str | None) -> str:
@@ -66,9 +92,12 @@ def _open_hdf5(path: Path, grid: Grid | None, key: str | None) -> NDArray[Any]:
     import h5py
 
     with h5py.File(path, "r", locking=False) as file:
-        own = (name for name in file if isinstance(file.get(name, getlink=True), h5py.HardLink))
-        arrays = {name: file[name] for name in own if isinstance(file[name], h5py.Dataset)}
-        name = _choose(path, {name: array.shape for name, array in arrays.items()}, key)
+        arrays: dict[str, Any] = {}
+        file.visititems(arrays.__setitem__)  # it follows no link out of the file
+        arrays = {name: each for name, each in arrays.items() if isinstance(each, h5py.Dataset)}
+        name = _choose(
+            path, {name: array.shape for name, array in arrays.items()}, key and key.lstrip("/")
+        )
         array = arrays[name]
         if array.external or array.is_virtual:
             raise Error(f"{path} keeps {name} in other files. Save it as one self-contained file.")
@@ -106,6 +135,9 @@ def write_container(path: Path, views: NDArray[Any]) -> None:
     if suffix == ".npy":
         with path.open("wb") as stream:
             np.save(stream, views)
+    elif suffix == ".npz":
+        with path.open("wb") as stream:
+            np.savez(stream, LF=views)
     elif suffix != ".mat":
         _write_distgasr(path, views)
     else:

@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal
@@ -13,10 +14,23 @@ from lfrt.core import limits
 from lfrt.core.crops import Stored
 from lfrt.core.errors import Error, brief
 from lfrt.core.io import containers, images, naming
-from lfrt.core.layouts import to_views
+from lfrt.core.layouts import checked_grid, to_views
 
 ImageLayout = Literal["mosaic", "macpi"]
 ESLF_GRID = (14, 14)
+SIDECARS = (
+    ".json",
+    ".txt",
+    ".xml",
+    ".xmp",
+    ".yaml",
+    ".yml",
+    ".cfg",
+    ".pfm",
+    ".exr",
+    ".dng",
+    ".raw",
+)
 
 
 def read(
@@ -31,8 +45,14 @@ def read(
     A single image needs its `layout` and `grid`. `key` picks among a container's arrays. Luma,
     which is stored with no colour axis, stays (U, V, H, W).
     """
-    stored = open_views(Path(path), layout, grid, key)
+    stored = open_views(as_path(path), layout, grid, key)
     return stored.take(range(stored.grid[0]), range(stored.grid[1]))
+
+
+def as_path(path: object) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise Error(f"Expected a path, and got {path!r}. Pass a string or a Path.")
+    return Path(path)
 
 
 def open_views(
@@ -42,9 +62,7 @@ def open_views(
     key: str | None = None,
 ) -> Stored:
     if grid is not None:
-        if np.shape(grid) != (2,) or not all(n in range(1, limits.MAX_VIEWS + 1) for n in grid):
-            raise Error(f"The grid is two numbers from 1 to {limits.MAX_VIEWS}, not {grid}.")
-        grid = int(grid[0]), int(grid[1])
+        grid = checked_grid(grid)
     try:
         if path.is_dir():
             return _open_folder(path, grid)
@@ -57,7 +75,7 @@ def open_views(
         views = _open_image(path, layout, grid)
     else:
         raise Error(
-            f"lfrt does not read {path.name}. Give a folder of views, an image, .npy, .mat or .h5."
+            f"lfrt does not read {path.name}. Give a folder of views, an image, .npy, .npz, .mat or .h5."
         )
 
     def take(rows: Sequence[int], columns: Sequence[int]) -> NDArray[Any]:
@@ -84,6 +102,8 @@ def _open_container(path: Path, grid: tuple[int, int] | None, key: str | None) -
         views = containers.open_container(path, grid, key)
     except Error:
         raise
+    except MemoryError as error:
+        raise Error(f"{path} does not fit in this machine's memory. Crop it.") from error
     except Exception as error:  # a damaged header trips each library in many ways
         raise Error(f"{path} is not a whole array file ({brief(error)}). Save it again.") from error
     if views.dtype.kind not in "uif":
@@ -96,17 +116,42 @@ def is_eslf(path: Path) -> bool:
 
 
 def scenes_in(path: Path) -> list[Path]:
-    """The light fields in a folder of them, or else the path itself."""
+    """The light fields in a folder of them, at any depth, or else the path itself."""
     entries = visible(path) if path.is_dir() else []
     inner = [
-        entry
-        for entry in entries
-        if entry.is_dir() or entry.suffix.lower() in containers.SUFFIXES or is_eslf(entry)
+        e for e in entries if e.is_dir() or e.suffix.lower() in containers.SUFFIXES or is_eslf(e)
     ]
-    pictures = [
-        entry for entry in entries if entry.suffix.lower() in images.SUFFIXES and entry not in inner
+    if not holds_views(path):
+        return [scene for entry in inner for scene in scenes_in(entry)] or [path]
+    # Beside views, only what is a light field itself counts: the rest is their depth and the like.
+    others = [e for e in inner if not naming.COMPANIONS.search(e.stem.lower()) and _opens(e)]
+    return [path, *others]
+
+
+def holds_views(folder: Path) -> bool:
+    """A picture that is named after another input is its preview, and not a view."""
+    entries = visible(folder) if folder.is_dir() else []
+    pictures = [e for e in entries if e.suffix.lower() in images.SUFFIXES and not is_eslf(e)]
+    inputs = [
+        e.stem.removesuffix("_eslf")
+        for e in set(entries) - set(pictures)
+        if e.suffix.lower() not in SIDECARS
     ]
-    return inner if inner and len(pictures) < 4 else [path]
+    previews = re.compile(
+        rf"(\w+_)?({'|'.join(map(re.escape, inputs)) or '(?!)'})([\W_]+[a-zA-Z]+)?"
+    )
+    views = [p for p in pictures if not previews.fullmatch(p.stem)]
+    return len(views) >= 4 and not (
+        inputs and all(naming.COMPANIONS.search(v.stem.lower()) for v in views)
+    )
+
+
+def _opens(path: Path) -> bool:
+    try:
+        open_views(path)
+    except Error:
+        return False
+    return True
 
 
 def visible(folder: Path) -> list[Path]:

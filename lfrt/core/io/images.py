@@ -1,6 +1,7 @@
 """Single image files, as (H, W, C) arrays in RGB or grey with their stored depth."""
 
 import io
+import re
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +12,14 @@ from PIL.PngImagePlugin import PngImageFile
 
 from lfrt.core.colour import from_unit
 from lfrt.core.errors import Error, brief
+from lfrt.core.io.tiff import read_tiff
 from lfrt.core.limits import MAX_IMAGE_PIXELS, check_bytes
 
-SUFFIXES = (".png", ".tif", ".tiff", ".bmp", ".jpg", ".jpeg", ".webp", ".ppm", ".pgm")
-SIXTEEN_BIT = (".png", ".tif", ".tiff", ".ppm", ".pgm")
+SUFFIXES = (".png", ".tif", ".tiff", ".bmp", ".jpg", ".jpeg", ".webp", ".ppm", ".pgm", ".pnm")
+SIXTEEN_BIT = (".png", ".tif", ".tiff", ".ppm", ".pgm", ".pnm")
 PNG_SIGNATURE = b"\x89PNG"
+TIFF_SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+PNM_HEADER = re.compile(rb"P([2356])(?:(?:\s|#[^\n]*\n)+(\d+)){3}")
 
 
 def read_image(path: Path) -> NDArray[Any]:
@@ -24,6 +28,8 @@ def read_image(path: Path) -> NDArray[Any]:
     try:
         check_bytes(path, path.stat().st_size)
         data = path.read_bytes()
+        if data.startswith(TIFF_SIGNATURES):
+            return read_tiff(path, data)
         if data.startswith(PNG_SIGNATURE):
             PngImageFile(io.BytesIO(data)).verify()  # libpng would print its own complaint
         image = cv2.imdecode(
@@ -31,7 +37,9 @@ def read_image(path: Path) -> NDArray[Any]:
         )
         if image is None:
             raise OSError("it does not decode")
-    except (OSError, SyntaxError, ValueError, IndexError, cv2.error) as error:
+    except (OSError, SyntaxError, ValueError, IndexError, MemoryError, cv2.error) as error:
+        if isinstance(error, MemoryError) or getattr(error, "code", 0) == cv2.Error.StsNoMem:
+            raise Error(f"{path} does not fit in this machine's memory. Crop it.") from error
         if "CV_IO_MAX_IMAGE" in str(error):  # from the header, before any allocation
             raise Error(
                 f"{path} is past the limit of {MAX_IMAGE_PIXELS:,} pixels. Crop it."
@@ -39,6 +47,11 @@ def read_image(path: Path) -> NDArray[Any]:
         raise Error(f"{path} is not a whole image ({brief(error)}). Copy it again.") from error
     finally:
         cv2.utils.logging.setLogLevel(level)
+    if header := PNM_HEADER.match(data):
+        white, full = int(header[2]), np.iinfo(image.dtype).max
+        # OpenCV applies the stated white only to 8-bit text files.
+        if white != full and (header[1] in b"56" or full > 255):
+            image = from_unit(image / np.float32(white), image.dtype)
     return image[..., None] if image.ndim == 2 else image[..., 2::-1]
 
 

@@ -14,21 +14,35 @@ Item = TypeVar("Item")
 Numbered = dict[Path, tuple[int, ...]]
 
 COORDINATES = re.compile(r"(_-?\d+\.\d+){2}_?$")  # the Stanford archive appends camera positions
-COMPANIONS = re.compile(r"depth|disp|mask|preview|thumb|normal|conf")
+# As whole words only: "conference" and "display" name scenes.
+COMPANIONS = re.compile(
+    r"(?<![a-z])(gt)?(depth|disp(arit(y|ie))?|mask|preview|thumb(nail)?|normal|conf(idence)?)"
+    r"(map)?s?(?![a-z])"
+)
+# A minus after a letter, a digit or a dot only separates: view-1-2 has no negative number.
+NUMBER = re.compile(r"(?:(?<![a-z\d.])[-+])?\d+")
+AXIS_LETTER_NUMBER = re.compile(r"(?:(?<![\d.])[-+])?\d+")  # u-1_v0, where others have no minus
+ROW_AND_COLUMN = re.compile(
+    r"^view_-?\d+_-?\d+$|(?<![a-z])(r|row|u|y|c|col|column|x)\W?_?\d+[\W_]*(c|col|column|v|x|r|row|y)\W?_?\d+$"
+)
+COLUMN_FIRST = re.compile(r"(?<![a-z])(c|col|column)[\W_]*\d+[\W_]*(r|row)[\W_]*\d+$")
 HOW_TO_NAME = "Name the views by row and column, as in view_00_06.png."
 
 
 def arrange(folder: Path, files: Iterable[Path], grid: tuple[int, int] | None) -> list[list[Path]]:
     """Rows of view files. Numbers order the views, whatever their padding or first value."""
     files = list(files)
-    if grid in (None, (2, 2)) and (corners := _by_corner(files)):
+    if grid in (None, (2, 2)) and (corners := by_corner(files)):
         return corners
     views = _largest_family(folder, files)
     fields = list(zip(*views.values(), strict=True))
     varying = [index for index, field in enumerate(fields) if len(set(field)) > 1]
-    written_by_us = re.fullmatch(r"view_\d+_\d+", next(iter(views)).stem)  # maybe a single row
-    if len(varying) > 1 or written_by_us:
-        row, column = (0, 1) if written_by_us else varying[-2:]  # a counter may come before them
+    stem = next(iter(views)).stem.lower()
+    names_both = len(fields) > 1 and ROW_AND_COLUMN.search(stem)  # even if it is a single row
+    if len(varying) > 1 or names_both:
+        row, column = varying[-2:] if len(varying) > 1 else (-2, -1)  # a counter may come first
+        if COLUMN_FIRST.search(stem):
+            row, column = column, row
         rows = _by_row_and_column(folder, {f: (n[row], n[column]) for f, n in views.items()})
     elif varying:
         rows = _by_count(folder, {file: (n[varying[0]],) for file, n in views.items()}, grid)
@@ -42,24 +56,30 @@ def arrange(folder: Path, files: Iterable[Path], grid: tuple[int, int] | None) -
     return rows
 
 
-def _by_corner(files: list[Path]) -> list[list[Path]] | None:
-    """Four photographs with names like `top-left.jpg`."""
-    places = itertools.product(("(top|upper)", "(bottom|lower)"), ("left", "right"))
-    found = [
-        [file for file in files if re.search(rf"{level}[\W_]*{side}", file.stem.lower())]
-        for level, side in places
+def by_corner(files: list[Path]) -> list[list[Path]] | None:
+    """Four files with names like `top-left.jpg`."""
+    places = itertools.product(
+        ("(top|upper|up|t|u)", "(bottom|lower|down|b|l)"), ("(left|l)", "(right|r)")
+    )
+    patterns = [
+        rf"(?<![a-z])({level}[\W_]*{side}|{side}[\W_]+{level})(?![a-z])" for level, side in places
     ]
+    words = {file: re.sub(r"(?<=[a-z])(?=[A-Z])", "_", file.stem).lower() for file in files}
+    found = [[file for file in files if re.search(p, words[file])] for p in patterns]
     each_once = len(files) == 4 and all(len(named) == 1 for named in found)
     return _in_rows([named[0] for named in found], 2) if each_once else None
 
 
 def _largest_family(folder: Path, files: Iterable[Path]) -> Numbered:
     """The biggest set of files whose names differ only in their numbers."""
-    families: dict[str, Numbered] = defaultdict(dict)
-    for file in files:
-        stem = COORDINATES.sub("", file.stem.lower())
-        numbers = tuple(map(int, re.findall(r"\d+", stem)))
-        families[re.sub(r"\d+", "#", stem) + file.suffix.lower()][file] = numbers
+    stems = {file: COORDINATES.sub("", file.stem.lower()) for file in files}
+    families: dict[str, Numbered] = {}
+    for number in (NUMBER, AXIS_LETTER_NUMBER):
+        found: dict[str, Numbered] = defaultdict(dict)
+        for file, stem in stems.items():
+            name = number.sub("#", stem) + file.suffix.lower()
+            found[name][file] = tuple(map(int, number.findall(stem)))
+        families = found if len(found) < len(families) or not families else families
     if not families:
         raise Error(f"{folder} holds no images. Name the folder that has one image for each view.")
     names = [name for name in families if not COMPANIONS.search(name) and len(families[name]) > 1]

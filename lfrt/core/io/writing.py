@@ -1,5 +1,6 @@
 """Light fields to disk. An output appears whole or not at all, and replaces nothing."""
 
+import mimetypes
 import os
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -9,11 +10,17 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from lfrt.core.colour import found_bits, normalised
 from lfrt.core.errors import Error
-from lfrt.core.io import containers, images
+from lfrt.core.io import animation, containers, images, tiff, video
 from lfrt.core.io.atomic import staged
-from lfrt.core.io.files import ESLF_GRID, ImageLayout, is_eslf
+from lfrt.core.io.files import ESLF_GRID, ImageLayout, as_path, is_eslf
 from lfrt.core.layouts import from_views
+
+# Endings that name a kind of file, beside those in the standard library's table.
+OTHER_FILES = (
+    ".apng .avif .dng .exr .flv .hdr .heic .jxl .lfp .pfm .pkl .pt .pth .raw .wmv .y4m .yuv".split()
+)
 
 
 def write(
@@ -22,12 +29,14 @@ def write(
     *,
     layout: ImageLayout | None = None,
     image_format: str = "png",
+    focus: float | None = None,
 ) -> None:
     """Write (U, V, H, W[, C]) in the form that the path's ending names, or else as a folder.
 
     A single image needs a `layout`. A folder gets `view_UU_VV` files in the `image_format`.
+    An animation keeps still what lies at the disparity `focus`, by default the scene's middle.
     """
-    path, views = Path(path), np.asarray(views)
+    path, views = as_path(path), np.asarray(views)
     if views.shape[4:] not in ((), (1,), (3,)) or views.ndim < 4 or not views.size:
         raise Error(f"Cannot write shape {views.shape}. Pass (U, V, H, W, C) or (U, V, H, W).")
     if views.ndim == 4 and views.shape[3] == 3:
@@ -45,19 +54,55 @@ def write(
     with staged(path) as scratch:
         if path.suffix.lower() in containers.SUFFIXES:
             containers.write_container(scratch, views)
+        elif path.suffix.lower() in animation.SUFFIXES:
+            animation.write_animation(scratch, views, focus)
         elif is_eslf(path):
-            images.write_image(scratch, from_views(_in_eslf_grid(views), "macpi"))
+            images.write_image(scratch, from_views(_in_eslf_grid(_storable(views)), "macpi"))
         else:
-            images.write_image(scratch, from_views(views, layout or "mosaic"))
+            images.write_image(scratch, from_views(_storable(views), layout or "mosaic"))
+
+
+def _storable(views: NDArray[Any]) -> NDArray[Any]:
+    """Integers keep their values. Floats may have their white at 255, which an image must undo."""
+    return normalised(views) if views.dtype.kind == "f" else views
+
+
+def write_maps(path: Path, maps: NDArray[Any]) -> None:
+    """(U, V, H, W) values that are no picture, and so stay floats in every form."""
+    if path.suffix.lower() in containers.SUFFIXES:
+        write(path, maps)
+        return
+    with staged(path) as scratch:
+        if is_one_file(path):
+            tiff.write_floats(scratch, from_views(maps, "mosaic"))
+            return
+        scratch.mkdir()
+        for u, v in np.ndindex(maps.shape[:2]):
+            tiff.write_floats(scratch / f"{view_name(u, v)}.tif", maps[u, v])
+
+
+def check_map_output(path: Path) -> None:
+    if is_one_file(path) and path.suffix.lower() not in (*containers.SUFFIXES, ".tif", ".tiff"):
+        raise Error(
+            f"The result is a map, which {path.name} would clip. Write .npy, .mat, .h5 or .tif."
+        )
 
 
 def is_one_file(path: Path) -> bool:
-    return path.suffix.lower() in (*containers.SUFFIXES, *images.SUFFIXES)
+    return path.suffix.lower() in (*containers.SUFFIXES, *images.SUFFIXES, *animation.SUFFIXES)
 
 
 def check_output(path: Path, layout: str | None, image_format: str) -> None:
     if f".{image_format}" not in images.SUFFIXES:
         raise Error(f"There is no image format {image_format!r}. Choose png, tif, bmp or jpg.")
+    files = {*mimetypes.MimeTypes().types_map[True], *OTHER_FILES, *video.SUFFIXES}
+    if path.suffix.lower() in files and not (is_one_file(path) or path.is_dir()):
+        raise Error(
+            f"lfrt does not write {path.suffix} files. Name a folder, an image, or one of "
+            f"{', '.join([*containers.SUFFIXES, *animation.SUFFIXES])}."
+        )
+    if path.suffix.lower() in animation.VIDEOS:
+        video.pyav()
     if (
         path.suffix.lower() in images.SUFFIXES
         and not is_eslf(path)
@@ -83,5 +128,9 @@ def write_folder(
 ) -> None:
     with staged(path) as scratch, ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
         scratch.mkdir()
+        pictures: Any = list(views.values())
+        if pictures[0].dtype.kind == "f":
+            bits = found_bits(np.array([picture.max() for picture in pictures]))
+            pictures = (normalised(picture, bits) if bits else picture for picture in pictures)
         names = [scratch / f"{view_name(u, v)}.{image_format}" for u, v in views]
-        list(pool.map(images.write_image, names, views.values()))
+        list(pool.map(images.write_image, names, pictures))

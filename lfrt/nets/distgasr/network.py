@@ -11,6 +11,8 @@ from typing import ClassVar
 import torch
 from torch import Tensor, nn
 
+from lfrt.nets.descriptions import views_in_a_mosaic
+
 SLOPE = 0.1
 A = 2
 
@@ -109,6 +111,7 @@ class DistgASR(nn.Module):
     def __init__(self, config: Config = Config()) -> None:
         super().__init__()
         self.config, c, out = config, config.channels, config.views_out
+        self.description = views_in_a_mosaic(A, out)
         self.init_conv = within_views(1, c)
         self.DistgGroup = Groups(config)
         self.UpSample = nn.Sequential(*across_views(c, out), within_views(c, 1, out))

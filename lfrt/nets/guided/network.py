@@ -20,6 +20,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from lfrt.core.scenes.rig_samples import CORNERS, LAST
+from lfrt.nets.descriptions import VIEWS_AT_POSITIONS
 from lfrt.nets.layers import SLOPE, Trunk, conv, relative_odds
 
 # Whole-pixel shifts between neighbouring corners, which makes the sweep a set of slices.
@@ -167,6 +168,7 @@ def disagreement(warped: Tensor, nearness: Tensor) -> tuple[Tensor, Tensor]:
 
 
 class Guided(nn.Module):
+    description = VIEWS_AT_POSITIONS
     corners: Tensor
 
     def __init__(self, config: Config = Config()) -> None:
@@ -231,10 +233,14 @@ class Guided(nn.Module):
         scenes, guesses, size = luma.shape[0], disparity.shape[1], luma.shape[2:]
         images = luma.flatten(0, 1)[:, None]
         # The clamp bounds how far a pixel can move, which is what lets the frame be tiled.
-        bounded = disparity.clamp(-MAX_DISPARITY, MAX_DISPARITY).reshape(scenes, -1, 1, *size)
+        bounded = disparity.clamp(-MAX_DISPARITY, MAX_DISPARITY)
+        # No -1, which would become a division by H·W that TensorRT cannot bound.
+        bounded = bounded.reshape(scenes, offsets.shape[1] * guesses, 1, *size)
         if scenes > 1:
             bounded = bounded.repeat_interleave(len(CORNERS), 0)
         each = offsets.transpose(1, 2).flatten(0, 1)[:, :, None].expand(-1, -1, guesses, -1)
         grids = sampling_grids(images, bounded, each.flatten(1, 2)[..., None, None])
-        warped = sample(images, grids, mode).reshape(scenes, len(CORNERS), -1, guesses, *size)
+        warped = sample(images, grids, mode).reshape(
+            scenes, len(CORNERS), offsets.shape[1], guesses, *size
+        )
         return warped.permute(0, 2, 3, 1, 4, 5).flatten(0, 1), grids

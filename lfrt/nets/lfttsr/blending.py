@@ -9,8 +9,8 @@ from torch.nn import functional
 from lfrt.nets.lfttsr.resizing import SCALE, Bicubic
 
 SIDE = 7
-VIEWS = SIDE**2
-CENTRE = VIEWS // 2
+VIEW_COUNT = SIDE**2
+CENTRE = VIEW_COUNT // 2
 
 
 def across_views(conv: nn.Conv2d, x: Tensor) -> Tensor:
@@ -22,9 +22,9 @@ def across_views(conv: nn.Conv2d, x: Tensor) -> Tensor:
         mixed = functional.conv3d(volume, conv.weight[..., None], conv.bias, padding=(1, 1, 0))
         pixels = mixed.permute(0, 2, 3, 4, 1).reshape(-1, height, width, channels)
         return pixels.permute(0, 3, 1, 2)
-    grids = x.reshape(-1, VIEWS, channels, height * width).permute(0, 3, 2, 1)
+    grids = x.reshape(-1, VIEW_COUNT, channels, height * width).permute(0, 3, 2, 1)
     mixed = conv(grids.reshape(-1, channels, SIDE, SIDE))
-    views: Tensor = mixed.reshape(-1, height * width, channels, VIEWS).permute(0, 3, 2, 1)
+    views: Tensor = mixed.reshape(-1, height * width, channels, VIEW_COUNT).permute(0, 3, 2, 1)
     return views.reshape(-1, channels, height, width)
 
 
@@ -50,7 +50,7 @@ class Collapse(nn.Sequential):
         )
 
     def forward(self, x: Tensor) -> Tensor:
-        x = x.unflatten(0, (-1, VIEWS)).transpose(1, 2)
+        x = x.unflatten(0, (-1, VIEW_COUNT)).transpose(1, 2)
         for layer in self:
             x = layer(x)
         return x.squeeze(2)
@@ -79,14 +79,14 @@ class AHQRG(Blending):
 
     def forward(self, views: Tensor) -> Tensor:
         residual = functional.pixel_shuffle(self.residual(views), SCALE)
-        return self.bicubic.enlarge(views[CENTRE::VIEWS]) + residual
+        return self.bicubic.enlarge(views[CENTRE::VIEW_COUNT]) + residual
 
 
 class LFREFINE(Blending):
     """The enlarged views' luma, made consistent across the grid."""
 
     def __init__(self, channels: int, filters: int) -> None:
-        super().__init__(1, channels, filters, VIEWS)
+        super().__init__(1, channels, filters, VIEW_COUNT)
         self.reach = -(-self.layer_reach // SCALE)  # in pixels of the small views
 
     def forward(self, luma: Tensor) -> Tensor:

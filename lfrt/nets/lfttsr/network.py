@@ -14,10 +14,11 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from lfrt.core import colour
+from lfrt.model import DENSE, VIEWS, Description, Part
 from lfrt.nets.autocast import in_float32
 from lfrt.nets.lfttsr.blending import AHQRG, LFREFINE, SIDE
 from lfrt.nets.lfttsr.packed import PackedAHQRG, PackedLFREFINE, PackedTTSR
-from lfrt.nets.lfttsr.resizing import Bicubic
+from lfrt.nets.lfttsr.resizing import SCALE, Bicubic
 from lfrt.nets.lfttsr.ttsr import TTSR
 
 # A view in the corner is three steps from the reference: up to 9 large pixels, or 2¼ small ones.
@@ -68,11 +69,25 @@ class LFTTSR(nn.Module):
         return other.eval()
 
     @property
-    def reaches(self) -> list[int | None]:
-        """In small pixels: AHQRG, TTSR's work on the reference and on a view, and LFREFINE."""
+    def description(self) -> Description:
+        """A search's indices hide its reach from the graph, so each part states its own."""
         radius, patches = self.config.radius, RESIZE_REACH + self.ttsr.feature_reach + 1
         own = None if radius is None else max(patches, radius) + 1 + self.ttsr.body_reach
-        return [self.ahqrg.reach, RESIZE_REACH + patches + (radius or 0), own, self.lfrefine.reach]
+        shared = RESIZE_REACH + patches + (radius or 0)
+        parts = (
+            Part("reference", (VIEWS,), ("reference",), self.ahqrg.reach),
+            Part(
+                "draft", (VIEWS, "reference"), ("drafts",), own, per_view=True, shared_reach=shared
+            ),
+            Part("refined", ("drafts",), (DENSE,), self.lfrefine.reach),
+        )
+        plain = Description.of(
+            "batch", (SIDE, SIDE), SCALE, "luma" if self.config.packed else "ycbcr"
+        )
+        search = {"search": "global" if radius is None else str(radius)}
+        return replace(
+            plain, parts=parts, scales_with_exposure=True, preview="drafts", arguments=search
+        )
 
     def forward(self, views: Tensor) -> Tensor:
         reference = self.reference(views)

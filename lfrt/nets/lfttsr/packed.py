@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from lfrt.nets.lfttsr.blending import CENTRE, VIEWS, Collapse, across_views
+from lfrt.nets.lfttsr.blending import CENTRE, VIEW_COUNT, Collapse, across_views
 from lfrt.nets.lfttsr.resizing import SCALE, Bicubic
 from lfrt.nets.lfttsr.texture_search import search, transfer
 from lfrt.nets.lfttsr.ttsr import ResBlock
@@ -67,7 +67,7 @@ class PackedAHQRG(nn.Module):
 
     def forward(self, views: Tensor) -> Tensor:
         residual = self.collapse(self.filters(self.shallow(_detail(views))))
-        return _with_residual(self.bicubic.enlarge(views[CENTRE::VIEWS]), residual)
+        return _with_residual(self.bicubic.enlarge(views[CENTRE::VIEW_COUNT]), residual)
 
 
 class PackedTTSR(nn.Module):

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from lfrt.core.layouts import blend_weights
+from lfrt.nets.descriptions import views_in_a_mosaic
 
 ANGULAR_SLOPE = 0.1
 ATTENTION_REDUCTION = 4
@@ -188,6 +189,7 @@ class VSLFAFE(nn.Module):
     def __init__(self, config: Config = Config()) -> None:
         super().__init__()
         self.config = config
+        self.description = views_in_a_mosaic(config.views_in, config.views_out)
         a, out, c = config.views_in, config.views_out, config.channels
         self.shallow = spatial_conv(1, config)
         self.body = Cascade([Block(config) for _ in range(config.blocks)], c)

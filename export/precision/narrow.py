@@ -1,0 +1,39 @@
+"""FP16 and BF16 stages, gated with every layer rounded."""
+
+from dataclasses import replace
+from functools import partial
+
+from lfrt.export.checks.cases import Case, with_images
+from lfrt.export.frontend.convert import TRACED_SIZE
+from lfrt.export.graph import Values
+from lfrt.export.planes import graph_inputs
+from lfrt.export.precision.half import narrowing
+from lfrt.export.precision.variants import Variants
+
+CORNER = 48  # of a frame, where every layer is looked at
+
+
+def add_narrow_float(made: Variants, precision: str) -> None:
+    converted, graph, description = made.converted, made.converted.graph, made.converted.description
+    height, width, side = made.source.trial(*TRACED_SIZE, CORNER)
+    rows, columns = made.source.size or (side, side)
+    pictures = {name for part in description.parts for name in part.outputs}
+    choice = narrowing(graph, converted.probe(height, width, 2), precision, pictures)
+
+    def corner(case: Case) -> Values:
+        views = case.reference.views[:, :, :rows, :columns]
+        return graph_inputs(with_images(views, description), description, 2)
+
+    if precision == "fp16":
+        choice, widened = choice.without_overflow(graph, map(corner, made.gate_cases))
+        if widened:
+            made.notes.append(f"FP16 would overflow, so these stay in FP32: {', '.join(widened)}.")
+    simulated = partial(converted.run, graph=choice.simulated(graph))
+    made.admit(precision, simulated, lambda case: choice.blame(graph, corner(case)))
+    if precision == "fp16":
+        tensors = {n: replace(t, half=n in choice.narrow) for n, t in made.staged.tensors.items()}
+        made.staged = replace(made.staged, tensors=tensors)
+        made.manifest = replace(made.manifest, tensors=tensors)
+    # NumPy has no BF16 to hold features between stages.
+    made.add_stages(precision, [choice.typed(g, precision == "bf16") for g in made.staged.graphs])
+    made.whole[precision] = choice.typed(graph, wide_ends=True)

@@ -1,0 +1,142 @@
+"""One graph's files in each precision. A precision joins only once it has passed its gate."""
+
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+
+from lfrt.core.errors import Error
+from lfrt.export.checks.cases import Case, ramp_case, stored_cases, with_useful_truth
+from lfrt.export.checks.parity import Starter
+from lfrt.export.checks.scenes import Scenes
+from lfrt.export.frontend.convert import Converted
+from lfrt.export.graph import Graph
+from lfrt.export.staging.stages import split_into_stages
+from lfrt.runtime.bundle.folder import Arrays, Reference, reference_files, write_bundle
+from lfrt.runtime.bundle.gates import Check, budget_db, fidelity_floor, thinned
+from lfrt.runtime.bundle.manifest import Manifest
+from lfrt.runtime.engine import Engine
+from lfrt.runtime.starting import start
+
+BACK_END_SPREAD_DB = 3  # each rounds in its own order
+NO_FLOOR = -999.0
+CHECKING_MEMORY = 3 * 2**30
+
+
+class GateError(Error):
+    """A precision loses too much."""
+
+    def __init__(self, precision: str, check: Check, cause: str) -> None:
+        lost = check.loss_db
+        measured = (
+            f"{check.fidelity_db:.1f} dB" if lost is None else f"its score moves by {-lost:+.3f} dB"
+        )
+        super().__init__(
+            f"{precision.upper()} misses its gate of {check.gate} on {check.case} "
+            f"({measured}): {cause}."
+        )
+
+
+class Variants:
+    """It starts with FP32, unchecked."""
+
+    def __init__(
+        self,
+        converted: Converted,
+        gating: Scenes,
+        named: str | None = None,
+        max_loss: float | None = None,
+        prefix: str = "",
+    ) -> None:
+        self.converted, self.source = converted, converted.source
+        self.gating, self.max_loss = replace(gating, source=self.source), max_loss
+        self.stored, self.staged = stored_cases(self.source), split_into_stages(converted)
+        self.checks: dict[str, list[Check]] = {}
+        self.notes: list[str] = []
+        self.whole: dict[str, Graph] = {"fp32": converted.graph}  # unsplit, in each float type
+        self.manifest = Manifest(
+            self.source.name,
+            converted.description,
+            self.staged.tensors,
+            self.staged.stages,
+            self.staged.stride,
+            precisions=["fp32"],
+            precision=named,
+            floors={"fp32": converted.fp32_floor} if converted.fp32_floor else {},
+            random_weights=self.source.random_weights,
+            rewrites=dict(converted.rewrites),
+            references=len(self.stored),
+            sizes=converted.sizes,
+            size=self.source.size and list(self.source.size),
+            in_patches=converted.in_patches,
+            prefix=prefix,
+        )
+        references = [
+            Reference(c.reference.inputs, {n: thinned(a) for n, a in c.reference.outputs.items()})
+            for c in self.stored
+        ]
+        self.files = reference_files(self.manifest, references)
+        self.add_stages("fp32", self.staged.graphs)
+
+    def add_stages(self, variant: str, graphs: Sequence[Graph]) -> None:
+        signatures = self.staged.signatures(half=variant == "fp16")
+        for index, graph in enumerate(graphs):
+            self.files[self.manifest.stage_file(variant, index)] = graph.to_proto(
+                signatures
+            ).SerializeToString()
+
+    @contextmanager
+    def trial(self, precision: str, *, kernels: bool = False) -> Iterator[Starter]:
+        """Engines on the stages so far."""
+        with tempfile.TemporaryDirectory() as folder:
+            bundle = write_bundle(Path(folder), self.manifest, self.files)
+            limit = CHECKING_MEMORY if self.manifest.tileable else 2**50
+
+            def starter(tile: int | None) -> Engine:
+                return start(
+                    bundle,
+                    "onnxruntime",
+                    None,
+                    precision,
+                    checked=False,
+                    kernels=kernels,
+                    tile=tile,
+                    memory_limit=limit,
+                )
+
+            yield starter
+
+    @cached_property
+    def gate_cases(self) -> list[Case]:
+        scene, *flat = self.stored
+        if self.source.random_weights:
+            return [scene]
+        scenes = with_useful_truth(self.gating.gate_cases(self.manifest.flops()))
+        return [*flat, ramp_case(self.source), *scenes]
+
+    def admit(
+        self, precision: str, run: Callable[[Arrays], Arrays], blame: Callable[[Case], str]
+    ) -> None:
+        checks, untrained = [], self.source.random_weights
+        for case in self.gate_cases:
+            check = case.gate(run(case.reference.inputs), precision, self.max_loss)
+            # What nobody asked for must not move a score either way: a gain here is luck.
+            steady = abs(check.loss_db or 0) <= budget_db(precision, self.max_loss)
+            passed = check.passed and (steady or precision == self.manifest.precision)
+            if not (passed or untrained):
+                raise GateError(precision, check, blame(case))
+            checks.append(replace(check, gate="none", passed=True) if untrained else check)
+        # The gate may have gone by ground truth, which a bundle does not hold. So another machine
+        # must come as close to PyTorch as this one did.
+        reached = min(c.compare(run(c.reference.inputs), None).fidelity_db for c in self.stored)
+        floor = min(
+            fidelity_floor(precision, self.max_loss), round(reached - BACK_END_SPREAD_DB, 1)
+        )
+        self.checks[precision] = checks
+        self.manifest = replace(
+            self.manifest,
+            precisions=[*self.manifest.precisions, precision],
+            floors={**self.manifest.floors, precision: NO_FLOOR if untrained else floor},
+        )

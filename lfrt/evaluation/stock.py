@@ -1,0 +1,159 @@
+"""What a user could do without lfrt: PyTorch's own export on a back end, or `torch.compile`.
+
+These run the network alone, on floats that are already in its layout and on its device. lfrt's own
+times include the pixels' way in and out.
+"""
+
+import copy
+import io
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from lfrt.core.errors import Error, brief
+from lfrt.evaluation.timing import milliseconds
+from lfrt.export.checks.cases import generated_views, with_images
+from lfrt.export.frontend.adapter import Adapter, item_of
+from lfrt.export.frontend.sources import Source
+from lfrt.export.planes import graph_inputs
+from lfrt.runtime.backends import tensorrt_builder
+
+DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+Run = Callable[[], object]
+
+
+class _Plain(nn.Module):
+    """The module on its own inputs, returning only its result."""
+
+    def __init__(self, adapter: Adapter) -> None:
+        super().__init__()
+        self.adapter = adapter
+
+    def forward(self, *given: Tensor) -> Any:
+        return item_of(self.adapter.call_with(given), self.adapter.description.outputs[0].key)
+
+
+def stock_time(
+    source: Source, size: tuple[int, int], backend: str, device: str, precision: str, seconds: float
+) -> dict[str, Any]:
+    """INT8 has no stock path without a calibration, so its peer is the fastest float type."""
+    precision = (
+        precision
+        if precision in DTYPES
+        else "fp16"
+        if device != "cpu"
+        else "bf16"
+        if backend == "openvino"
+        else "fp32"
+    )
+    description = source.description
+    planes, *positions = map(
+        torch.tensor,
+        graph_inputs(
+            with_images(generated_views(description, size), description), description
+        ).values(),
+    )
+    module, inputs = _Plain(source.adapter), [*source.adapter.arguments(planes), *positions]
+    label = "torch.compile" if backend == "torch" else f"torch.onnx.export on {backend}"
+    try:
+        with torch.no_grad(), warnings.catch_warnings(action="ignore"):
+            run = PEERS[backend](module, inputs, device, precision)
+            run()
+            times = milliseconds(run, seconds, least=2)
+    except Exception as error:  # a peer may fail in any way, and lfrt's own figure still stands
+        raise Error(f"{label} fails on {source.name} ({brief(error)}).") from error
+    return {
+        "protocol": label,
+        "device": device,
+        "precision": precision,
+        "ms": float(np.median(times)),
+    }
+
+
+def _exported(module: nn.Module, inputs: Sequence[Tensor]) -> bytes:
+    stream = io.BytesIO()
+    torch.onnx.export(module, tuple(inputs), stream, opset_version=20, dynamo=False)  # type: ignore[arg-type]
+    return stream.getvalue()
+
+
+def _openvino(module: nn.Module, inputs: list[Tensor], device: str, precision: str) -> Run:
+    import openvino
+
+    core, hint = (
+        openvino.Core(),
+        {"INFERENCE_PRECISION_HINT": "bf16" if precision == "bf16" else "f32"},
+    )
+    request = core.compile_model(
+        core.read_model(_exported(module, inputs)), "CPU", hint
+    ).create_infer_request()
+    arrays = [tensor.numpy() for tensor in inputs]
+    return lambda: request.infer(arrays, share_inputs=True, share_outputs=True)
+
+
+def _onnxruntime(module: nn.Module, inputs: list[Tensor], device: str, precision: str) -> Run:
+    import onnxruntime
+
+    if device != "cpu":
+        module, inputs = _on_gpu(module, inputs, device, precision)
+    provider = "CPUExecutionProvider" if device == "cpu" else "CUDAExecutionProvider"
+    session = onnxruntime.InferenceSession(_exported(module, inputs), providers=[provider])
+    feed = {
+        port.name: tensor.cpu().numpy()
+        for port, tensor in zip(session.get_inputs(), inputs, strict=True)
+    }
+    return lambda: session.run(None, feed)
+
+
+def _on_gpu(
+    module: nn.Module, inputs: list[Tensor], device: str, precision: str
+) -> tuple[nn.Module, list[Tensor]]:
+    dtype = DTYPES[precision]
+    return copy.deepcopy(module).to(device, dtype), [tensor.to(device, dtype) for tensor in inputs]
+
+
+def _tensorrt(module: nn.Module, inputs: list[Tensor], device: str, precision: str) -> Run:
+    module, inputs = _on_gpu(module, inputs, device, precision)
+    trt, logger = tensorrt_builder.library().trt, tensorrt_builder.library().logger
+    builder = trt.Builder(logger)
+    network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
+    if not (parser := trt.OnnxParser(network, logger)).parse(_exported(module, inputs)):
+        raise ValueError(parser.get_error(0))
+    engine = trt.Runtime(logger).deserialize_cuda_engine(
+        builder.build_serialized_network(network, builder.create_builder_config())
+    )
+    context, tensors = engine.create_execution_context(), [*inputs, module(*inputs).contiguous()]
+
+    def run() -> None:
+        context.execute_v2([tensor.data_ptr() for tensor in tensors])
+
+    return run
+
+
+def _compiled(module: nn.Module, inputs: list[Tensor], device: str, precision: str) -> Run:
+    on_gpu = device != "cpu"
+    compiled = torch.compile(
+        copy.deepcopy(module).to(device), mode="max-autotune-no-cudagraphs" if on_gpu else None
+    )
+    inputs = [tensor.to(device) for tensor in inputs]
+
+    def run() -> None:
+        with torch.autocast(
+            "cuda" if on_gpu else "cpu", DTYPES[precision], enabled=precision != "fp32"
+        ):
+            compiled(*inputs)
+        if on_gpu:
+            torch.cuda.synchronize(device)
+
+    return run
+
+
+PEERS = {
+    "openvino": _openvino,
+    "onnxruntime": _onnxruntime,
+    "tensorrt": _tensorrt,
+    "torch": _compiled,
+}
