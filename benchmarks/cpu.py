@@ -8,7 +8,7 @@ import numpy as np
 import lfrt
 from lfrt.core.crops import luma_of
 from lfrt.evaluation import timing
-from lfrt.export.frontend.sources import Spec, open_source
+from lfrt.catalogue import Spec, open_source
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("runs", nargs="+", help="each as MODEL:BACKEND:PRECISION")

@@ -12,7 +12,7 @@ from lfrt.core.crops import luma_of, truth_of
 from lfrt.core.io.files import open_views
 from lfrt.evaluation import timing
 from lfrt.evaluation.scoring import Trial
-from lfrt.export.frontend.sources import Spec, open_source
+from lfrt.catalogue import Spec, open_source
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--time", nargs="*", default=[], help="each as BUNDLE:BACKEND:PRECISION")
@@ -44,7 +44,7 @@ def with_and_without_reference(given):
 
 
 for path in options.score:
-    trial = Trial.of(truth_of(open_views(path), 7), source.geometry, path)
+    trial = Trial.of(truth_of(open_views(path), 7), source.description, path)
     scores = {name: trial.psnr(views) for name, views in with_and_without_reference(trial.given)}
     for run in options.bundles:
         model, precision = run.rsplit(":", 1)

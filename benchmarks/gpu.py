@@ -9,13 +9,13 @@ import torch
 
 import lfrt
 from lfrt.evaluation import timing
-from lfrt.export.build import Options, build
-from lfrt.export.frontend.sources import Spec, open_source
+from lfrt.export.build import Options, build_source
+from lfrt.catalogue import Spec, open_source
 from lfrt.kernels import layouts
 from lfrt.kernels.driver import open_gpu
 from lfrt.kernels.launcher import Launcher
 from lfrt.runtime.interop import view_of
-from lfrt.runtime.loading import ON_GPU
+from lfrt.runtime.backends.table import ON_GPU
 
 
 def times(call, count=200):
@@ -53,7 +53,7 @@ def engines(model, height, width, baselines):
 def paper_network():
     source = open_source(Spec("vslfafe", random_weights=True))
     with tempfile.TemporaryDirectory() as folder:
-        build(source, Path(folder, "bundle"), Options("fp16"))
+        build_source(source, Path(folder, "bundle"), Options("fp16"))
         luma = np.random.default_rng(0).random((2, 2, 512, 512), np.float32)
         eager = timing.paper_protocol(source, luma, "cuda")["ms"]
         network = source.network.half().to("cuda", memory_format=torch.channels_last)

@@ -19,11 +19,11 @@ from lfrt.calibration.qdq import with_qdq
 from lfrt.core.crops import luma_of, truth_of
 from lfrt.core.io.files import open_views
 from lfrt.core.metrics import mean_psnr
-from lfrt.export.build import Options, build
+from lfrt.export.build import Options, build_source
 from lfrt.export.checks.scenes import Scenes
 from lfrt.export.frontend.convert import convert
 from lfrt.export.frontend.module_layout import dense_views, graph_inputs
-from lfrt.export.frontend.sources import Spec, open_source
+from lfrt.catalogue import Spec, open_source
 from lfrt.runtime.backends.onnxruntime import open_session
 from lfrt.runtime.backends.openvino import import_openvino, read_model
 from lfrt.runtime.bundle.manifest import DENSE, POSITIONS
@@ -98,13 +98,13 @@ def main():
     parser.add_argument("--calibration", nargs="*", type=Path, default=[])
     options = parser.parse_args()
     converted = convert(open_source(Spec(options.model)))
-    geometry, graph = converted.geometry, converted.graph.part([DENSE])
+    geometry, graph = converted.description, converted.graph.part([DENSE])
     crops = Scenes.found_in(converted.source, options.calibration, 0).split()[0].crops(24)
     frames = [graph_inputs(case.reference.views, geometry, 6) for case in crops]
     shapes = {"views": [4, geometry.planes, "h", "w"], POSITIONS: ["v", 2], DENSE: list("ncyx")}
     model = graph.to_proto({name: (np.float32, shape) for name, shape in shapes.items()})
     with tempfile.TemporaryDirectory() as folder:
-        ours = build(
+        ours = build_source(
             converted.source, Path(folder, "b"), Options("int8", options.calibration)
         ).calibration
         models = {"FP32": model.SerializeToString()}

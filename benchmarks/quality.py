@@ -16,7 +16,7 @@ from lfrt.core.io.files import open_views
 from lfrt.core.layouts import blend
 from lfrt.core.metrics import mean_psnr
 from lfrt.export.frontend.convert import convert
-from lfrt.export.frontend.sources import Spec, open_source
+from lfrt.catalogue import Spec, open_source
 from lfrt.export.precision.half import narrowing
 from lfrt.runtime.bundle.folder import open_bundle
 

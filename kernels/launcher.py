@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lfrt.kernels.arrays import DeviceArray
+from lfrt.kernels.buffers import Development
 from lfrt.kernels.pixels import SLOT, Frame
 
 BLOCK = 256
@@ -32,6 +33,15 @@ COLOUR = _struct(
     to_planes=("f4", (3, 4)), to_pixels=("f4", (3, 4)), channels="i4", levels=("f4", 4)
 )
 COPY = _struct(source=STRIDED, target=STRIDED, shape=("i4", 4), value="f4")
+PLANE = _struct(data="u8", strides=("i8", 2), shifts=("i4", 2))
+DEVELOP = _struct(
+    planes=(PLANE, (3,)),
+    target=STRIDED,
+    offsets="u8",
+    matrix=("f4", (3, 4)),
+    white="f4",
+    sizes=("i4", 4),
+)
 SHUFFLE = _struct(planes=STRIDED, image=STRIDED, sizes=("i4", 3))
 
 
@@ -121,6 +131,33 @@ class Launcher:
         struct = np.array(_frame(frame), _frame_structs(cameras)[0]["frame"])
         grid = (_blocks(columns), -(-rows // PEAK_ROWS), cameras)
         self._submit(Launch("frame.cu", kernel, grid, struct))
+
+    def develop(
+        self,
+        source: Development,
+        _: object,
+        camera: int,
+        offsets: DeviceArray | None,
+        target: DeviceArray,
+    ) -> None:
+        height, width, channels = target.shape
+        planes = [
+            (p.pointer, p.strides, (p.shape[0] < height, p.shape[1] < width))
+            for p in (source.planes * 3)[:3]
+        ]
+        series = 0 if offsets is None else offsets[camera].pointer
+        arguments = (
+            planes,
+            (target.pointer, (*target.strides, 0)),
+            series,
+            source.matrix,
+            source.white,
+            (height, width, channels, source.bayer),
+        )
+        kernel = f"develop<{PIXEL_TYPES[target.dtype.str[1:]]}>"
+        self._submit(
+            Launch("frame.cu", kernel, (_blocks(width), height, 1), np.array(arguments, DEVELOP))
+        )
 
     def gather(self, frame: Frame, planes: DeviceArray, non_finite: DeviceArray) -> None:
         cameras, count, rows, columns = planes.shape

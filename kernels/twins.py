@@ -1,13 +1,17 @@
 """The NumPy twin of each kernel: what a CPU back end runs, and what the CUDA source must match."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from lfrt.core.resizing import enlarging_taps
+from lfrt.kernels.buffers import Development
 from lfrt.kernels.pixels import Frame
+
+if TYPE_CHECKING:
+    from lfrt.core.rig import Rig
 
 STRIP_PIXELS = 16384  # keeps a strip's temporaries in the cache
 
@@ -152,3 +156,50 @@ def _enlarge_last(padded: NDArray[Any], scale: int) -> NDArray[Any]:
     shifted = np.stack([padded[..., tap : padded.shape[-1] - 4 + tap] for tap in range(5)])
     enlarged: NDArray[Any] = shifted.reshape(5, -1).T @ taps
     return enlarged.reshape(*padded.shape[:-1], -1)
+
+
+def develop(
+    source: Development, rig: "Rig | None", camera: int, _: Any, target: NDArray[Any]
+) -> None:
+    """One camera's buffer to the pixels (H, W, C), with its correction. The CUDA kernel gets the
+    rig's series on the device as well."""
+    import cv2  # slow to import, and a plain frame does not need it
+
+    height, width, channels = target.shape
+    planes = [np.ascontiguousarray(plane, np.float32) for plane in source.planes]
+    planes = _demosaiced(planes[0], source.bayer) if source.bayer >= 0 else planes
+    full = [
+        p
+        if p.shape == (height, width)
+        else cv2.resize(p, (width, height), interpolation=cv2.INTER_NEAREST)
+        for p in planes
+    ]
+    pixels: Any = rig.corrected(camera, cv2.merge(full)) if rig else cv2.merge(full)
+    pixels = cv2.transform(pixels, source.matrix[:channels, [*range(channels), 3]]).reshape(
+        target.shape
+    )
+    if target.dtype.kind == "u":
+        np.rint(pixels.clip(0, source.white, out=pixels), out=pixels)
+    np.copyto(target, pixels, "unsafe")
+
+
+def _demosaiced(mosaic: NDArray[Any], order: int) -> list[NDArray[Any]]:
+    """Malvar, He and Cutler's linear filters, each given as one quarter of its 5x5 taps."""
+    import cv2
+
+    def filtered(quarter: list[list[float]]) -> NDArray[Any]:
+        return cv2.filter2D(mosaic, -1, np.pad(np.float32(quarter), (0, 2), "reflect") / 8)
+
+    green = filtered([[0, 0, -1], [0, 0, 2], [-1, 2, 4]])
+    across = filtered([[0, 0, 0.5], [0, -1, 0], [-1, 4, 5]])
+    down = filtered([[0, 0, -1], [0, -1, 4], [0.5, 0, 5]])
+    opposite = filtered([[0, 0, -1.5], [0, 2, 0], [-1.5, 0, 6]])
+    red, blue = np.empty((2, *mosaic.shape), np.float32)
+    for site, made in enumerate(
+        [(mosaic, opposite), (across, down), (down, across), (opposite, mosaic)]
+    ):
+        at = np.s_[(site ^ order) // 2 :: 2, (site ^ order) % 2 :: 2]
+        red[at], blue[at] = made[0][at], made[1][at]
+        if site in (1, 2):
+            green[at] = mosaic[at]
+    return [red, green, blue]

@@ -138,10 +138,15 @@ class Engine:
 
         def compute(request: Request, taken: Callable[[], None]) -> Any:
             if not self._device.staged_copies:  # the CPU reads its input to the very end
-                request = replace(request, cameras=[np.array(c) for c in request.cameras])
+                request = request.copied()
                 taken()
             with self._device.current():
-                return self._answer(request, None if request.on_gpu else taken)
+                return self._answer(
+                    request,
+                    None
+                    if request.caller.on_gpu or (request.on_gpu and not request.raws)
+                    else taken,
+                )
 
         on_drop = (lambda: self._recorder.count("dropped")) if on_lag == "drop" else None
         workers = max(1, self._device.staged_copies)
@@ -168,8 +173,13 @@ class Engine:
                 [] if channels is None else [channels],
                 form.grid or (side, side),
             )
-            shape = (down * height, across * width) if form.layout else (side, side, height, width)
-            black = np.broadcast_to(np.zeros((), dtype), (*shape, *pixel))
+            leading, sides = (
+                ((), (down * height, across * width))
+                if form.layout
+                else ((side, side), (height, width))
+            )
+            shape = form.pixel_format.shape(*sides) if form.pixel_format else (*sides, *pixel)
+            black = np.broadcast_to(np.zeros(shape, dtype), (*leading, *shape))
             images = {
                 port.name: np.zeros((height * port.scale, width * port.scale, *pixel), dtype)
                 for port in description.inputs[1:]
@@ -218,7 +228,21 @@ class Engine:
     def stats(self) -> Stats:
         self._executor.collect()
         own = self._recorder.snapshot()
-        return chained(self._before.stats, own) if self._before else own
+        stats = chained(self._before.stats, own) if self._before else own
+        return (
+            stats.with_drift(self._first._drift) if self._first._requests.form.develops else stats
+        )
+
+    def _drift(self) -> float | None:
+        from lfrt.core import alignment
+
+        if (cameras := self._executor.last_cameras()) is None or len(cameras) != 4:
+            return None
+        tracks = alignment.track([cameras.reshape(2, 2, *cameras.shape[1:])])
+        try:
+            return alignment.misalignment(tracks, alignment.solve(tracks))
+        except alignment.TextureError:
+            return None
 
     def reset_stats(self) -> None:
         self._executor.collect()

@@ -4,9 +4,11 @@ import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 from lfrt.core.errors import Error, OutOfMemoryError, brief
 from lfrt.runtime.backends.stages import StageBackends
+from lfrt.runtime.developing import Developer
 from lfrt.runtime.devices.base import Job, Report
 from lfrt.runtime.request import Request
 from lfrt.runtime.stats import Recorder
@@ -28,7 +30,7 @@ class Executor:
         self._tile, self._recorder = tile, recorder
         with self._device.current():
             self._limit = memory_limit or self._device.default_memory_limit()
-        self._lock = threading.Lock()
+        self._lock, self._developer = threading.Lock(), Developer(self._device)
         self._closed = False
         self._ready: tuple[StageBackends, Workload, Workspace] | None = None
         self.plan: Plan | None = None
@@ -102,8 +104,11 @@ class Executor:
         if self._ready is None:
             self._ready = graph, workload, Workspace(graph, plan)
             self.plan = plan
+        request = self._developer.prepared(request) if request.raws else request
         job = self._device.begin(request, plan.window, self._recorder.record)
         try:
+            if request.raws:
+                self._developer.run(request, job)
             self._ready[2].run(request, job, self.progress)
             job.submit()
         except BaseException:
@@ -113,6 +118,7 @@ class Executor:
 
     def _release(self) -> None:
         self._device.release()
+        self._developer.close()
         ready, self._ready = self._ready, None
         if ready:
             ready[2].close()
@@ -122,6 +128,15 @@ class Executor:
         with self._lock, self._device.current():
             assert self._ready
             yield self._ready[0], self._ready[2]
+
+    def last_cameras(self) -> Any:
+        """(cameras, H, W, C) on the host, if the last frame had a pixel format or a rig."""
+        with self._lock, self._device.current():
+            return (
+                None
+                if self._developer.pixels is None
+                else self._device.read(self._developer.pixels)
+            )
 
     def collect(self) -> None:
         """Never waits: a frame under way is counted the next time."""

@@ -2,18 +2,22 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from lfrt.core.colour import PIXEL_DTYPES, check_bits
+from lfrt.core.colour import PIXEL_DTYPES, check_bits, white_level
 from lfrt.core.errors import Error
 from lfrt.core.layouts import captured_indices, checked_grid
 from lfrt.core.limits import MAX_SIDE
 from lfrt.kernels.arrays import DeviceArray
+from lfrt.kernels.buffers import Development, PixelFormat
 from lfrt.kernels.pixels import Space
 from lfrt.runtime.bundle.manifest import Manifest
 from lfrt.runtime.interop import Array
+
+if TYPE_CHECKING:
+    from lfrt.core.rig import Rig
 
 
 @dataclass(frozen=True)
@@ -22,6 +26,15 @@ class FrameFormat:
     bits: int | None = None
     layout: str | None = None  # of a single image that holds all the views
     grid: tuple[int, int] | None = None  # of that image; by default the model's own
+    pixel_format: PixelFormat | None = None
+    rig: "Rig | None" = None
+    orientation: Any = (
+        None  # an `Orientation`, if the results must be put back in a rig's own order
+    )
+
+    @property
+    def develops(self) -> bool:
+        return bool(self.pixel_format or self.rig)
 
     def __post_init__(self) -> None:
         check_bits(self.bits)
@@ -31,6 +44,76 @@ class FrameFormat:
             raise Error("A frame that is a single image has the `layout` 'mosaic' or 'macpi'.")
         if self.grid is not None:
             checked_grid(self.grid)
+        if self.pixel_format and self.layout == "macpi":
+            raise Error(
+                "A MacPI mixes its views' chroma in such a buffer. Convert it to RGB first."
+            )
+
+
+def developments(
+    frames: Any, manifest: Manifest, form: FrameFormat, view: Callable[[Any], Array]
+) -> tuple[Any, list[Development], list[Array]]:
+    """For a frame with a pixel format or a rig: one of the caller's arrays, each camera's planes,
+    and an empty stand-in with the shape of the pixels that they become."""
+    if (pixels := form.pixel_format) is None:
+        model, cameras = cameras_of(frames, {}, manifest, form, view)
+        pixel, bayer = cameras[0].shape[2:], -1
+        planes = [
+            [camera[..., c] for c in range(pixel[0])] if pixel else [camera] for camera in cameras
+        ]
+    else:
+        (model, planes), pixel, bayer = (
+            _planes_in_buffers(frames, manifest, form, pixels, view),
+            (3,),
+            pixels.bayer,
+        )
+    first, is_bgr = planes[0][0], form.channel_order == "bgr"
+    white = white_level(first.dtype, form.bits)
+    matrix = pixels.to_rgb(white)[:: -1 if is_bgr else 1] if pixels else np.eye(3, 4)
+    gains = np.ones((len(planes), 1), np.float32)
+    if form.rig:
+        form.rig.check_size(first.shape)
+        gains = form.rig.gains_for(pixel[0] if pixel else 1)[:, :: -1 if is_bgr else 1]
+    found = [
+        Development(own, (gain[:, None] * matrix).astype(np.float32), bayer, white)
+        for own, gain in zip(planes, gains, strict=True)
+    ]
+    return (
+        model,
+        found,
+        [np.broadcast_to(np.zeros((), first.dtype), (*first.shape, *pixel))] * len(planes),
+    )
+
+
+def _planes_in_buffers(
+    frames: Any,
+    manifest: Manifest,
+    form: FrameFormat,
+    pixels: PixelFormat,
+    view: Callable[[Any], Array],
+) -> tuple[Any, list[list[Array]]]:
+    if form.layout:
+        whole = pixels.planes(view(frames))
+        if pixels.bayer >= 0 and any(
+            side % 2 for side in _cameras_in_image(whole[0], manifest, form)[0].shape
+        ):
+            raise Error("Each camera's part of a Bayer frame must have even sides. Crop the frame.")
+        model, planes = (
+            frames,
+            list(
+                map(
+                    list,
+                    zip(
+                        *(_cameras_in_image(plane, manifest, form) for plane in whole), strict=True
+                    ),
+                )
+            ),
+        )
+    else:
+        model, buffers = _listed(frames, manifest, view)
+        planes = list(map(pixels.planes, buffers))
+    _check_cameras([own[0] for own in planes])
+    return model, planes
 
 
 def cameras_of(
@@ -41,31 +124,38 @@ def cameras_of(
     view: Callable[[Any], Array],
 ) -> tuple[Any, list[Array]]:
     """One of the caller's own arrays, and each camera's pixels in row-major order."""
+    model, cameras = (
+        (frames, _cameras_in_image(view(frames), manifest, form))
+        if form.layout
+        else _listed(frames, manifest, view)
+    )
+    _check_cameras(cameras)
+    return model, cameras + _further_images(images, manifest, cameras[0], view)
+
+
+def _listed(
+    frames: Any, manifest: Manifest, view: Callable[[Any], Array]
+) -> tuple[Any, list[Array]]:
     side = manifest.description.views_in
     takes = f"{manifest.name} takes {side}x{side}"
-    if form.layout:
-        model, cameras = frames, _cameras_in_image(view(frames), manifest, form)
-    elif isinstance(frames, list | tuple):
+    if isinstance(frames, list | tuple):
         if len(frames) == side and all(isinstance(row, list | tuple) for row in frames):
             frames = [frame for row in frames for frame in row]
         if len(frames) != side * side:
             raise Error(f"Got {len(frames)} frames, but {takes}. Pass them row by row.")
-        model, cameras = frames[0], [view(frame) for frame in frames]
-    else:
-        model, whole = frames, view(frames)
-        if whole.ndim not in (4, 5):
-            raise Error(
-                f"Got shape {whole.shape}. Pass (U, V, H, W, C) or (U, V, H, W) luma, or load the "
-                "engine with the `layout` of a single image."
-            )
-        if whole.shape[:2] != (side, side):
-            raise Error(
-                f"Got {whole.shape[0]}x{whole.shape[1]} views, but {takes}. Pass those of the "
-                f"cameras, as ({side}, {side}, H, W, C): views[::6, ::6] are a 7x7's corners."
-            )
-        cameras = [whole[u, v] for u, v in np.ndindex(side, side)]
-    _check_cameras(cameras)
-    return model, cameras + _further_images(images, manifest, cameras[0], view)
+        return frames[0], [view(frame) for frame in frames]
+    whole = view(frames)
+    if whole.ndim not in (4, 5):
+        raise Error(
+            f"Got shape {whole.shape}. Pass (U, V, H, W, C) or (U, V, H, W) luma, or load the "
+            "engine with the `layout` of a single image."
+        )
+    if whole.shape[:2] != (side, side):
+        raise Error(
+            f"Got {whole.shape[0]}x{whole.shape[1]} views, but {takes}. Pass those of the "
+            f"cameras, as ({side}, {side}, H, W, C): views[::6, ::6] are a 7x7's corners."
+        )
+    return frames, [whole[u, v] for u, v in np.ndindex(side, side)]
 
 
 def _cameras_in_image(image: Array, manifest: Manifest, form: FrameFormat) -> list[Array]:
@@ -128,7 +218,7 @@ def _check_cameras(cameras: list[Array]) -> None:
     if first.ndim < 2 or first.shape[2:] not in ((), (1,), (3,)):
         raise Error(
             f"Each view has shape {first.shape}. Pass (H, W, 3) colour, (H, W, 1) grey or (H, W) "
-            "luma; drop alpha with [..., :3]."
+            "luma. For a camera's own buffers, load the engine with their `pixel_format`."
         )
     if not all(0 < side <= MAX_SIDE for side in first.shape[:2]):
         raise Error(f"Each view has shape {first.shape}. Its sides must be 1 to {MAX_SIDE} pixels.")

@@ -1,7 +1,7 @@
 """One call's arguments, checked and brought to one form."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,10 +9,11 @@ from numpy.typing import NDArray
 
 from lfrt.core.errors import Error
 from lfrt.kernels.arrays import DeviceArray
+from lfrt.kernels.buffers import Development
 from lfrt.kernels.pixels import Colour, Space, adapting_colour, colour_for
 from lfrt.model import Port
 from lfrt.runtime.bundle.manifest import Manifest
-from lfrt.runtime.frames import FrameFormat, cameras_of, check_alignment, describe
+from lfrt.runtime.frames import FrameFormat, cameras_of, check_alignment, describe, developments
 from lfrt.runtime.interop import Array, empty_like, stream_handle, view_of
 from lfrt.runtime.selection import Selection, select_views
 
@@ -61,8 +62,12 @@ class Request:
     streams: set[int]  # of the caller: the work follows them, and they then follow it
     asynchronous: bool
     caller: Caller
-    relayed_bytes: int  # of an input that the model before made, which is ours and not the caller's
+    relayed_bytes: (
+        int  # of cameras' pixels that lfrt made, and that so count toward its memory limit
+    )
     graph: int | None
+    raws: list[Development]  # if the cameras' pixels must first be made from these, as stored
+    rig: Any
 
     @property
     def size(self) -> tuple[int, int]:
@@ -71,6 +76,15 @@ class Request:
     @property
     def on_gpu(self) -> bool:
         return isinstance(self.cameras[0], DeviceArray)
+
+    def copied(self) -> "Request":
+        """With its own copy of a frame on the host, so that the caller may reuse theirs."""
+        if self.raws:
+            return replace(
+                self,
+                raws=[raw._replace(planes=list(map(np.array, raw.planes))) for raw in self.raws],
+            )
+        return replace(self, cameras=list(map(np.array, self.cameras)))
 
     def pixel_bytes(self) -> int:
         """Of the input and the results together, for each pixel position."""
@@ -95,20 +109,30 @@ class RequestMaker:
             return array
 
         form = FrameFormat() if call.raw else self.form
-        model, cameras = cameras_of(frames, call.images, self.manifest, form, view)
-        first = cameras[0]
-        if isinstance(first, DeviceArray) and self.allocate_on_gpu is None:
+        raws: list[Development] = []
+        if form.develops:
+            model, raws, cameras = developments(frames, self.manifest, form, view)
+        else:
+            model, cameras = cameras_of(frames, call.images, self.manifest, form, view)
+        first, read = cameras[0], [plane for each in raws for plane in each.planes] or cameras
+        if isinstance(read[0], DeviceArray) and self.allocate_on_gpu is None:
             raise Error(
                 "The frames are on a GPU, but this engine runs on the CPU. "
                 "Load it with device='cuda', or copy them to the host."
             )
-        relayed_bytes = sum(camera.nbytes for camera in cameras) if call.caller else 0
-        caller = call.caller or Caller(model, isinstance(first, DeviceArray))
+        relayed_bytes = sum(camera.nbytes for camera in cameras) if call.caller or raws else 0
+        caller = call.caller or Caller(model, isinstance(read[0], DeviceArray))
         on_gpu = self.allocate_on_gpu is not None if call.relayed else caller.on_gpu
         like = caller.array if on_gpu == caller.on_gpu else None
         raw = call.raw or (first.ndim == 2 and first.dtype.kind == "f" and not form.bits)
         colour = self._colour(first, form, raw)
-        selection = select_views(description, call.select, raw=raw, every=bool(call.outputs))
+        selection = select_views(
+            description,
+            call.select,
+            raw=raw,
+            every=bool(call.outputs),
+            orientation=form.orientation,
+        )
 
         def output(port: Port, given: Any) -> Output:
             is_map, is_result = port.colour == "map", port is description.outputs[0]
@@ -122,7 +146,7 @@ class RequestMaker:
             # A new array belongs to its library's current stream, whose work may still use it.
             array = view(result, None if given is None and like is not None else stream)
             if given is not None:
-                _check_out(given, array, shape, dtype, on_gpu, cameras)
+                _check_out(given, array, shape, dtype, on_gpu, read)
             slots = selection.slots.copy()
             if is_map or not is_result:
                 slots["captured"] = -1
@@ -146,6 +170,8 @@ class RequestMaker:
             caller,
             relayed_bytes,
             call.graph,
+            raws,
+            form.rig,
         )
 
     def _colour(self, camera: Array, form: FrameFormat, raw: bool) -> Colour:

@@ -22,25 +22,32 @@ class Selection:
     slots: NDArray[Any]  # one for each view of the result
 
 
-def select_views(description: Description, select: Any, *, raw: bool, every: bool) -> Selection:
+def select_views(
+    description: Description, select: Any, *, raw: bool, every: bool, orientation: Any = None
+) -> Selection:
     """`raw` takes captured views from the network too; `every` has it make them regardless."""
     if select is None:
-        return _selection(description, None, raw, every)
+        return _selection(description, None, raw, every, orientation)
     try:
         wanted = tuple((float(u), float(v)) for u, v in select)
     except (TypeError, ValueError) as error:
         raise Error("`select` is a list of (row, column) pairs, as in [(3, 3), (3, 4)].") from error
-    return _selection(description, wanted, raw, every)
+    return _selection(description, wanted, raw, every, orientation)
 
 
 @lru_cache(maxsize=64)
 def _selection(
-    description: Description, wanted: tuple[Position, ...] | None, raw: bool, every: bool
+    description: Description,
+    wanted: tuple[Position, ...] | None,
+    raw: bool,
+    every: bool,
+    orientation: Any,
 ) -> Selection:
     side = description.views_out
     grid = [(float(u), float(v)) for u, v in np.ndindex(side, side)]
     shape = (side, side) if wanted is None else (len(wanted),)
     positions = grid if wanted is None else _checked(description, wanted)
+    positions = [orientation.position(p, side) for p in positions] if orientation else positions
     slots = np.zeros(len(positions), SLOT)
     made: dict[Position, int] = (
         {} if description.takes_positions else {p: i for i, p in enumerate(grid)}

@@ -2,8 +2,10 @@
 
 import threading
 from collections import Counter, defaultdict, deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Self
 
 import numpy as np
 
@@ -30,6 +32,20 @@ class Stats:
     out_of_range: int  # frames on which a watched value passed its limit
     watched: dict[str, float]  # what the model's description watches, for the last frame
     times: dict[str, Timing]  # "in", "stage 0" and so on, "out", and their sum, "frame"
+
+    def with_drift(self, measure: Callable[[], float | None]) -> Self:
+        """It is no field, so that `dataclasses.asdict` still gives plain numbers."""
+        vars(self)["_measure_drift"] = measure
+        return self
+
+    @cached_property
+    def drift(self) -> float | None:
+        """Pixels by which the latest frame's cameras disagree after their rig's correction.
+
+        It is measured when it is read, which takes a fraction of a second. It is None with no rig
+        or pixel format, and where the frame has too little texture.
+        """
+        return measure() if (measure := vars(self).get("_measure_drift")) else None
 
     @property
     def unmatched(self) -> float | None:

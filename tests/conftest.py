@@ -2,8 +2,8 @@ from pathlib import Path
 
 import pytest
 
-from lfrt.export.build import Options, build
-from lfrt.export.frontend.sources import Spec, open_source
+from lfrt.export.build import Options, build_source
+from lfrt.catalogue import Spec, open_source
 from lfrt.kernels.driver import gpu_count, open_gpu
 from tests.support import networks
 from tests.support.rig import Rig, simulate
@@ -37,7 +37,7 @@ def tiny(tmp_path_factory):
 @pytest.fixture(scope="session")
 def small_int8(tmp_path_factory):
     source, path = open_source(Spec("vslfafe-small")), tmp_path_factory.mktemp("int8") / "bundle"
-    return networks.Made(path, source, build(source, path, Options("int8", fine_tuning_steps=0)))
+    return networks.Made(path, source, build_source(source, path, Options("int8", fine_tuning_steps=0)))
 
 
 @pytest.fixture(scope="session")

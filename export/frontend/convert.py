@@ -31,7 +31,7 @@ CHECKED_SIZE, TRACED_SIZE, TRACED_VIEWS = (41, 31), (23, 29), 5
 MULTIPLES = (1, 2, 4, 8, 16, 32)
 PATCHES = (32, 64, 48, 96, 128)
 MOST_GRAPHS = 4
-SYMBOLIC_SECONDS = 50  # for a module that the quick tracer has already failed on
+SYMBOLIC_SECONDS = 40  # for a module that the quick tracer has already failed on
 LARGEST_SYMBOLIC_PIXELS = 160 * 160
 
 
@@ -176,6 +176,9 @@ def _for_any_size(
         return [
             _first_right(source, _rewritten(source, trace_file(source), Counter(), TRACED_SIZE))
         ]
+    if description.parts:  # each is traced with symbolic sides, which no branch can depend on
+        progress("Tracing each part")
+        return [_first_right(source, iter([Converted(source, *trace_parts(source))]))]
     padded = [(description.padded(height), description.padded(width)) for height, width in wanted]
     try:
         paths = find_paths(
@@ -221,9 +224,6 @@ def _first_right(source: Source, candidates: Iterator[Converted]) -> Converted:
 def _candidates(source: Source, path: Path, hurried: bool) -> Iterator[Converted]:
     """From the quickest to make. Raises IrregularError when there is no other way left."""
     description, reason = source.description, path.irregular
-    if description.parts:
-        yield Converted(source, *trace_parts(source))
-        return
     if not (reason or description.takes_positions or _searches(path)):
         try:
             shapes = _shapes(description, path.sizes[0])

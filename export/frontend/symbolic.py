@@ -10,6 +10,7 @@ import signal
 import warnings
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from functools import cache
 from multiprocessing.connection import Connection
 from operator import attrgetter
 from typing import Any, cast
@@ -33,6 +34,7 @@ def trace(
     module: nn.Module, arguments: Sequence[Tensor], varying: Varying, seconds: float | None = None
 ) -> tuple[Graph, Counter[str]]:
     """The graph, and the lowerings that fired. With no `varying`, it holds at this size only."""
+    _warm_up()
     context = multiprocessing.get_context("fork")
     receiver, sender = context.Pipe(duplex=False)
     child = context.Process(
@@ -59,6 +61,13 @@ def trace(
     if isinstance(outcome, str):
         raise Error(outcome)
     return from_proto(onnx.load_model_from_string(outcome[0])), outcome[1]
+
+
+@cache
+def _warm_up() -> None:
+    """The exporter's first run takes seconds to import and set up, which each child then inherits."""
+    with _quiet():
+        torch.onnx.export(nn.ReLU().eval(), (torch.zeros(1),), dynamo=True, verbose=False)
 
 
 def _in_child(

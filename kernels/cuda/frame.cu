@@ -1,4 +1,4 @@
-// The two passes of a frame: camera pixels to the network's planes, and its planes to pixels.
+// The passes of a frame: raw buffers to pixels, pixels to the network's planes, and those to pixels.
 // Strides are in bytes. A thread handles one pixel, and blockIdx.z names the view.
 
 typedef long long Stride;
@@ -210,5 +210,103 @@ __global__ void scatter(const __grid_constant__ ScatterArguments<Cameras, Slots>
         const float* m = frame.colour.to_pixels[c];
         float value = m[0] * ycbcr[0] + m[1] * ycbcr[1] + m[2] * ycbcr[2] + m[3];
         store<T>(pixel + c * t[3], value / gain, floorf(frame.colour.white / fmaxf(gain, 1)));
+    }
+}
+
+// One channel of a camera's buffer. Chroma may have one sample for two rows, or two columns.
+struct Plane {
+    const char* data;
+    Stride row, column;
+    int row_shift, column_shift;
+};
+
+const int RIG_TERMS = 12;
+
+struct DevelopArguments {
+    Plane planes[3];
+    Strided target;        // T (y, x, channel)
+    const float* offsets;  // (2, RIG_TERMS, RIG_TERMS) as in rig.py, or null
+    float matrix[3][4], white;
+    int height, width, channels, bayer;
+};
+
+__device__ inline int reflected(int index, int size) { return min(index < 0 ? -index : index, 2 * size - 2 - index); }
+
+// The three samples at a pixel. A Bayer mosaic gets Malvar, He and Cutler's filters.
+template <class T>
+__device__ inline void samples_at(const DevelopArguments& a, int y, int x, float* made) {
+    if (a.bayer < 0) {
+#pragma unroll
+        for (int c = 0; c < 3; ++c) {
+            const Plane& p = a.planes[c];
+            made[c] = load<T>(p.data + (y >> p.row_shift) * p.row + (x >> p.column_shift) * p.column);
+        }
+        return;
+    }
+    const Plane& p = a.planes[0];
+    auto at = [&](int i, int j) {
+        return load<T>(p.data + reflected(y + i, a.height) * p.row + reflected(x + j, a.width) * p.column);
+    };
+    float own = at(0, 0), corners = at(-1, -1) + at(-1, 1) + at(1, -1) + at(1, 1);
+    float beside = at(0, -1) + at(0, 1), above = at(-1, 0) + at(1, 0);
+    float far_beside = at(0, -2) + at(0, 2), far_above = at(-2, 0) + at(2, 0);
+    float green = (4 * own + 2 * (beside + above) - far_beside - far_above) / 8;
+    float across = (5 * own + 4 * beside - corners - far_beside + 0.5f * far_above) / 8;
+    float down = (5 * own + 4 * above - corners - far_above + 0.5f * far_beside) / 8;
+    float opposite = (6 * own + 2 * corners - 1.5f * (far_beside + far_above)) / 8;
+    int site = (y % 2 * 2 + x % 2) ^ a.bayer;  // 0 is red, and 3 is blue
+    made[0] = site == 0 ? own : site == 1 ? across : site == 2 ? down : opposite;
+    made[1] = site == 1 || site == 2 ? own : green;
+    made[2] = site == 3 ? own : site == 2 ? across : site == 1 ? down : opposite;
+}
+
+// A Chebyshev series over rows and columns, at a place from -1 to 1.
+__device__ inline float series_at(const float* terms, float v, float u) {
+    float sum = 0, row = 1, row_before = v;
+    for (int i = 0; i < RIG_TERMS; ++i) {
+        float column = 1, column_before = u, next;
+#pragma unroll
+        for (int j = 0; j < RIG_TERMS; ++j) {
+            sum += terms[i * RIG_TERMS + j] * row * column;
+            next = 2 * u * column - column_before, column_before = column, column = next;
+        }
+        next = 2 * v * row - row_before, row_before = row, row = next;
+    }
+    return sum;
+}
+
+// OpenCV's bicubic kernel, which is sharper than MATLAB's.
+__device__ inline float sharp_cubic(float distance) {
+    float t = fabsf(distance);
+    return t <= 1 ? (1.25f * t - 2.25f) * t * t + 1 : ((-0.75f * t + 3.75f) * t - 6) * t + 3;
+}
+
+// A camera's buffer to pixels, with its rig's correction.
+template <class T>
+__global__ void develop(const __grid_constant__ DevelopArguments a) {
+    int x = blockIdx.x * blockDim.x + threadIdx.x, y = blockIdx.y;
+    if (x >= a.width) return;
+    float sum[3] = {0, 0, 0};
+    if (a.offsets) {
+        float v = 2.0f * y / (a.height - 1) - 1, u = 2.0f * x / (a.width - 1) - 1;
+        float column = fminf(fmaxf(x + series_at(a.offsets, v, u), -2), a.width + 1);
+        float row = fminf(fmaxf(y + series_at(a.offsets + RIG_TERMS * RIG_TERMS, v, u), -2), a.height + 1);
+        int top = (int)floorf(row) - 1, left = (int)floorf(column) - 1;
+        for (int i = top; i < top + 4; ++i)
+            for (int j = left; j < left + 4; ++j) {
+                float tap[3], weight = sharp_cubic(row - i) * sharp_cubic(column - j);
+                samples_at<T>(a, max(0, min(i, a.height - 1)), max(0, min(j, a.width - 1)), tap);
+#pragma unroll
+                for (int c = 0; c < 3; ++c) sum[c] += weight * tap[c];
+            }
+    } else {
+        samples_at<T>(a, y, x, sum);
+    }
+    const Stride* t = a.target.strides;
+#pragma unroll
+    for (int c = 0; c < 3; ++c) {
+        if (c >= a.channels) break;
+        const float* m = a.matrix[c];
+        store<T>(a.target.data + y * t[0] + x * t[1] + c * t[2], m[0] * sum[0] + m[1] * sum[1] + m[2] * sum[2] + m[3], a.white);
     }
 }

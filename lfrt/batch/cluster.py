@@ -30,6 +30,9 @@ class _RayWorker:
             self._worker = self._worker or Worker(self._job)
         except Error as error:
             return str(error)
+        if self._job.ledger.count_attempt(tasks[0].name) > 1 + RETRIES:  # Ray would try for ever
+            cause = f"Its worker died {1 + RETRIES} times. Run it alone, without --ray."
+            return [self._job.settled(task) or Outcome(task.name, "failed", cause) for task in tasks]
         # After a worker's death, its successor finds some of these done.
         settled = {task: self._job.settled(task) for task in tasks}
         done = [
@@ -75,7 +78,6 @@ def _outcomes(
         compute=data.ActorPoolStrategy(min_size=1, max_size=workers, initial_size=workers),
         num_cpus=0 if gpus else 1,
         num_gpus=min(gpus, 1),
-        max_task_retries=RETRIES,
     )
     for batch in results.iter_batches(batch_size=None, prefetch_batches=0):
         for outcomes in map(pickle.loads, batch["outcomes"]):

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from filelock import FileLock, Timeout
 
@@ -19,13 +19,25 @@ from lfrt.core.io.atomic import refuse_existing
 
 BOOKS = ".lfrt"
 VERSION = 1
+LITTER = (".DS_Store", "Thumbs.db", "desktop.ini")  # that file browsers add by themselves
 
 
 def _stamps(output: Path) -> dict[str, str]:
-    """Hidden files are left out, since file browsers add their own."""
-    files = output.rglob("[!.]*") if output.is_dir() else [output]
-    stats = {f.relative_to(output).as_posix(): f.stat() for f in files if f.is_file()}
+    files = [f for f in output.rglob("*") if f.name not in LITTER] if output.is_dir() else [output]
+    leaves = (f for f in files if f.is_symlink() or not f.is_dir() or not any(f.iterdir()))
+    stats = {f.relative_to(output).as_posix(): f.lstat() for f in leaves}
     return {name: f"{stat.st_size} {stat.st_mtime_ns}" for name, stat in stats.items()}
+
+
+def _check_untouched(output: Path, record: dict[str, Any], shown: Path) -> None:
+    if not _stamps(output).items() <= record["stamps"].items():
+        raise Error(f"{shown} is out of date, but has changed since lfrt wrote it. Move it away.")
+
+
+class Entry(NamedTuple):
+    name: str
+    recipe: str  # a digest of all that decides the output
+    source: list[str]  # the paths that it is made from
 
 
 @dataclass(frozen=True)
@@ -58,6 +70,13 @@ class Ledger:
     def is_claimed(self) -> bool:
         return (self.folder / BOOKS).is_dir()
 
+    def count_attempt(self, name: str) -> int:
+        """How often this job has started that work, this time included."""
+        self._scratch.mkdir(exist_ok=True)
+        with (self._scratch / f"{name}.attempts").open("ab") as marks:
+            marks.write(b".")
+            return marks.tell()
+
     def _record(self, entry: str) -> dict[str, Any] | None:
         """None unless its output is there too."""
         try:
@@ -71,24 +90,29 @@ class Ledger:
             raise Error(f"A newer lfrt wrote {self.folder / name}. Upgrade lfrt.")
         return record if Path(name).name == name and (self.folder / name).exists() else None
 
-    def is_done(self, entry: str, recipe: str) -> bool:
-        """If not, whatever is there may be replaced: it holds nothing of the user's."""
-        record = self._record(entry)
-        if record is None:
+    def is_anothers(self, entry: Entry) -> bool:
+        """Whether this name holds the output of another input, or of one that is not known."""
+        record = self._record(entry.name)
+        if record is None or record.get("source") == entry.source:
             return False
-        stamps = _stamps(output := self.folder / record["output"])
-        if record["recipe"] == recipe and stamps.keys() >= record["stamps"].keys():
-            return True
-        if not stamps.items() <= record["stamps"].items():
-            raise Error(
-                f"{output} is out of date, but has changed since lfrt wrote it. Move it away."
-            )
-        return False
+        has_moved = not any(Path(path).exists() for path in record.get("source", ()))
+        return not (has_moved and record["recipe"] == entry.recipe)
+
+    def notes_if_done(self, entry: Entry) -> list[str] | None:
+        """If it is not done, whatever is there may be replaced: it holds nothing of the user's."""
+        record = self._record(entry.name)
+        if record is None:
+            return None
+        output = self.folder / record["output"]
+        if record["recipe"] == entry.recipe and _stamps(output).keys() >= record["stamps"].keys():
+            return list(record.get("notes", []))
+        _check_untouched(output, record, output)
+        return None
 
     @contextmanager
-    def writing(self, entry: str, recipe: str, name: str) -> Iterator[Path]:
-        """Yield a scratch path to make the output at."""
-        old, target = self._record(entry), self.folder / name
+    def writing(self, entry: Entry, name: str, notes: list[str]) -> Iterator[Path]:
+        """Yield a scratch path to make the output at. `notes` are recorded as they are by then."""
+        old, target = self._record(entry.name), self.folder / name
         if not (old and old["output"] == name):
             refuse_existing(target)
         self._scratch.mkdir(exist_ok=True)
@@ -96,10 +120,18 @@ class Ledger:
             made, record = Path(folder, "new", name), Path(folder, "record")
             made.parent.mkdir()
             yield made
-            facts = {"version": VERSION, "output": name, "recipe": recipe, "stamps": _stamps(made)}
-            record.write_text(json.dumps(facts), "utf-8")
-            if old:
-                (self.folder / old["output"]).replace(Path(folder, "old"))
+            facts = {
+                "version": VERSION,
+                "output": name,
+                "recipe": entry.recipe,
+                "source": entry.source,
+            }
+            record.write_text(
+                json.dumps(facts | {"stamps": _stamps(made), "notes": notes}), "utf-8"
+            )
+            if old and (replaced := self.folder / old["output"]).exists():
+                _check_untouched(replaced, old, replaced)  # again, since making it may take hours
+                replaced.replace(Path(folder, "old"))
             refuse_existing(target)
-            record.replace(self.folder / BOOKS / f"{entry}.json")
+            record.replace(self.folder / BOOKS / f"{entry.name}.json")
             made.replace(target)

@@ -5,12 +5,13 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from fractions import Fraction
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
-import cv2
 import numpy as np
 from numpy.typing import NDArray
 
+from lfrt.core.colour import normalised
+from lfrt.core.display import QUILT_GRID, quilt, quilt_grid
 from lfrt.core.errors import Error
 from lfrt.core.io import images, writing
 from lfrt.core.io.animation import write_animation
@@ -20,8 +21,12 @@ from lfrt.runtime.selection import Position
 
 Kind = Literal["views", "npy", "mat", "h5", "mosaic", "macpi", "eslf", "video", "quilt"]
 
-QUILT_GRID = (6, 8)  # rows and columns, as a Looking Glass Portrait has them
-QUILT_SIDE = 4096  # at most
+
+class Convergence(NamedTuple):
+    """How a take's or a scene's views are turned toward a display."""
+
+    shift: float  # of the plane of focus, in pixels from the first camera to the last
+    near: int  # the sign of the disparity toward the cameras
 
 
 @dataclass(frozen=True)
@@ -45,7 +50,7 @@ class Form:
 
     def name(self, stem: str, first: NDArray[Any], is_take: bool) -> str:
         if self.kind == "quilt":
-            (rows, columns), (height, width) = _quilt_grid(first), first.shape[2:4]
+            (rows, columns), (height, width) = quilt_grid(first.shape[1]), first.shape[2:4]
             ending = "mp4" if is_take else self.image_format
             return f"{stem}_qs{columns}x{rows}a{round(width / height, 3)}.{ending}"
         if self.kind == "views":
@@ -60,48 +65,51 @@ class Form:
         places = self.select or [(u, v) for u, v in np.ndindex(views.shape[:2])]
         return dict(zip(places, (view for row in views for view in row), strict=True))
 
-    def write_scene(self, path: Path, views: NDArray[Any]) -> None:
+    def write_scene(self, path: Path, views: NDArray[Any], toward: Convergence) -> None:
         """Selected views are one row."""
         if self.kind == "views":
             writing.write_folder(path, self._named(views), self.image_format)
         elif self.kind == "quilt":
-            images.write_image(path, quilt(views))
+            images.write_image(
+                path, _quilt(normalised(views) if views.dtype.kind == "f" else views, toward)
+            )
         elif self.kind == "video":
-            write_animation(path, views)
+            write_animation(
+                path, views, 0 if self.select else toward.shift / max(1, views.shape[1] - 1)
+            )
         else:
             writing.write(path, views, layout="mosaic" if self.kind == "mosaic" else "macpi")
 
     def write_take(
-        self, path: Path, frames: Iterable[tuple[int, NDArray[Any]]], rate: Fraction
+        self,
+        path: Path,
+        frames: Iterable[tuple[int, float, NDArray[Any]]],
+        rate: Fraction,
+        toward: Convergence,
     ) -> None:
+        """Each frame comes with its number and its time in seconds."""
         if self.kind != "quilt":
             path.mkdir()
         with ExitStack() as open_videos:
             writers: dict[Path, Any] = {}
-            for number, views in frames:
+            for number, second, views in frames:
                 if self.kind not in ("quilt", "video"):
-                    self.write_scene(path / self.name(f"frame_{number:06}", views, False), views)
+                    self.write_scene(
+                        path / self.name(f"frame_{number:06}", views, False), views, toward
+                    )
                     continue
-                for file, picture in self._pictures(path, views).items():
+                for file, picture in self._pictures(path, views, toward).items():
                     if file not in writers:
                         writers[file] = open_videos.enter_context(video_writer(file, rate))
-                    writers[file](picture)
+                    writers[file](picture, second)
 
-    def _pictures(self, path: Path, views: NDArray[Any]) -> dict[Path, NDArray[Any]]:
+    def _pictures(
+        self, path: Path, views: NDArray[Any], toward: Convergence
+    ) -> dict[Path, NDArray[Any]]:
         if self.kind == "quilt":
-            return {path: quilt(views)}
+            return {path: _quilt(views, toward)}
         return {path / f"{writing.view_name(*p)}.mp4": v for p, v in self._named(views).items()}
 
 
-def _quilt_grid(row: NDArray[Any]) -> tuple[int, int]:
-    return QUILT_GRID if row.shape[1] == QUILT_GRID[0] * QUILT_GRID[1] else (1, row.shape[1])
-
-
-def quilt(row: NDArray[Any]) -> NDArray[Any]:
-    """The leftmost view is at the bottom left, and the rightmost at the top right."""
-    (rows, columns), (height, width) = _quilt_grid(row), row.shape[2:4]
-    tiles = list(row[0].astype(np.float32) if row.dtype == np.float16 else row[0])
-    if (fit := QUILT_SIDE / max(rows * height, columns * width)) < 1:
-        size = [max(2, int(side * fit) // 2 * 2) for side in (width, height)]
-        tiles = [cv2.resize(tile, size, interpolation=cv2.INTER_AREA) for tile in tiles]
-    return np.vstack([np.hstack(tiles[r * columns :][:columns]) for r in reversed(range(rows))])
+def _quilt(row: NDArray[Any], toward: Convergence) -> NDArray[Any]:
+    return quilt(row, toward.shift / max(1, row.shape[1] - 1), toward.near)

@@ -1,15 +1,19 @@
 """From the paths that a user names to one task for each output."""
 
+import hashlib
+import itertools
 import re
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from os.path import commonprefix
 from pathlib import Path
 
+from lfrt.batch.ledger import BOOKS
 from lfrt.core.errors import Error
 from lfrt.core.io import images, video
-from lfrt.core.io.files import scenes_in, visible
+from lfrt.core.io.files import holds_views, is_eslf, scenes_beside, visible
+from lfrt.core.io.naming import by_corner
+from lfrt.core.io.takes import Take
 
 
 @dataclass(frozen=True)
@@ -18,71 +22,99 @@ class Task:
     paths: tuple[Path, ...]  # one scene, or a rig's videos row by row
     is_take: bool = False
     frames: range | None = None  # of a take that is cut into segments
-    fault: str | None = None  # known before any work
 
     def stamps(self) -> list[tuple[str, int, int]]:
         """Enough to see that an input has changed."""
         files = [f for path in self.paths for f in (visible(path) if path.is_dir() else [path])]
         return [(f.name, f.stat().st_size, f.stat().st_mtime_ns) for f in files if f.is_file()]
 
+    def names(self) -> Iterator[str]:
+        """Its own, then with its folder's before it, and last one that only this input has."""
+        yield self.name
+        folder = next((p.name for p in self.paths[0].resolve().parents if p.name != self.name), "")
+        yield f"{folder}_{self.name}"
+        digest = hashlib.sha256(repr([str(path.resolve()) for path in self.paths]).encode())
+        yield f"{folder}_{self.name}_{digest.hexdigest()[:8]}"
 
-def find_tasks(
-    inputs: Sequence[Path], output: Path, single_images: bool, segment: int | None
-) -> list[Task]:
-    videos = [path for path in inputs if _is_video(path)]
-    stem = re.sub(r"[\W_]*\d*$", "", commonprefix([path.stem for path in videos]))  # noqa: RUF071
-    tasks = [Task(stem or "take", tuple(path.resolve() for path in videos), True)] if videos else []
-    for path in dict.fromkeys(path.absolute() for path in inputs if path not in videos):
-        tasks += [_task(each) for each in _entries(path, output.resolve(), single_images)]
-    if segment:
-        tasks = [part for task in tasks for part in _segments(task, segment)]
-    names = Counter(task.name.casefold() for task in tasks)
-    clash = "Another input has this name, and outputs are named after inputs. Rename one."
-    return [replace(t, fault=clash) if names[t.name.casefold()] > 1 else t for t in tasks]
+
+def find_tasks(inputs: Sequence[Path], output: Path, single_images: bool) -> list[Task]:
+    """With `single_images`, each picture is a scene and each video a take."""
+    paths = list(dict.fromkeys(path.absolute() for path in inputs))
+    videos, tasks = [path for path in paths if _is_video(path)], []
+    if videos and not single_images:
+        folders = [list(group) for _, group in itertools.groupby(videos, lambda path: path.parent)]
+        for rig in folders if all(len(group) > 1 for group in folders) else [videos]:
+            stem = re.sub(r"[\W_]*\d*$", "", commonprefix([path.stem for path in rig]))  # noqa: RUF071
+            tasks.append(Task(stem or "take", _by_corner(rig) or tuple(rig), True))
+    for path in paths:
+        if single_images or path not in videos:
+            tasks += _tasks_in(path, output.resolve(), single_images) or [_single(path)]
+    return list({tuple(path.resolve() for path in task.paths): task for task in tasks}.values())
+
+
+def left_out(inputs: Sequence[Path], tasks: Sequence[Task], output: Path) -> list[Path]:
+    """The files in the named folders that no task reads, other than those beside a scene's views."""
+    used = {path.resolve() for task in tasks for path in task.paths} | {output.resolve()}
+
+    def unused(path: Path) -> Iterator[Path]:
+        if path.resolve() not in used and not (path / BOOKS).is_dir():
+            yield from itertools.chain(*map(unused, visible(path))) if path.is_dir() else [path]
+
+    return [path for given in inputs for path in unused(given)]
 
 
 def _is_video(path: Path) -> bool:
     return path.suffix.lower() in video.SUFFIXES and not path.is_dir()
 
 
-def _rig_in(folder: Path) -> list[Path]:
-    """Its videos in the order of their numbers, unless they only lie beside scenes or views."""
+def _by_corner(videos: list[Path]) -> tuple[Path, ...]:
+    return tuple(itertools.chain(*by_corner(videos) or ()))
+
+
+def _tasks_in(path: Path, output: Path, single_images: bool) -> list[Task]:
+    if not path.is_dir():
+        return [_single(path)]
     try:
-        entries = visible(folder) if folder.is_dir() else []
+        entries, scenes, is_scene = (
+            visible(path),
+            scenes_beside(path),
+            holds_views(path) and not single_images,
+        )
     except OSError:  # reading it as a scene will say why
         return []
     videos = [entry for entry in entries if _is_video(entry)]
-    pictures = sum(entry.suffix.lower() in images.SUFFIXES for entry in entries)
-    if pictures >= 4 or (len(videos) < 4 and scenes_in(folder) != [folder]):
-        return []
-    return sorted(videos, key=lambda p: re.sub(r"\d+", lambda n: n[0].zfill(20), p.name.casefold()))
+    tasks = [_single(path)] * is_scene
+    if single_images:
+        tasks += [
+            _single(e)
+            for e in entries
+            if e in videos or (e.suffix.lower() in images.SUFFIXES and not is_eslf(e))
+        ]
+    # A few videos beside scenes, or videos named after them, are previews.
+    elif (rig := [v for v in videos if v.stem not in {s.stem for s in scenes}]) and (
+        len(rig) >= 4 or not (scenes or is_scene)
+    ):
+        numbered = sorted(
+            rig, key=lambda p: re.sub(r"\d+", lambda n: n[0].zfill(20), p.name.casefold())
+        )
+        tasks.append(Task(path.resolve().name, _by_corner(rig) or tuple(numbered), True))
+    for scene in scenes:
+        if scene.resolve() != output and not (scene / BOOKS).is_dir():
+            tasks += _tasks_in(scene, output, single_images) or [_single(scene)]
+    return tasks
 
 
-def _entries(path: Path, output: Path, single_images: bool) -> list[Path]:
-    try:
-        found = [path] if _rig_in(path) else scenes_in(path)
-        if single_images and path.is_dir():
-            pictures = [entry for entry in visible(path) if entry.suffix.lower() in images.SUFFIXES]
-            found = sorted({*found, *pictures} - {path}) or [path]
-    except OSError:
-        return [path]
-    return [each for each in found if each.resolve() != output] or [path]
-
-
-def _task(path: Path) -> Task:
-    if rig := _rig_in(path):
-        return Task(path.resolve().name, tuple(rig), True)
+def _single(path: Path) -> Task:
     named = path.resolve() if path.name == ".." else path
-    return Task(named.name if path.is_dir() else named.stem, (path,))
+    return Task(named.name if path.is_dir() else named.stem, (path,), _is_video(path))
 
 
-def _segments(task: Task, length: int) -> Iterator[Task]:
+def segments(task: Task, length: int | None, side: int, layout: str | None) -> list[Task]:
+    if not (length and task.is_take):
+        return [task]
     try:
-        count = len(video.index_of(task.paths[0]).times) if task.is_take else 0
+        take = Take(task.paths, side, layout)
     except Error:  # the task will fail by itself
-        count = 0
-    if not count:
-        yield task
-    for start in range(0, count, length):
-        frames = range(start, min(start + length, count))
-        yield replace(task, name=f"{task.name}_{start:06}", frames=frames)
+        return [task]
+    cuts = (range(start, min(start + length, len(take))) for start in range(0, len(take), length))
+    return [replace(task, name=f"{task.name}_{cut.start:06}", frames=cut) for cut in cuts]

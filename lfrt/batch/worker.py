@@ -1,27 +1,41 @@
 """One engine over many tasks. Reading, inference and writing each have a thread."""
 
 import itertools
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
-from fractions import Fraction
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from lfrt.aligning import rig_and_order
 from lfrt.batch.job import Job, Outcome, failure
+from lfrt.batch.ledger import Entry
+from lfrt.batch.outputs import Convergence
 from lfrt.batch.tasks import Task
+from lfrt.batch.watching import Watcher
 from lfrt.core.crops import cameras_of
+from lfrt.core.display import parallax_of
 from lfrt.core.errors import Error
-from lfrt.core.intake import orientation_of
-from lfrt.core.io import video
+from lfrt.core.intake import refuse_black
+from lfrt.core.io.takes import Take
 from lfrt.core.orientation import ORIENTATIONS, Orientation
-from lfrt.reconstruction import check_match, in_stored_order
+from lfrt.core.rig import Rig
+from lfrt.reconstruction import check_match, in_stored_order, is_mismatched
 from lfrt.runtime.selection import select_views
 from lfrt.runtime.streaming import FrameStream
 
 WAITING_RESULTS = 2
+
+
+class _Setup(NamedTuple):
+    """What is measured once for a scene, or for a whole take."""
+
+    rig: Rig | None
+    order: Orientation
+    toward: Convergence
+    take: Take | None
 
 
 @dataclass(eq=False)
@@ -29,10 +43,11 @@ class _Progress:
     """What the three threads share of one task."""
 
     task: Task
-    entry: tuple[str, str] = ("", "")
-    frames: range = field(default_factory=lambda: range(1))
-    rate: Fraction = Fraction(1)
-    order: Orientation | None = None
+    entry: Entry = field(init=False)
+    setup: _Setup = field(init=False)
+    moments: Sequence[int] = (0,)
+    watcher: Watcher | None = None
+    notes: list[str] = field(default_factory=list)
     error: Exception | None = None
 
 
@@ -42,9 +57,12 @@ Frame = tuple[_Progress, int, NDArray[Any] | None]  # None follows an error
 class Worker:
     def __init__(self, job: Job) -> None:
         self.job, self.engine = job, job.running.load(job.models)
-        self._description = self.engine.manifest.description
-        self._wanted = job.form.positions(self._description)
-        select_views(self._description, self._wanted, raw=False, every=False)  # refuse at once
+        self._description = description = self.engine.manifest.description
+        if description.makes_map and job.form.kind not in ("npy", "mat", "h5"):
+            raise Error("The result is a map, which a picture would clip. Use --to npy, mat or h5.")
+        self._wanted = job.form.positions(description)
+        select_views(description, self._wanted, raw=False, every=False)  # refuse at once
+        self._last_take: tuple[object, _Setup] | None = None  # its segments share it
 
     def run(
         self, tasks: Iterable[Task], advanced: Callable[[float], object] = float
@@ -54,63 +72,96 @@ class Worker:
         with closing(FrameStream(self._infer, 1, WAITING_RESULTS, None).results(frames)) as results:
             for progress, made in itertools.groupby(results, lambda frame: frame[0]):
                 try:
-                    yield Outcome(progress.task.name, "made", self._write(progress, made, advanced))
+                    yield Outcome(
+                        progress.task.name,
+                        "made",
+                        self._write(progress, made, advanced),
+                        progress.notes,
+                    )
                 except Exception as error:  # whatever one input causes, the others go on
                     progress.error = error
                     yield failure(progress.task, error)
 
     def _read(self, progress: _Progress) -> Iterator[Frame]:
-        task, description = progress.task, self._description
         try:
-            progress.entry = self.job.entry(task)  # before reading, in case the input is changing
-            if task.is_take:
-                frames = self._decoded(progress)
-            else:
-                stored = self.job.reading.open(task.paths[0])
-                frames = iter([cameras_of(stored, description.views_in, description.views_out)])
-            for number, cameras in zip(progress.frames, frames, strict=True):
+            progress.entry = self.job.entry(progress.task)  # first, in case the input is changing
+            frames = self._take(progress) if progress.task.is_take else self._scene(progress)
+            for number, cameras in zip(progress.moments, frames, strict=True):
                 if progress.error:
                     return
-                if progress.order is None:
-                    progress.order = orientation_of(
-                        cameras, task.name, self.job.reading.orientation
-                    )
-                yield progress, number, cameras
+                if progress.watcher:
+                    progress.watcher.see_cameras(number, cameras)
+                rig = progress.setup.rig
+                yield progress, number, rig.apply(cameras) if rig else cameras
         except Exception as error:
             progress.error = error
             yield progress, 0, None
 
-    def _decoded(self, progress: _Progress) -> Iterator[NDArray[Any]]:
-        paths, side = progress.task.paths, self._description.views_in
-        if len(paths) != side * side:
-            raise Error(
-                f"There are {len(paths)} videos, but the model takes {side}x{side} cameras. "
-                "Give each take its own folder."
+    def _scene(self, progress: _Progress) -> Iterable[NDArray[Any]]:
+        task, description = progress.task, self._description
+        stored = self.job.reading.open(task.paths[0])
+        cameras = cameras_of(stored, description.views_in, description.views_out)
+        refuse_black(cameras, task.name)
+        progress.setup = self._set_up([cameras], task.name, None, is_rig=stored.grid == (2, 2))
+        return [cameras]
+
+    def _take(self, progress: _Progress) -> Iterable[NDArray[Any]]:
+        task = progress.task
+        if self._last_take is None or self._last_take[0] != (task.paths, task.stamps()):
+            take = Take(task.paths, self._description.views_in, self.job.reading.layout)
+            self._last_take = (
+                (task.paths, task.stamps()),
+                self._set_up(take.samples(), task.name, take, is_rig=True),
             )
-        indices = [video.index_of(path) for path in paths]
-        lengths = [f"{len(index.times)} frames at {float(index.rate):.2f}" for index in indices]
-        if len(set(lengths)) > 1 or not indices[0].times:
-            listed = ", ".join(f"{p.name} has {n}" for p, n in zip(paths, lengths, strict=True))
-            raise Error(f"The videos are not in step: {listed} a second. Trim them to match.")
-        progress.rate = indices[0].rate
-        progress.frames = progress.task.frames or range(len(indices[0].times))
-        readers = [
-            video.read_frames(*pair, progress.frames) for pair in zip(paths, indices, strict=True)
-        ]
-        return (_stacked(views, side) for views in zip(*readers, strict=True))
+        progress.setup = self._last_take[1]
+        found = progress.setup.take
+        assert found is not None
+        moments = task.frames or range(len(found))
+        progress.moments, progress.watcher = found.whole(moments), Watcher(found.camera_name)
+        if gaps := found.gaps(moments):
+            progress.notes.append(
+                f"{'; '.join(gaps)}. Those moments are left out, and the rest keep their times."
+            )
+        if not progress.moments:
+            raise Error(f"{'; '.join(gaps)}, so there is nothing to make.")
+        return found.read(progress.moments)
+
+    def _set_up(
+        self, samples: list[NDArray[Any]], name: str, take: Take | None, *, is_rig: bool
+    ) -> _Setup:
+        job, toward = self.job, Convergence(0, 0)
+        rig, order = rig_and_order(samples, name, job.rig, job.reading.orientation, is_rig=is_rig)
+        if job.form.kind == "quilt" or (job.form.kind == "video" and take is None):
+            found = [
+                parallax_of(order.apply(rig.apply(frame) if rig else frame)) for frame in samples
+            ]
+            description = self._description
+            middle = (
+                float(np.median([each.middle for each in found]))
+                * (description.views_in - 1)
+                * description.scale
+            )
+            shift = middle if job.focus is None else job.focus * (description.views_out - 1)
+            toward = Convergence(shift, int(np.sign(sum(each.near for each in found))))
+        return _Setup(rig, order, toward, take)
 
     def _infer(self, frame: Frame, taken: Callable[[], None]) -> Frame:
         taken()
         progress, number, cameras = frame
-        if cameras is None or progress.order is None or progress.error:
+        if cameras is None or progress.error:
             return progress, number, None
         try:
-            order = progress.order
-            if self.job.form.kind == "quilt":  # it moves sideways, however the views were stored
+            order, form = progress.setup.order, self.job.form
+            # A display's views move the right way, however the cameras were stored.
+            if form.kind == "quilt" or (
+                form.kind == "video" and not (progress.watcher or form.select)
+            ):
                 cameras, order = order.apply(cameras), ORIENTATIONS["as-stored"]
-            views = in_stored_order(self.engine, cameras, order, self._wanted)
-            if number == progress.frames.start:
-                check_match(progress.task.name, self.engine.stats, self.job.force)
+            views, unmatched = in_stored_order(self.engine, cameras, order, self._wanted)
+            if progress.watcher is None:
+                check_match(progress.task.name, self.engine, unmatched, self.job.force)
+            elif unmatched and is_mismatched(self.engine, unmatched):
+                progress.watcher.see_mismatch(number, unmatched)
         except Exception as error:
             progress.error = error
             return progress, number, None
@@ -125,20 +176,30 @@ class Worker:
                     assert progress.error
                     raise progress.error
                 yield number, views
-                advanced(1 / len(progress.frames))
+                advanced(1 / len(progress.moments))
+            self._judge(progress)
 
         task, form, frames = progress.task, self.job.form, checked()
         first = next(frames)
-        name = form.name(task.name, first[1], task.is_take)
-        with self.job.ledger.writing(*progress.entry, name) as path:
-            if task.is_take:
-                form.write_take(path, itertools.chain([first], frames), progress.rate)
+        name, (_, _, toward, take) = form.name(task.name, first[1], task.is_take), progress.setup
+        with self.job.ledger.writing(progress.entry, name, progress.notes) as path:
+            if take is None:
+                form.write_scene(path, first[1], toward)
             else:
-                form.write_scene(path, first[1])
+                times = take.seconds - take.seconds[first[0]]
+                form.write_take(
+                    path,
+                    ((n, times[n], views) for n, views in itertools.chain([first], frames)),
+                    take.rate,
+                    toward,
+                )
         return name
 
-
-def _stacked(views: tuple[NDArray[Any], ...], side: int) -> NDArray[Any]:
-    if len({(view.shape, view.dtype) for view in views}) > 1:
-        raise Error("The videos differ in size or depth. Convert them to one.")
-    return np.stack(views).reshape(side, side, *views[0].shape)
+    def _judge(self, progress: _Progress) -> None:
+        """Once every frame has been seen, so that all the bad ones are named."""
+        if progress.watcher and (findings := "; ".join(progress.watcher.findings())):
+            if progress.watcher.has_faults and not self.job.force:
+                raise Error(
+                    f"{findings}. --segment keeps the good parts, and --force writes them all."
+                )
+            progress.notes.append(f"{findings}.")

@@ -12,19 +12,20 @@ from lfrt.batch.cluster import run_on_ray
 from lfrt.batch.job import Job, Outcome
 from lfrt.batch.ledger import Ledger
 from lfrt.batch.outputs import Form, Kind
-from lfrt.batch.tasks import Task, find_tasks
+from lfrt.batch.tasks import Task, find_tasks, left_out
 from lfrt.batch.worker import Worker
-from lfrt.commands import options
+from lfrt.commands import options, parsing
 from lfrt.core import terminal
 from lfrt.core.errors import Error
 from lfrt.core.io import video
+from lfrt.core.rig import Rig
 from lfrt.runtime.bundle.folder import DEFAULT_MODEL, open_bundle, shipped_names
 from lfrt.settings import EngineOptions, InputOptions
 
 
 def batch(
     inputs: Annotated[
-        list[str],
+        list[Path],
         typer.Argument(help="Scenes, folders of them, folders of a rig's videos, or its videos."),
     ],
     output: Annotated[Path, typer.Option("--output", "-o", help="The folder for all outputs.")],
@@ -41,6 +42,8 @@ def batch(
     grid: options.Grid = None,
     key: options.Key = None,
     orientation: options.Orientation = "auto",
+    rig: options.Rig = "auto",
+    focus: options.Focus = None,
     select: options.Select = None,
     force: options.Force = False,
     image_format: options.ImageFormat = "png",
@@ -63,9 +66,11 @@ def batch(
         backend, device, precision, tile, memory_limit, accept_tiling_error, bits
     )
     reading = InputOptions(layout, grid, key, orientation)
-    paths, wanted = options.paths_and_positions(inputs, select)
+    wanted = list(map(parsing.position, select or ()))
     if workers and not ray:
         raise Error("--workers goes with --ray. One process already uses every core.")
+    if rig not in ("auto", "none"):
+        Rig.load(rig)  # refuse a bad one at once
     job = Job(
         Ledger(output.resolve()),
         tuple(map(_as_workers_find_it, model or [DEFAULT_MODEL])),
@@ -73,24 +78,34 @@ def batch(
         running,
         reading,
         force,
+        rig if rig in ("auto", "none") else str(Path(rig).resolve()),
+        focus,
     )
-    tasks = find_tasks(paths, output, reading.layout is not None, segment)
+    tasks = find_tasks(inputs, output, layout is not None)
     if to == "video" or any(task.is_take for task in tasks):
         video.pyav()
+    if unused := left_out(inputs, tasks, output):
+        terminal.aside.print(f"Not light fields, and so not used: {', '.join(map(str, unused))}")
     outcomes: list[Outcome] = []
-    with (
-        job.ledger.claimed(),
-        terminal.progress_bar("Processing", len(tasks)) as reach,
-        closing(_outcomes(job, tasks, ray, workers, reach)) as results,
-    ):
-        for outcome in results:
-            outcomes.append(outcome)
-            if outcome.state == "failed":
-                terminal.aside.print(f"failed: {outcome.name}: {outcome.detail}")
+    with job.ledger.claimed():
+        tasks = list(job.named(tasks, segment))
+        with (
+            terminal.progress_bar("Processing", len(tasks)) as reach,
+            closing(_outcomes(job, tasks, ray, workers, reach)) as results,
+        ):
+            for outcome in results:
+                outcomes.append(outcome)
+                if outcome.state == "failed":
+                    terminal.aside.print(f"failed: {outcome.name}: {outcome.detail}")
+                for note in outcome.notes:
+                    terminal.aside.print(f"warning: {outcome.name}: {note}")
     counts = Counter(outcome.state for outcome in outcomes)
     if as_json:
         terminal.print_json({"outputs": [outcome._asdict() for outcome in sorted(outcomes)]})
     else:
+        for outcome in outcomes:
+            if outcome.state == "made" and outcome.detail:
+                terminal.out.print(f"Wrote {output / outcome.detail}")
         terminal.out.print(
             f"Made {counts['made']} in {output}; {counts['skipped']} were up to date."
         )

@@ -7,12 +7,13 @@ from typing import Annotated, Any
 import typer
 from numpy.typing import NDArray
 
+from lfrt.aligning import rig_and_order
 from lfrt.commands import options, parsing
 from lfrt.core import display, terminal
 from lfrt.core.colour import normalised
 from lfrt.core.crops import Stored, cameras_of
 from lfrt.core.errors import Error
-from lfrt.core.intake import orientation_of
+from lfrt.core.intake import refuse_black
 from lfrt.core.io import animation, images, writing
 from lfrt.core.io.atomic import refuse_existing, staged
 from lfrt.core.io.files import ImageLayout
@@ -89,7 +90,11 @@ def run(
         cameras = cameras_of(stored, description.views_in, description.views_out)
         if stored.grid != cameras.shape[:2]:
             say(_what_is_taken(stored, description))
-        order = orientation_of(cameras, stored.path, orientation)
+        refuse_black(cameras, stored.path)
+        found, order = rig_and_order(
+            [cameras], stored.path, rig, orientation, is_rig=stored.grid == (2, 2)
+        )
+        cameras = found.apply(cameras) if found else cameras
         say(f"Running {engine}")
         started = time.perf_counter()
         with terminal.progress_bar("Reconstructing", 1) as reach:

@@ -40,7 +40,7 @@ def exposed_luma(views: NDArray[Any]) -> NDArray[np.float32]:
 
 def orientation_of(views: NDArray[Any], source: object, named: str = "auto") -> Orientation:
     """The one that is named, or else the one that the parallax shows."""
-    _refuse_black(corners_of(views), source)
+    refuse_black(views, source)
     return orientation_over([views], source, named)
 
 
@@ -80,8 +80,8 @@ def black_cameras(levels: NDArray[Any]) -> NDArray[np.bool_]:
     return np.asarray((levels < BLACK * levels.max()) & (levels.max() > LEAST_LEVEL))
 
 
-def _refuse_black(corners: NDArray[Any], source: object) -> None:
-    levels = to_unit(normalised(corners[:, :, ::2, ::2])).reshape(4, -1).mean(1)
+def refuse_black(views: NDArray[Any], source: object) -> None:
+    levels = to_unit(normalised(corners_of(views[:, :, ::2, ::2]))).reshape(4, -1).mean(1)
     if black := [n for n, dark in zip(CORNER_NAMES, black_cameras(levels), strict=True) if dark]:
         raise Error(
             f"In {source}, the {' and '.join(black)} corner view is black. Check that camera, or "

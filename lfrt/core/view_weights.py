@@ -8,3 +8,4 @@ OUTSIDE_WEIGHT = 1.7
 LEAST_NEARNESS, NEARNESS_POWER = 0.0135, 0.67
 FRONT_WEIGHT = 0.3
 SCORE_LIMIT = 25.0
+LAST = 6  # of the grid's rows and columns

@@ -19,7 +19,7 @@ MANIFEST = "manifest.json"
 ENGINES = "engines"
 SHIPPED = Path(__file__).parents[1] / "bundles"
 EXTERNAL_DATA_KEY = "location"
-DEFAULT_MODEL = "guided"
+DEFAULT_MODEL = "live"
 
 
 Arrays = dict[str, NDArray[Any]]

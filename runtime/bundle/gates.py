@@ -71,8 +71,10 @@ def judge(
     for name, expected in reference.outputs.items():
         result = results[name] if results[name].shape == expected.shape else thinned(results[name])
         # A flat frame has no range of its own, so it is judged on that of a picture, 0 to 1.
-        textured = name == DENSE and np.ptp(reference.views, (2, 3)).any()
-        extent = max(float(np.ptp(expected)), LEAST_RANGE if textured else 1.0)
+        textured = np.ptp(reference.views, (2, 3)).any()
+        extent = max(float(np.ptp(expected)), LEAST_RANGE if textured and name == DENSE else 1.0)
+        if name != DENSE and floor and not textured and np.isfinite(result).all():
+            continue  # on a flat frame, every disparity is as right as any other
         error = float(np.abs(result - expected).max()) / extent
         fidelity = psnr(result, expected, extent if name in maps else 1)
         label, slack = (case, 0) if name == DENSE else (f"{case}, {name}", SIDE_OUTPUT_DB)

@@ -38,6 +38,9 @@ class Job(Protocol):
     def targets(self, output: Output, box: Box) -> list[tuple[NDArray[Any], Any]]:
         """Slots, and where to scatter them so that they end up in that box of the result."""
 
+    def on_device(self, name: str, array: Any) -> Any:
+        """A whole array where the kernels can read it. Each name has its own transfer buffer."""
+
     def readable(self, values: NDArray[Any]) -> Any:
         """A few float32 numbers, where the kernels can read them."""
 

@@ -56,7 +56,11 @@ class Cuda:
     def begin(
         self, request: Request, window: tuple[int, int], record: Callable[[Report], None]
     ) -> CudaJob:
-        for array in [*request.cameras, *(output.parts[0][1] for output in request.outputs)]:
+        for array in [
+            *request.cameras,
+            *(raw.planes[0] for raw in request.raws),
+            *(output.parts[0][1] for output in request.outputs),
+        ]:
             holder = self.gpu.holder_of(array.pointer) if isinstance(array, DeviceArray) else None
             if holder not in (None, self.gpu.index):
                 raise Error(

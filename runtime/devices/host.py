@@ -33,6 +33,9 @@ class HostJob:
     def targets(self, output: Output, box: Box) -> list[tuple[NDArray[Any], Any]]:
         return [(slots, views[:, *box]) for slots, views in output.parts]
 
+    def on_device(self, name: str, array: Any) -> Any:
+        return array
+
     def readable(self, values: NDArray[Any]) -> NDArray[Any]:
         return values
 

@@ -170,6 +170,18 @@ class CudaJob:
         self._start_downloads()
         self._end_downloads()
 
+    def on_device(self, name: str, array: Any) -> Any:
+        if isinstance(array, DeviceArray):
+            return array
+        lane = self._lane
+        pinned, mirror = lane.staging(name, array.nbytes, array.shape, array.dtype)
+        pinned[...] = array
+        self._gpu.call(
+            "cuMemcpyHtoDAsync", mirror.pointer, pinned.ctypes.data, pinned.nbytes, lane.stream
+        )
+        self._gpu.order(lane.stream, self._compute, lane.handover)
+        return mirror
+
     def readable(self, values: NDArray[Any]) -> DeviceArray:
         words = slice(VALUES, VALUES + values.size)
         self._lane.words[words] = values.ravel()

@@ -14,7 +14,7 @@ from lfrt.calibration.sensitivity import Sample, harms, relative_error
 from lfrt.calibration.simulator import Simulator
 from lfrt.calibration.statistics import observe
 from lfrt.export.frontend.convert import convert
-from lfrt.export.frontend.module_layout import graph_inputs
+from lfrt.export.planes import graph_inputs
 from lfrt.runtime.backends.onnxruntime import open_session
 from tests.support.networks import Lambda, luma, source_of
 
@@ -38,7 +38,7 @@ def converted():
 @pytest.fixture
 def setup(converted):
     torch.manual_seed(0)
-    frames = [graph_inputs(luma(24, 24, seed=seed), converted.geometry) for seed in range(8)]
+    frames = [graph_inputs({"views": luma(24, 24, seed=seed)}, converted.description) for seed in range(8)]
     model = converted.graph.to_proto(dict.fromkeys(("views", "dense"), (np.float32, None)))
     simulator = Simulator(model.SerializeToString(), frames[0])
     statistics = observe(simulator, frames)

@@ -9,8 +9,9 @@ from torch.nn import functional as F  # noqa: N812
 import lfrt
 from lfrt.core.errors import Error
 from lfrt.core.scenes.generator import generate
-from lfrt.export.build import Options, build
-from lfrt.export.frontend.sources import Spec, open_source
+from lfrt.export.build import Options, build_source
+from lfrt.catalogue import Spec, open_source
+from lfrt.export.frontend.discovery import Hints
 from lfrt.runtime.bundle.folder import open_bundle
 from tests.support import foreign_vslfafe
 from tests.support.networks import Lambda, built, error, lively, luma, pixels
@@ -20,7 +21,7 @@ def assert_runs_like_its_source(path, source, sizes=((13, 22), (35, 18)), tiles=
     for tile in tiles:
         with lfrt.load(path, backend="onnxruntime", device="cpu", tile=tile) as engine:
             for size in sizes:
-                views = luma(*size, source.geometry.views_in)
+                views = luma(*size, source.description.views_in)
                 assert error(engine(views), source(views)) < 1e-5
 
 
@@ -39,8 +40,8 @@ def test_someone_elses_file_with_data_parallel_weights(tmp_path, name):
     network = lively(foreign_vslfafe.Net())
     torch.save({"state_dict": nn.DataParallel(network).state_dict()}, tmp_path / "net.pth")
     source = open_source(Spec(f"{foreign_vslfafe.__file__}:{name}", tmp_path / "net.pth"))
-    torch.testing.assert_close(source.network.module.state_dict(), network.state_dict())
-    build(source, tmp_path / "bundle", Options("fp32"))
+    torch.testing.assert_close(source.network.state_dict(), network.state_dict())
+    build_source(source, tmp_path / "bundle", Options("fp32"))
     assert_runs_like_its_source(tmp_path / "bundle", source)
 
 
@@ -58,9 +59,9 @@ def test_an_onnx_file_comes_to_take_any_size(tmp_path, dynamic):
         input_names=["x"],
         dynamic_axes=axes,
     )
-    build(open_source(Spec(str(tmp_path / "net.onnx"))), tmp_path / "bundle", Options("fp32"))
+    build_source(open_source(Spec(str(tmp_path / "net.onnx"))), tmp_path / "bundle", Options("fp32"))
     reference = open_source(Spec("tests.support.foreign_vslfafe:Net"))
-    reference.network.module.load_state_dict(network.state_dict())
+    reference.network.load_state_dict(network.state_dict())
     assert_runs_like_its_source(tmp_path / "bundle", reference)
 
 
@@ -88,7 +89,7 @@ def test_a_network_that_needs_even_sides_takes_odd_ones(tmp_path):
         return F.pixel_shuffle(conv(F.pixel_unshuffle(x, 2)), 2)
 
     made = built(Lambda(forward, nn.Conv2d(16, 196, 3, padding=1)), tmp_path / "b", layout="stack")
-    assert (made.built.manifest.geometry.multiple, made.built.manifest.stride) == (2, 2)
+    assert (made.built.manifest.description.multiple, made.built.manifest.stride) == (2, 2)
     assert_runs_like_its_source(made.path, made.source, sizes=((1, 1), (37, 43), (30, 31)))
 
 
@@ -111,7 +112,7 @@ def test_a_clamped_warp_is_tiled_and_a_free_one_is_not(tmp_path):
 def test_a_network_that_knows_where_a_pixel_is_runs_whole(tmp_path):
     network = Lambda(lambda x: x + torch.arange(x.shape[3]) / 50)
     made = built(network, tmp_path / "b", layout="stack", views_out=2)
-    assert "whole frame" in made.built.notes[0]
+    assert "whole frame" in made.built.notes[-1]
     assert_runs_like_its_source(made.path, made.source, tiles=[None])
     with pytest.raises(Error, match="cannot be tiled"):
         lfrt.load(made.path, tile=8)
@@ -131,7 +132,7 @@ def overflowing(gain):
 
 def test_a_layer_that_would_overflow_stays_in_fp32(tmp_path):
     made = built(overflowing(9000), tmp_path / "b", Options("fp16"), layout="stack")
-    assert "stay in FP32: layers.1, " in made.built.notes[0]
+    assert "stay in FP32: layers.1, " in made.built.notes[-1]
     white = np.ones((2, 2, 5, 6), np.float32)
     with lfrt.load(made.path, backend="torch", device="cpu") as engine:
         np.testing.assert_allclose(engine(white), made.source(white), 1e-3)
@@ -170,10 +171,9 @@ def test_real_scenes_gate_fp16_by_the_decibels_lost(tmp_path):
     ("forward", "message"),
     [
         (lambda x: x, "Set --layout, --views and --scale"),
-        (lambda x: x.view(5, 5), "fails on a stack"),
-        (lambda x: (x, x), "one tensor"),
+        (lambda x: x.view(5, 5), "fails on .* the layout 'stack' at test_build.py, line"),
         (lambda x: (x[:, :1].repeat(1, 49, 1, 1)).log(), "itself makes NaN"),
-        (lambda x: x[:, :1].repeat(1, 49, 1, 1) * (2 if x.mean() > 0.5 else 1), "cannot trace"),
+        (lambda x: x[:, :1].repeat(1, 49, 1, 1) * (2 if x.mean() > 0.5 else 1), "needs a tensor's values in Python at test_build.py"),
         (lambda x: x[:, :1] + torch.rand(1, 49, 1, 1), "randomness"),
     ],
 )
@@ -190,8 +190,8 @@ def test_a_network_that_cannot_be_built(tmp_path, forward, message):
         (Spec("nothing"), "is not a model"),
         (Spec("nothing.py:Net"), "No such file"),
         (Spec("tests.support.foreign_vslfafe:Other"), "no attribute 'Other'"),
-        (Spec("tests.support.foreign_vslfafe:Net", views=(3, 8)), "do not sit evenly"),
-        (Spec("vslfafe-small", layout="macpi"), "states its own layout"),
+        (Spec("tests.support.foreign_vslfafe:Net", hints=Hints(views=(2, 5))), "returns"),
+        (Spec("vslfafe-small", hints=Hints("macpi")), "states its own layout"),
     ],
 )
 def test_a_model_that_cannot_be_opened(spec, message):

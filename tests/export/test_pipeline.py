@@ -8,13 +8,13 @@ import torch
 import lfrt
 from lfrt.core.colour import ycbcr
 from lfrt.core.metrics import psnr
-from lfrt.export.build import Options, build
+from lfrt.export.build import Options, build_source
 from lfrt.export.frontend.lowering.forms import CHUNKS
-from lfrt.export.frontend.sources import Spec, open_source
+from lfrt.catalogue import Spec, open_source
 from lfrt.runtime.backends import tensorrt_builder as builder
 from lfrt.runtime.bundle.folder import open_bundle
-from lfrt.runtime.loading import ON_CPU
-from lfrt.runtime.tiling.planner import Demand, plan_tiles
+from lfrt.runtime.backends.table import ON_CPU
+from lfrt.runtime.tiling.planner import Workload, plan_tiles
 from tests.support.networks import Made, lively, luma, pixels
 
 
@@ -26,7 +26,7 @@ def slim(tmp_path_factory):
     with torch.no_grad():  # or the result would be all clipped
         source.network.ttsr.MainNet.merge_tail.conv_tail2.weight *= 0.02
     path = tmp_path_factory.mktemp("slim") / "bundle"
-    return Made(path, source, build(source, path, Options("fp16")))
+    return Made(path, source, build_source(source, path, Options("fp16")))
 
 
 def operators(path, stage):
@@ -61,13 +61,13 @@ def test_colour_goes_through_the_networks(slim):
 
 def test_a_frame_too_large_for_the_global_search_names_the_remedy(slim):
     with pytest.raises(lfrt.Error, match="--search 2"):
-        plan_tiles(slim.built.manifest, Demand(376, 541, views=49), 4 * 10**9)
+        plan_tiles(slim.built.manifest, Workload(376, 541, views=49), 4 * 10**9)
 
 
 def test_every_literal_stage_builds_in_fp16(slim, tensorrt_rtx):
     bundle = open_bundle(slim.path)
     for stage, model in enumerate(bundle.stages("fp16")):
-        config = builder.build_config(bundle.manifest, stage, "sm89")
+        config = builder.build_config(bundle.manifest, stage, "sm89", True)
         assert builder.library(builder.RTX).build(model, config)
 
 
@@ -90,7 +90,7 @@ def test_the_windowed_search_tiles_with_features_kept_or_recomputed():
 
 def test_lytro_size_fits_the_default_limit():
     manifest = open_bundle("lfttsr-small").manifest
-    assert plan_tiles(manifest, Demand(376, 541, views=49), 4 * 10**9).memory < 4e9
+    assert plan_tiles(manifest, Workload(376, 541, views=49), 4 * 10**9).memory < 4e9
 
 
 @pytest.mark.parametrize(
@@ -99,12 +99,12 @@ def test_lytro_size_fits_the_default_limit():
 )
 def test_a_wrong_search_is_refused(model, search, message):
     with pytest.raises(lfrt.Error, match=message):
-        open_source(Spec(model, search=search))
+        open_source(Spec(model, arguments={"search": search}))
 
 
 @pytest.mark.slow
 def test_the_shipped_model_in_int8(tmp_path):
-    built = build(open_source(Spec("lfttsr-small")), tmp_path / "b", Options("int8"))
+    built = build_source(open_source(Spec("lfttsr-small")), tmp_path / "b", Options("int8"))
     assert {name.split(".")[0] for name in built.calibration.layers} == {
         "reference",
         "draft",
@@ -116,6 +116,6 @@ def test_the_shipped_model_in_int8(tmp_path):
 @pytest.mark.slow
 def test_the_full_size_matches_and_builds(tmp_path, tensorrt_rtx):
     source = open_source(Spec("lfttsr", random_weights=True))
-    built = build(source, tmp_path / "b", Options("fp16", targets=["sm89"]))
+    built = build_source(source, tmp_path / "b", Options("fp16", targets=["sm89"]))
     assert np.min([check.fidelity_db for check in built.checks["fp32"]]) >= 80
     assert len(list((tmp_path / "b/engines").glob("*.engine"))) == 4

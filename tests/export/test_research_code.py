@@ -13,8 +13,8 @@ from torch.nn import functional as F  # noqa: N812
 
 import lfrt
 from lfrt import catalogue, testing
-from lfrt.export.build import Options, build
-from lfrt.export.frontend.sources import Spec, open_source
+from lfrt.export.build import Options, build_source
+from lfrt.catalogue import Spec, open_source
 from lfrt.export.rewrite import fold
 from lfrt.nets.distgasr.network import Config, DistgASR
 from lfrt.runtime.bundle.folder import open_bundle, write_bundle
@@ -107,7 +107,7 @@ def masked_by_a_loop(x):
 
 @pytest.mark.parametrize("forward", [running_maximum, masked_by_a_loop])
 def test_a_loop_that_cannot_be_freed_of_its_size_is_named(forward):
-    with pytest.raises(lfrt.Error, match=r"loops over pixels.*took: .*(ReduceMax|Mul)"):
+    with pytest.raises(lfrt.Error, match=r"loops over pixels in Python at test_research_code.py, line.*--size"):
         rewritten(Lambda(forward), views_out=2)
 
 
@@ -151,8 +151,8 @@ def test_basiclfsrs_convention_works_as_it_is(tmp_path, monkeypatch):
         patch.setattr(torch.serialization, "location_tag", lambda storage: "cuda:0")
         torch.save({"epoch": 50, "state_dict": state}, checkpoint)
     source = open_source(Spec("model/SR/Net.py:get_model", checkpoint))
-    manifest = build(source, tmp_path / "b", Options("fp32")).manifest
-    assert (manifest.geometry.views_in, manifest.geometry.scale, manifest.tileable) == (5, 4, True)
+    manifest = build_source(source, tmp_path / "b", Options("fp32")).manifest
+    assert (manifest.description.views_in, manifest.description.scale, manifest.tileable) == (5, 4, True)
     assert_runs_like_its_source(tmp_path / "b", source)
     with pytest.raises(lfrt.Error, match="--scale"):
         open_source(Spec("model/SR/Net.py:get_model"))
@@ -228,7 +228,7 @@ def test_the_pytest_helpers(tiny, monkeypatch):
     assert testing.assert_parity(tiny.path, tiny_vslfafe(), precision="fp32")
     with pytest.raises(AssertionError, match="MISSED"):
         testing.assert_parity(tiny.path, tiny_vslfafe(seed=1))
-    monkeypatch.setattr("lfrt.timing.milliseconds", lambda call, *_, **__: [2.0])
+    monkeypatch.setattr("lfrt.evaluation.timing.milliseconds", lambda call, *_, **__: [2.0])
     assert testing.assert_faster(tiny.path, tiny_vslfafe(), size=(8, 8)) == 1
     with pytest.raises(AssertionError, match="not 3"):
         testing.assert_faster(tiny.path, tiny_vslfafe(), times=3, size=(8, 8))
@@ -258,7 +258,7 @@ def test_a_bundle_cannot_reach_outside_its_folder(tiny, tmp_path):
     model = onnx.load_model_from_string(bundle.stages("fp32")[0])
     onnx.external_data_helper.set_external_data(model.graph.initializer[0], "secret")
     files = {"fp32_stage0.onnx": model.SerializeToString()}
-    write_bundle(tmp_path / "external", replace(bundle.manifest), files, [])
+    write_bundle(tmp_path / "external", replace(bundle.manifest), files)
     for name in ("linked", "external"):
         with pytest.raises(lfrt.Error, match="outside the bundle"):
             lfrt.load(tmp_path / name)
@@ -266,7 +266,7 @@ def test_a_bundle_cannot_reach_outside_its_folder(tiny, tmp_path):
 
 @pytest.mark.slow
 def test_distgasr_at_the_papers_size(tmp_path):
-    result = build(
+    result = build_source(
         open_source(Spec("distgasr", random_weights=True)),
         tmp_path / "b",
         Options("fp16", targets=["sm89"]),

@@ -8,7 +8,8 @@ from torch.nn import functional as F  # noqa: N812
 from lfrt.export.frontend.convert import convert
 from lfrt.export.rewrite import activations, emit, fold, merge
 from lfrt.export.staging.stages import split_into_stages
-from lfrt.runtime.bundle.manifest import KEPT
+from lfrt.model import DENSE, VIEWS
+from lfrt.runtime.bundle.manifest import AS_TRACED
 from tests.support import foreign_vslfafe
 from tests.support.networks import Lambda, error, lively, luma, source_of, tiny_vslfafe
 
@@ -18,10 +19,10 @@ STRIDED = "strided convolution across views → over the stacked views"
 
 def rewritten(network, **geometry):
     """Converted, and checked at two sizes that the conversion never saw."""
-    converted = convert(source_of(network, **geometry))
+    [converted] = convert(source_of(network, **geometry))
     for size in ((9, 14), (16, 7)):
-        views = luma(*size, converted.geometry.views_in)
-        assert error(converted.run(views), converted.source(views)) < 1e-5
+        views = luma(*size, converted.description.views_in)
+        assert error(converted.run({VIEWS: views})[DENSE], converted.source(views)) < 1e-5
     return converted
 
 
@@ -34,7 +35,7 @@ def operators(converted):
 
 
 def kept(converted):
-    return [rule.removeprefix(KEPT) for rule in converted.rewrites if KEPT in rule]
+    return [rule.removeprefix(AS_TRACED) for rule in converted.rewrites if AS_TRACED in rule]
 
 
 def weights(converted):
@@ -43,7 +44,7 @@ def weights(converted):
 
 
 def reaches(converted):
-    staged = split_into_stages(converted.graph, converted.geometry, converted.probe)
+    staged = split_into_stages(converted)
     return [stage.reach for stage in staged.stages]
 
 

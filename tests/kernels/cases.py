@@ -1,9 +1,13 @@
 """Each kernel beside its twin. `run(step, *arrays)` applies the step and returns the arrays."""
 
+import itertools
+
 import numpy as np
 
 from lfrt.kernels import layouts, twins
-from lfrt.kernels.pixels import SLOT, Frame, colour_for
+from lfrt.kernels.pixels import SLOT, Frame, adapting_colour, colour_for
+from lfrt.kernels.buffers import SHAPES, Development, PixelFormat
+from lfrt.core.rig import TERMS, Rig
 
 
 def noise(shape, dtype, seed=0):
@@ -97,7 +101,35 @@ def frame(run, dtype, space, planes, scale):
         assert run(gather, stored, gathered, flag)[2]
 
 
-ALL = [layout_changes, pixel_shuffles, windows, frames]
+def dark_frames(run):
+    colour = adapting_colour("rgb", np.dtype("uint16"), None, True)
+
+    def gather(ops, array, peak, target, flag):
+        frame = Frame([array[index] for index in range(4)], colour, peak=peak)
+        ops.brightest(frame)
+        ops.gather(frame, target, flag)
+
+    arrays = noise((4, 19, 70, 3), "uint16") >> 6, np.ones(1, np.float32), np.zeros((4, 3, 19, 70), np.float32), np.zeros(1, np.int32)
+    compare(run, gather, *arrays, tolerance=2e-7)
+    assert run(gather, *arrays)[2].max() > 0.85
+
+
+def raw_buffers(run):
+    series = np.zeros((4, 2, TERMS, TERMS), np.float32)
+    series[:, :, :3, :3] = np.random.default_rng(0).normal(0, 1, (4, 2, 3, 3))
+    for name, rig in itertools.product(SHAPES, (None, Rig((12, 20), series, np.ones((4, 3))))):
+        pixels = PixelFormat(name)
+
+        def develop(ops, buffer, offsets, target, pixels=pixels, rig=rig):
+            source = Development(pixels.planes(buffer), np.float32(pixels.to_rgb(255)), pixels.bayer, 255)
+            ops.develop(source, rig, 2, offsets if rig else None, target)
+
+        # OpenCV rounds a place to 1/32 pixel, which moves noise by a few levels.
+        buffer = 96 + noise(pixels.shape(12, 20), "uint8") // 4
+        compare(run, develop, buffer, series, np.zeros((12, 20, 3), np.uint8), tolerance=4 if rig else 1)
+
+
+ALL = [layout_changes, pixel_shuffles, windows, frames, dark_frames, raw_buffers]
 
 
 if __name__ == "__main__":  # AddressSanitizer must be the first library of a process

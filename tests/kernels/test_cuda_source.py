@@ -16,7 +16,7 @@ KERNELS = {
         "fill<float>",
         "shuffle<unsigned short, 7, 1, 8, true>",
     ],
-    "frame.cu": ["gather<Half, 4>", "scatter<unsigned char, 4, 49>", "scatter<Half, 81, 49>"],
+    "frame.cu": ["gather<Half, 4>", "scatter<unsigned char, 4, 49>", "scatter<Half, 81, 49>", "brightest<unsigned short, 4>", "develop<unsigned char>"],
 }
 
 

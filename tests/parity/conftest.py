@@ -1,7 +1,7 @@
 import pytest
 
 import lfrt
-from lfrt.runtime.loading import ON_CPU, ON_GPU
+from lfrt.runtime.backends.table import ON_CPU, ON_GPU
 
 PLACES = [
     *(pytest.param((name, "cpu"), id=f"{name}-cpu") for name in ON_CPU),

@@ -10,8 +10,8 @@ from lfrt.core.colour import luma as luma_of
 from lfrt.core.metrics import mean_psnr, psnr
 from lfrt.core.scenes.generator import generate
 from lfrt.evaluation.scoring import Trial
-from lfrt.export.checks.cases import generated_views
-from lfrt.export.frontend.sources import Spec, open_source
+from lfrt.export.checks.cases import generated_views, luma_in
+from lfrt.catalogue import Spec, open_source
 from lfrt.runtime.backends.pytorch import interpreter
 from lfrt.runtime.bundle.folder import open_bundle, shipped_names
 from tests.runtime.fused_cases import stage_tensors
@@ -21,7 +21,7 @@ from tests.support.networks import Lambda, built, error, luma
 @cache
 def shipped(name, size):
     source = open_source(Spec(name))
-    views = generated_views(source.geometry, source.trial(*size))
+    views = luma_in(generated_views(source.description, source.trial(*size)))
     return views, source(views)
 
 
@@ -59,7 +59,7 @@ def test_the_shipped_models_in_narrow_floats(load, name, precision):
     if precision not in open_bundle(name).manifest.precisions:
         pytest.skip(f"{name} misses the gate of {precision}, and ships without it")
     source = open_source(Spec(name))
-    trial = Trial.of(luma_of(generate((1, 1), 72, 76)), source.geometry, name)
+    trial = Trial.of(luma_of(generate((1, 1), 72, 76)), source.description, name)
     views, reference = trial.given, source(trial.given)
     with load(name, precision=precision) as engine:
         result = engine(views)
@@ -88,7 +88,7 @@ def test_the_torch_back_end_never_reads_its_device(name):
     """Meta tensors hold no values and mix with no others, so what runs on them can be captured."""
     bundle = open_bundle(name)
     for stage, model in enumerate(bundle.stages("fp16")):
-        tensors = stage_tensors(bundle.manifest, stage, (9, 12), "meta")
+        tensors = stage_tensors(bundle.manifest, stage, (16, 24), "meta")
         with torch.no_grad():
             program = interpreter.Specialised(interpreter.parse(model), tensors)
             program()

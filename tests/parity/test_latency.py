@@ -5,8 +5,8 @@ import pytest
 
 from lfrt.core.crops import luma_of
 from lfrt.evaluation import timing
-from lfrt.export.build import build
-from lfrt.export.frontend.sources import Spec, open_source
+from lfrt.export.build import build_source
+from lfrt.catalogue import Spec, open_source
 from tests.support.networks import pixels
 
 pytestmark = pytest.mark.latency
@@ -18,7 +18,7 @@ def paper_size(tmp_path_factory):
         open_source(Spec("vslfafe", random_weights=True)),
         tmp_path_factory.mktemp("paper") / "b",
     )
-    build(source, path)
+    build_source(source, path)
     return source, path
 
 

@@ -7,10 +7,11 @@ from torch import nn
 from torch.nn import functional as F  # noqa: N812
 
 from lfrt.core.errors import Error
-from lfrt.export.frontend.trace import trace
+from lfrt.export.frontend.adapter import Function
+from lfrt.export.frontend.symbolic import trace
+from lfrt.export.frontend.tape.recording import record
 from lfrt.export.graph import Graph
 from lfrt.runtime.backends.pytorch import interpreter
-from lfrt.runtime.bundle.manifest import VIEWS, Geometry
 from tests.support.networks import Lambda
 
 
@@ -48,12 +49,19 @@ def run_in_torch(graph, x, shape):
     return tensors[graph.outputs[0]].numpy()
 
 
-def test_assorted_operators():
-    views = np.random.default_rng(0).random((4, 1, 6, 8), np.float32)
+TRACERS = {
+    "PyTorch's": lambda module, x: trace(module, [x], None)[0],
+    "lfrt's": lambda module, x: record(module, [x.shape], (["x"], ["y"]), {})[0],
+}
+
+
+@pytest.mark.parametrize("tracer", TRACERS)
+def test_assorted_operators(tracer):
+    x = np.random.default_rng(0).random((1, 4, 6, 8), np.float32)
     network = Lambda(assorted, nn.BatchNorm2d(4), nn.Linear(4, 3), nn.Conv3d(1, 2, 3, (2, 1, 1)))
-    graph, _ = trace(network, Geometry(layout="stack"), {VIEWS: views}, any_size=False)
-    x = views.reshape(1, 4, 6, 8)
+    graph = TRACERS[tracer](Function(network, network), torch.tensor(x))
     [expected] = graph.run({graph.inputs[0]: x}).values()
+    np.testing.assert_allclose(network(torch.tensor(x)).detach(), expected, atol=1e-5)
     np.testing.assert_allclose(run_in_torch(graph, x, expected.shape), expected, atol=1e-5)
 
 

@@ -4,7 +4,7 @@ import sys
 
 import torch
 
-from lfrt.runtime.backends.pytorch import fused, fusion, interpreter
+from lfrt.runtime.backends.pytorch import fused, interpreter, tuning
 from lfrt.runtime.bundle.folder import open_bundle
 from lfrt.runtime.bundle.manifest import SHARE
 
@@ -21,14 +21,14 @@ def stage_tensors(manifest, stage, size, device="cpu"):
 
 def check(path, device, each):
     bundle = open_bundle(path)
-    graph = interpreter.parse(bundle.stages("fp16")[0])
-    tensors = stage_tensors(bundle.manifest, 0, (each.tile_rows - 1, 33), device)  # 2x2 tiles
-    results = []
-    for version in (graph, fusion.fuse(graph, each)):
-        interpreter.Specialised(version, tensors)()
-        results.append([tensors[name].float().clone() for name in graph.outputs])
-    for plain, result in zip(*results, strict=True):
-        assert (result - plain).abs().max() < 4e-3 * plain.abs().max()
+    for stage, model in enumerate(bundle.stages("fp16")[:2]):  # the second has running sums to add
+        size = (each.tile_rows - 1, 33)  # 2x2 tiles
+        tensors, results = stage_tensors(bundle.manifest, stage, size, device), []
+        for graph in (interpreter.parse(model), tuning.with_kernels(model, each)):
+            interpreter.Specialised(graph, tensors)()
+            results.append([tensors[n].float().clone() for n in bundle.manifest.stages[stage].outputs])
+        for plain, result in zip(*results, strict=True):
+            assert (result - plain).abs().max() < 4e-3 * plain.abs().max()
 
 
 if __name__ == "__main__":

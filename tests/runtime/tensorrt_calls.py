@@ -11,10 +11,10 @@ import tempfile
 import pytest
 
 from lfrt.runtime.backends import tensorrt_builder
-from lfrt.runtime.backends.tensorrt import TensorRT
+from lfrt.runtime.backends.stages import StageBackends
 from lfrt.runtime.bundle.folder import open_bundle
 from lfrt.runtime.devices.cuda import Cuda
-from lfrt.runtime.tiling.planner import Demand, plan_tiles
+from lfrt.runtime.tiling.planner import Workload, plan_tiles
 from lfrt.runtime.tiling.workspace import Workspace
 from tests.support.rig import simulate
 
@@ -53,6 +53,8 @@ class Echo:
         vars(self)["kind"] = kind
 
     def __getattr__(self, name):
+        if isinstance(getattr(self.kind, name), property):
+            return 256
         return lambda *arguments: call(self.kind, name, arguments)
 
     def __setattr__(self, name, value):
@@ -77,7 +79,7 @@ with pytest.MonkeyPatch.context() as patch, tempfile.TemporaryDirectory() as fol
     patch.setattr(tensorrt_builder, "library", lambda: library)
     bundle, device = open_bundle("vslfafe-small"), Cuda(0)
     with device.current():
-        plan = plan_tiles(bundle.manifest, Demand(8, 8, 49), 10**9)
-        Workspace(bundle.manifest, TensorRT(bundle, "fp16", device), plan).close()
+        plan = plan_tiles(bundle.manifest, Workload(8, 8, 49), 10**9)
+        Workspace(StageBackends(bundle, ["tensorrt"] * 5, "fp16", device), plan).close()
 assert checked > {"build_serialized_network", "set_device_memory", "execute_async_v3"}
 assert all(hasattr(real.ParserError, name) for name in ("node_operator", "node_name", "desc"))

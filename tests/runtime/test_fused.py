@@ -1,4 +1,5 @@
 import os
+import re
 import subprocess
 import sys
 from collections import Counter
@@ -8,32 +9,28 @@ import pytest
 import torch
 from torch import nn
 
-from lfrt.runtime.backends.pytorch import interpreter, tuning
+import lfrt
+from lfrt.runtime.backends.pytorch import fused, tuning
+from tests.runtime import fused_cases
 from lfrt.runtime.bundle.folder import open_bundle
 from tests.support import networks
 
 triton = pytest.importorskip("triton")
 
-from lfrt.kernels import triton_kernels  # noqa: E402
-from lfrt.runtime.backends.pytorch import fused, fusion
-from tests.runtime import fused_cases  # noqa: E402
 
-
-def fused_steps(path, precision="fp16"):
-    graph = interpreter.parse(open_bundle(path).stages(precision)[0])
-    return fusion.fuse(graph, fused.TUNINGS[0]).steps
+def fused_operators(path, precision="fp16"):
+    graph = tuning.with_kernels(open_bundle(path).stages(precision)[0], fused.TUNINGS[0])
+    return Counter(node.op_type for node in graph or ())
 
 
 def test_both_patterns_are_found(tiny):
-    steps = fused_steps(tiny.path)
-    operators = Counter(step.operator for step in steps)
+    operators = fused_operators(tiny.path)
     assert (operators["ViewChain"], operators["ConvPair"]) == (1, 3)
-    assert not operators.keys() & {"LeakyRelu", "ReduceSum", "Reshape"}
-    assert max(len(step.outputs) for step in steps) == 2
+    assert not operators.keys() & {"LeakyRelu", "ReduceSum"}
 
 
 def test_fp32_is_left_alone(tiny):
-    assert not {"ViewChain", "ConvPair"} & {s.operator for s in fused_steps(tiny.path, "fp32")}
+    assert not fused_operators(tiny.path, "fp32")
 
 
 def test_a_users_pairs_are_fused_and_near_misses_are_not(tmp_path):
@@ -46,7 +43,7 @@ def test_a_users_pairs_are_fused_and_near_misses_are_not(tmp_path):
     inner = [nn.Conv2d(6, 6, 3, padding=1) for _ in range(5)]
     layers = nn.Conv2d(4, 6, 1), *inner, nn.Conv2d(6, 6, 3, 1, 2, 2), nn.Conv2d(6, 49, 1)
     made = networks.built(networks.Lambda(forward, *layers), tmp_path / "b", layout="stack")
-    assert [step.operator for step in fused_steps(made.path)].count("ConvPair") == 1
+    assert fused_operators(made.path)["ConvPair"] == 1
 
 
 @pytest.mark.parametrize(
@@ -71,57 +68,66 @@ def test_the_kernels_on_a_gpu(tiny):
 
 HALF, FLOAT = "*fp16", "*fp32"
 SIGNATURES = {
-    "view_chain": (
-        [HALF, HALF, FLOAT, FLOAT, HALF, FLOAT, HALF, "i32"],
-        {"LAYERS": 8},
-    ),
+    "view_chain": ([HALF, HALF, FLOAT, FLOAT, HALF, FLOAT, HALF, "i32"], {"LAYERS": 8}, 2),
     "conv_pair": (
-        [HALF, HALF, FLOAT, "fp32", HALF, FLOAT, HALF, HALF, FLOAT, *["i32"] * 5],
-        {"ROWS": 16, "COLUMNS": fused.TILE_COLUMNS, "RESIDUAL": True, "POOL": True},
+        [HALF, HALF, FLOAT, "fp32", (HALF,) * 6, FLOAT, HALF, HALF, FLOAT, *["i32"] * 5],
+        {"ROWS": 32, "COLUMNS": fused.TILE_COLUMNS, "PROJECTED": 4, "ADDED": 1, "POOL": True},
+        3,
     ),
 }
 
 
 @pytest.mark.parametrize("name", SIGNATURES)
-def test_the_kernels_compile_to_tensor_core_code_for_sm_90(name, tmp_path, monkeypatch):
+@pytest.mark.parametrize("each", [fused.TUNINGS[0], pytest.param(fused.TUNINGS[1], marks=pytest.mark.slow)])
+def test_the_kernels_compile_to_tensor_core_code_that_does_not_spill(name, each, tmp_path):
     from triton.backends.compiler import GPUTarget
 
-    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
-    kernel, (types, constants) = getattr(triton_kernels, name), SIGNATURES[name]
-    constants = {**constants, "C": 64, "WIDTH": 64, "BLOCK": 64}
+    from lfrt.kernels import triton_kernels
+
+    kernel, (types, constants, stages) = getattr(triton_kernels, name), SIGNATURES[name]
+    constants = {**constants, "C": 64, "WIDTH": 64, "BLOCK": each.pixels}
     signature = dict(zip(kernel.arg_names, types + ["constexpr"] * len(constants), strict=True))
-    aligned = {(i,): [["tt.divisibility", 16]] for i, kind in enumerate(types) if "*" in kind}
-    source = triton.compiler.ASTSource(kernel, signature, constants, aligned)
-    options = {"num_warps": 4, "num_stages": 1 if name == "view_chain" else 3}
-    compiled = triton.compile(source, GPUTarget("cuda", 90, 32), options)
+    pointers = [(i,) for i, kind in enumerate(types) if "*" in kind]
+    pointers += [(i, j) for i, kind in enumerate(types) if isinstance(kind, tuple) for j in range(len(kind))]
+    source = triton.compiler.ASTSource(kernel, signature, constants, {p: [["tt.divisibility", 16]] for p in pointers})
+    compiled = triton.compile(source, GPUTarget("cuda", 90, 32), {"num_warps": each.warps, "num_stages": stages})
     assert "wgmma" in compiled.asm["ptx"]
     assert compiled.metadata.shared <= 227 * 1024
+    (tmp_path / "kernel").write_bytes(compiled.asm["cubin"])
+    usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", tmp_path / "kernel"], text=True)
+    assert re.findall(r"STACK:(\d+)", usage) == ["0"]
 
 
-@pytest.mark.parametrize(
-    ("times", "chosen"), [([1, 0.9, 0.5], 2), ([1, 0.99, 2], 0), ([1, None, None], 0)]
-)
-def test_only_a_clear_gain_wins(times, chosen):
-    assert tuning.choose(times) == chosen
-
-
-def test_a_wrong_or_failing_kernel_is_never_chosen_and_the_choice_is_cached(tiny, monkeypatch):
-    bundle = open_bundle(tiny.path)
+def test_a_wrong_or_failing_kernel_is_never_chosen_and_the_choice_is_cached(tiny, monkeypatch, caplog):
+    bundle, timed = open_bundle(tiny.path), []
     model = bundle.stages("fp16")[0]
-    graph = interpreter.parse(model)
+    tensors = fused_cases.stage_tensors(bundle.manifest, 0, (200, 200))
 
-    def candidate(graph, each):
-        last = graph.steps[-1]
-        function = [lambda *a: 1 / 0, lambda *a: 2 * last.function(*a), last.function]
-        changed = replace(last, function=function[fused.TUNINGS.index(each)], operator=str(each))
-        return replace(graph, steps=[*graph.steps, changed])
+    def candidate(trial, choice):
+        def run():
+            trial._plain()
+            if choice == "0":
+                raise RuntimeError("too many registers")
+            for name in trial._plain.outputs:
+                tensors[name] *= 2 if choice == "1" else 1
 
-    times = [3.0, 1.0, 2.0]
-    monkeypatch.setattr(fusion, "fuse", candidate)
-    tensors = fused_cases.stage_tensors(bundle.manifest, 0, (64, 64))
+        run.choice = choice
+        return run
+
+    monkeypatch.setattr(tuning._Trial, "_specialised", candidate)
+    monkeypatch.setattr(tuning, "compiled", lambda program: program)
     for _ in range(2):
         with torch.no_grad():
-            best = tuning.fastest_graph(
-                graph, model, tensors, "GPU", lambda run: run() or times.pop(0)
-            )
-        assert best.steps[-1].operator == str(fused.TUNINGS[2])
+            best = tuning.fastest_program(model, tensors, "GPU", lambda run: timed.append(run) or {"plain": 3, "2": 2}.get(run.choice, 1))
+        assert (best.choice, len(timed)) == ("2", 3)
+    assert "too many registers" in caplog.text
+    assert "another result" in caplog.text
+
+
+def test_a_compiled_stage_gives_the_same_picture(tmp_path, caplog):
+    network = networks.Lambda(lambda x, a, b: b(torch.cat([a(x).relu(), x], 1)), nn.Conv2d(4, 4, 3, padding=1), nn.Conv2d(8, 4, 1))
+    made, views = networks.built(network, tmp_path / "b", layout="stack", views_out=2), networks.luma(200, 208)
+    with lfrt.load(made.path, backend="torch", device="cpu") as engine:
+        assert networks.error(engine(views), made.source(views)) < 1e-5
+        assert any("Compiled" in layer.name for layer in engine.layer_times()[0])
+    assert "does without" not in caplog.text

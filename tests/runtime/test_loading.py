@@ -11,7 +11,7 @@ import pytest
 import lfrt
 from lfrt.kernels.driver import gpu_count
 from lfrt.runtime.bundle.folder import open_bundle
-from lfrt.runtime.loading import reference_checks
+from lfrt.runtime.starting import reference_checks
 
 
 def edit_manifest(change):

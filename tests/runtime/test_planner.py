@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from lfrt.core.errors import Error
 from lfrt.runtime.bundle.folder import open_bundle
-from lfrt.runtime.tiling.planner import MAX_VALUES, Appetite, Demand, plan_tiles
+from lfrt.runtime.tiling.planner import MAX_VALUES, MemoryUse, Workload, plan_tiles
 
 SMALL = open_bundle("vslfafe-small").manifest
 
@@ -24,7 +24,7 @@ SMALL = open_bundle("vslfafe-small").manifest
 def test_tiles_cover_the_frame_once_with_full_margins(size, stride, tile, megabytes):
     manifest = replace(SMALL, stride=stride)
     plan = plan_tiles(
-        manifest, Demand(*size, views=49, tile=tile), megabytes * 10**6 * (1 + bool(tile))
+        manifest, Workload(*size, views=49, tile=tile), megabytes * 10**6 * (1 + bool(tile))
     )
     for stages, tiles, _ in plan.passes:
         reach, covered = sum(manifest.stages[i].reach for i in stages), np.zeros(size, int)
@@ -39,7 +39,7 @@ def test_tiles_cover_the_frame_once_with_full_margins(size, stride, tile, megaby
 
 
 def test_less_memory_first_tiles_then_recomputes_then_refuses():
-    demand = Demand(720, 1280, views=49)
+    demand = Workload(720, 1280, views=49)
     whole, kept, recomputed = (plan_tiles(SMALL, demand, n * 10**6) for n in (9000, 4000, 200))
     assert whole.window == whole.frame != kept.window
     assert [len(each.stages) for each in kept.passes] == [1] * 5
@@ -49,11 +49,11 @@ def test_less_memory_first_tiles_then_recomputes_then_refuses():
 
 
 def test_a_back_ends_limits_are_kept():
-    plan = plan_tiles(SMALL, Demand(9000, 9000, views=49), 10**13)
+    plan = plan_tiles(SMALL, Workload(9000, 9000, views=49), 10**13)
     assert np.prod(plan.window) * max(s.widest_values for s in SMALL.stages) <= MAX_VALUES
     plan = plan_tiles(
         SMALL,
-        Demand(1920, 1080, views=49, appetite=Appetite(largest_windows=((1080, 1920),) * 5)),
+        Workload(1920, 1080, views=49, memory_use=MemoryUse(largest_windows=((1080, 1920),) * 5)),
         10**13,
     )
     assert plan.window[0] <= 1080

@@ -25,8 +25,9 @@ pytestmark = pytest.mark.usefixtures("tensorrt_rtx")
 def convolution_types(bundle, precision, stage):
     """The input type of each convolution over pixels, from the builder's list of layers."""
     library = builder.library(builder.RTX)
-    config = builder.build_config(bundle.manifest, stage, "sm89")
+    config = builder.build_config(bundle.manifest, stage, "sm89", True)
     library.build(bundle.stages(precision)[stage], config)
+    assert not library.logged("WARNING")
     [layers] = (text for _, text in library.messages if text.startswith("Layers:"))
     first_input = r"Type: (?:correlation|runtime_fusion), .*?Dimensions: (\S+) .*?Datatype: (\w+)"
     return [kind for shape, kind in re.findall(first_input, layers) if "-1]" in shape]

@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import nn
 
-from lfrt.export.build import Built, Options, build
+from lfrt.export.build import Built, Options, build_source
 from lfrt.export.frontend.sources import Source
 from lfrt.nets.vslfafe.network import VSLFAFE, Config
-from lfrt.runtime.bundle.manifest import Geometry
+from lfrt.model import Description
 
 TINY = Config(channels=4, blocks=2, spatial_layers=1, angular_layers=2, residual_layers=1)
 
@@ -48,14 +48,14 @@ class Lambda(nn.Module):
         return self.function(x, *self.layers)
 
 
-def source_of(network, **geometry):
-    return Source("network", network, Geometry(**geometry))
+def source_of(network, layout="mosaic", views_in=2, views_out=7, scale=1):
+    return Source("network", network, Description.of(layout, (views_in, views_out), scale))
 
 
 def built(network, path, options=Options(max_loss=3), **geometry):  # noqa: B008
     source = source_of(network, **geometry)
-    result = build(source, path, options)
-    return Made(path, replace(source, geometry=result.manifest.geometry), result)
+    result = build_source(source, path, options)
+    return Made(path, replace(source, description=result.manifest.description), result)
 
 
 def luma(height, width, side=2, seed=0):

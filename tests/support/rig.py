@@ -7,8 +7,7 @@ from lfrt.kernels import driver
 from lfrt.kernels.arrays import array_at
 from lfrt.kernels.compiler import compile_kernel
 from lfrt.kernels.launcher import Launcher
-from lfrt.runtime import loading
-from lfrt.runtime.backends import tensorrt_builder
+from lfrt.runtime.backends import tensorrt_builder, views_kernel
 
 
 class Rig:
@@ -68,7 +67,8 @@ class Rig:
             return self.gpu.free_memory()
 
 
-def simulate(monkeypatch, real_tensorrt, **tensorrt):
+def simulate(monkeypatch, real_tensorrt, torch_too=False, **tensorrt):
+    from tests.support.simulated_libraries import SimulatedNumba, SimulatedTorch
     from tests.support.simulated_gpu import SimulatedDriver
     from tests.support.simulated_tensorrt import SimulatedTensorRT
 
@@ -87,8 +87,11 @@ def simulate(monkeypatch, real_tensorrt, **tensorrt):
 
     monkeypatch.setattr(driver, "bindings", lambda: simulation)
     monkeypatch.setattr(driver, "compile_kernel", compile_and_note)
-    for module in (driver, loading):
-        monkeypatch.setattr(module, "gpu_count", lambda: 1)
+    monkeypatch.setattr(driver, "gpu_count", lambda: 1)
+    monkeypatch.setattr(views_kernel, "_cuda", lambda: SimulatedNumba(simulation))
+    monkeypatch.setattr("lfrt.kernels.views.gpu_kernel", lambda: SimulatedNumba(simulation))
+    if torch_too:
+        monkeypatch.setattr("lfrt.runtime.backends.pytorch.backend.OnGpu", lambda device: SimulatedTorch(simulation, device))
     monkeypatch.setattr(tensorrt_builder, "library", library)
     driver.open_gpu.cache_clear()
     return Rig(simulation, trt)

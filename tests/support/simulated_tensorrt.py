@@ -18,11 +18,14 @@ DTYPES = {"tensor(float)": "float32", "tensor(float16)": "float16"}
 class SimulatedTensorRT:
     """The module. Its enumerations and logger are those of the real TensorRT-RTX."""
 
+    cache_reads = 0
+
     def __init__(self, gpu, real, name="tensorrt", version="10.16.0"):
         self.gpu, self._real, self.__name__, self.__version__ = gpu, real, name, version
         self.builds = self.enqueues = self.loads = 0
         self.fail_at_enqueue = None
         self.distortion = 0.0
+        self.needs_largest_memory = False
 
     def __getattr__(self, name):
         return getattr(self._real, name)
@@ -45,6 +48,7 @@ class Engine:
         options = ort.SessionOptions()
         options.intra_op_num_threads, options.log_severity_level = 1, 4
         self.trt, self.profile = trt, json.loads(profile)
+        self.device_memory_size_v2 = 2**22
         self.session = ort.InferenceSession(model, options)
 
     def get_tensor_mode(self, name):
@@ -59,8 +63,22 @@ class Engine:
         return Context(self)
 
 
+class RuntimeCache:
+    def serialize(self):
+        return b"compiled kernels"
+
+    def deserialize(self, data):
+        SimulatedTensorRT.cache_reads += data == self.serialize()
+
+
 class RuntimeConfig:
     __slots__ = ("cuda_graph_strategy", "dynamic_shapes_kernel_specialization_strategy", "strategy")
+
+    def create_runtime_cache(self):
+        return RuntimeCache()
+
+    def set_runtime_cache(self, cache):
+        return isinstance(cache, RuntimeCache)
 
     def set_execution_context_allocation_strategy(self, strategy):
         self.strategy = strategy
@@ -70,6 +88,8 @@ class Context:
     def __init__(self, engine):
         self.engine, self.trt = engine, engine.trt
         self.shapes, self.addresses, self.memory, self.has_run = {}, {}, None, False
+
+    profiler = None
 
     def set_input_shape(self, name, shape):
         least, _, largest = self.engine.profile[name]
@@ -87,7 +107,10 @@ class Context:
     def set_device_memory(self, address, size):
         assert address % ALIGNMENT == 0
         assert size >= self.update_device_memory_size_for_shapes()
-        self.memory = address
+        if self.trt.needs_largest_memory and size < self.engine.device_memory_size_v2:
+            self.trt.logger.log(self.trt.ILogger.Severity.ERROR, "The memory is too small.")
+        else:
+            self.memory = address
 
     def execute_async_v3(self, stream):
         trt = self.trt
@@ -97,6 +120,8 @@ class Context:
         assert self.has_run or stream not in trt.gpu.capturing
         self.has_run = True
         trt.enqueues += 1
+        if self.profiler:
+            self.profiler.report_layer_time("simulated layer", 1.0)
         if trt.enqueues == trt.fail_at_enqueue:
             trt.logger.log(trt.ILogger.Severity.ERROR, "Cuda Runtime (out of memory)")
             return False

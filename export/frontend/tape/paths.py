@@ -21,6 +21,7 @@ FITTED_SIZES = ((9, 11), (13, 18), (20, 15))
 SURVEYED_SIZES = ((64, 64), (1080, 1920), (4099, 37), (30, 4096), (255, 322), (5, 4))
 SIDES = (*range(4, 41), 48, 63, 64, 65, 96, 100, 128, 256, 376, 512, 541, 720, 1080, 1920, 4096)
 MOST_OPERATIONS = 30_000
+MOST_SYMBOLIC_OPERATIONS = 1500  # PyTorch's own exporter would take minutes for more
 MOST_PATHS, GRANULARITIES = 24, (1, 2, 4, 8, 16, 32)
 
 
@@ -82,6 +83,8 @@ def find_paths(
                     paths.append(known)
                 known = twin or known
             _compare(known, run, size)
+            if known.irregular and len(known.calls) > MOST_SYMBOLIC_OPERATIONS:
+                raise IrregularError(known.irregular)
         if explored >= MOST_PATHS:
             break
     return paths

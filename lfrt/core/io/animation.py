@@ -35,5 +35,5 @@ def write_animation(path: Path, views: NDArray[Any], focus: float | None = None)
         first.save(path, save_all=True, append_images=rest, duration=1000 // RATE, loop=0)
         return
     with video_writer(path, Fraction(RATE)) as add:
-        for view in [*frames] * VIDEO_LOOPS:
-            add(view)
+        for number, view in enumerate([*frames] * VIDEO_LOOPS):
+            add(view, number / RATE)

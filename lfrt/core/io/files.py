@@ -117,15 +117,24 @@ def is_eslf(path: Path) -> bool:
 
 def scenes_in(path: Path) -> list[Path]:
     """The light fields in a folder of them, at any depth, or else the path itself."""
-    entries = visible(path) if path.is_dir() else []
+    inner = (
+        [scene for entry in scenes_beside(path) for scene in scenes_in(entry)]
+        if path.is_dir()
+        else []
+    )
+    return [path] * (holds_views(path) or not inner) + inner
+
+
+def scenes_beside(folder: Path) -> list[Path]:
+    """Its folders and array files. Beside views, those are often depth maps, so each is tried."""
     inner = [
-        e for e in entries if e.is_dir() or e.suffix.lower() in containers.SUFFIXES or is_eslf(e)
+        e
+        for e in visible(folder)
+        if e.is_dir() or e.suffix.lower() in containers.SUFFIXES or is_eslf(e)
     ]
-    if not holds_views(path):
-        return [scene for entry in inner for scene in scenes_in(entry)] or [path]
-    # Beside views, only what is a light field itself counts: the rest is their depth and the like.
-    others = [e for e in inner if not naming.COMPANIONS.search(e.stem.lower()) and _opens(e)]
-    return [path, *others]
+    if not holds_views(folder):
+        return inner
+    return [e for e in inner if not naming.COMPANIONS.search(e.stem.lower()) and _opens(e)]
 
 
 def holds_views(folder: Path) -> bool:

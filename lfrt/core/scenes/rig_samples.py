@@ -10,8 +10,8 @@ import numpy as np
 from lfrt.core.colour import from_unit, to_unit, ycbcr
 from lfrt.core.scenes.generator import MAX_DISPARITY, Cameras, random_layers, render, true_disparity
 from lfrt.core.scenes.textures import Image
+from lfrt.core.view_weights import LAST
 
-LAST = 6  # of the grid's rows and columns
 CORNERS = ((0, 0), (0, LAST), (LAST, 0), (LAST, LAST))
 CHEAP_SHARE = 0.12  # of the rigs: JPEG, and cameras up to half a pixel off
 WIDE_SHARE = 0.12  # of the scenes: depth edges past the usual range

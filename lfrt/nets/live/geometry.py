@@ -103,7 +103,6 @@ class Swept(NamedTuple):
     disparity: Tensor
     features: Tensor
     scores: Tensor  # of each plane
-    costs: Tensor  # of each plane, over all three partners
 
 
 class Sweep(nn.Module):
@@ -143,7 +142,7 @@ class Sweep(nn.Module):
         # Squaring the odds keeps a second surface from pulling the mean between the two.
         odds = relative_odds(2 * scores, 1)
         offset = (odds * self.planes).sum(1, keepdim=True) / odds.sum(1, keepdim=True)
-        return Swept(base + offset, features, scores, costs)
+        return Swept(base + offset, features, scores)
 
 
 def smoothed(luma: Tensor) -> Tensor:

@@ -4,17 +4,19 @@ The methods below `forward` are its parts, in the order in which they run. A par
 cameras takes those whole, as well as the tile that it works on.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
 
-from lfrt.core.scenes.rig_samples import LAST
+from lfrt.core.view_weights import LAST
+from lfrt.model import DENSE, POSITIONS, VIEWS, Description, Part
+from lfrt.nets.descriptions import VIEWS_AT_POSITIONS
 from lfrt.nets.layers import conv
 from lfrt.nets.live import survey
 from lfrt.nets.live.geometry import HINTS, Refine, Rig, Sweep, places_of, smoothed
-from lfrt.nets.live.rendering import doubled, render, seeds
+from lfrt.nets.live.rendering import SEED_REACH, doubled, render, seeds
 
 
 @dataclass(frozen=True)
@@ -35,15 +37,57 @@ class Live(nn.Module):
         self.hints = conv(config.sweep_channels, HINTS, 1)
         self.refine = Refine(config.refine_channels, config.refine_layers)
 
+    @property
+    def description(self) -> Description:
+        placed = ("places", "unit", "near")
+        parts = (
+            Part("prepare", (VIEWS,), ("luma", "smooth"), 1),
+            Part("locate", ("luma",), ("base", "places", "half_places", "unit"), None),
+            Part(
+                "match",
+                ("luma", "base", "half_places", "unit", "smooth"),
+                ("half", "hints", "misfit"),
+                self.sweep.reach + 2,
+                whole=(4,),
+            ),
+            Part("judge", ("half", "misfit", "half_places", "unit"), ("near", "unmatched"), None),
+            Part(
+                "describe",
+                (VIEWS, "half", "hints", *placed, "luma", "half"),
+                ("surface", "fine"),
+                self.refine.reach,
+                whole=(6, 7),
+            ),
+            Part("pack", ("surface",), ("maps",), SEED_REACH),
+            Part(
+                "draw",
+                (*placed, "maps", "fine", POSITIONS),
+                (DENSE, "disparity"),
+                0,
+                whole=(3, 4),
+                kernel="views",
+            ),
+        )
+        return replace(VIEWS_AT_POSITIONS, multiple=8, parts=parts)
+
+    def luma_at(self, luma: Tensor, positions: Tensor) -> Tensor:
+        """For fine-tuning: corners (N, 4, H, W) and positions (N, V, 2) to (N, V, H, W)."""
+        height, width = luma.shape[2:]
+        padded = nn.functional.pad(luma, [0, -width % 8, 0, -height % 8], "replicate")[:, :, None]
+        grey = torch.cat([padded, torch.full_like(padded, 128 / 255).expand(-1, -1, 2, -1, -1)], 2)
+        made = [self(*scene)[0][:, 0] for scene in zip(grey, positions, strict=True)]
+        return torch.stack(made)[..., :height, :width]
+
     def forward(self, views: Tensor, positions: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """YCbCr corners (4, 3, H, W), with sides that 32 divides, and (V, 2) grid positions.
+        """YCbCr corners (4, 3, H, W), with sides that 8 divides, and (V, 2) grid positions.
 
         Returns YCbCr views (V, 3, H, W), their disparities (V, 1, H, W), and the unmatched share.
         """
         luma, smooth = self.prepare(views)
-        base, places, half_places, unit = self.locate(luma)
+        base, places, half_places, unit = (each.detach() for each in self.locate(luma))
         half, hints, misfit = self.match(luma, base, half_places, unit, smooth)
         near, unmatched = self.judge(half, misfit, half_places, unit)
+        near = near.detach()
         surface, fine = self.describe(views, half, hints, places, unit, near, luma, half)
         return (*self.draw(places, unit, near, self.pack(surface), fine, positions), unmatched)
 
@@ -58,7 +102,11 @@ class Live(nn.Module):
         self, luma: Tensor, base: Tensor, places: Tensor, unit: Tensor, smooth: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
         swept = self.sweep(luma, smooth, base, Rig(places, unit))
-        return swept.disparity, self.hints(swept.features), survey.misfit(swept)
+        return (
+            swept.disparity,
+            self.hints(swept.features),
+            survey.misfit(smooth, swept.disparity, Rig(places, unit)),
+        )
 
     def judge(
         self, half: Tensor, misfit: Tensor, places: Tensor, unit: Tensor

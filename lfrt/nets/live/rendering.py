@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from lfrt.core.scenes.rig_samples import CORNERS, LAST
+from lfrt.core.scenes.rig_samples import CORNERS
 from lfrt.core.view_weights import (
     FRONT_WEIGHT,
+    LAST,
     LEAST_NEARNESS,
     MISS_KNEE,
     MISS_WEIGHT,
@@ -22,6 +23,7 @@ from lfrt.nets.autocast import in_float32
 from lfrt.nets.live.geometry import CAMERAS, Rig, dilated
 
 SEED_WINDOW = 13
+SEED_REACH = 72  # of all the windows in `seeds` together
 AGREEING = 0.6  # seeds that are closer than this are one, which halves the work at most pixels
 
 

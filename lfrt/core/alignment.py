@@ -1,0 +1,229 @@
+"""How four cameras disagree, measured on corners that all of them see. It needs no chart.
+
+In a perfect rig, a point's four positions have three unknowns: where it is, and its disparity.
+The other five numbers are zero, and each camera's correction is solved for so that they become so.
+"""
+
+import itertools
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import cv2
+import numpy as np
+from numpy.typing import NDArray
+
+from lfrt.core.colour import normalised, to_unit
+from lfrt.core.errors import Error
+from lfrt.core.intake import CORNER_NAMES, exposed_luma
+from lfrt.core.orientation import DISTINCT, ORIENTATIONS
+
+Floats = NDArray[np.floating[Any]]
+
+CORNERS_A_FRAME, MOST_POINTS, LEAST_POINTS = 2500, 4000, 60
+ROUND_TRIP = 0.3  # pixels by which a corner may miss its start, when it is tracked there and back
+NOISE = 0.12  # of a tracked position, in pixels
+# How large each term usually is, as a share of half the frame's diagonal. The first three are
+# shift and roll. Then come zoom, two of shear, two of tilt, and barrel distortion.
+USUAL = np.array([0.02, 0.02, 0.02, 0.006, 0.002, 0.002, 0.008, 0.008, 0.02])
+SIMPLE_TERMS = 3
+WORTH_MORE_TERMS, WORTH_REORDERING = 0.85, 0.7  # of the error without them
+ALIGNED = 0.35  # pixels of misalignment, below which a correction costs more sharpness than it gains
+LEAST_COVER = 5  # of a 4x4 division of the frame, the cells that must hold corners
+WORST_FIT = 0.6  # pixels, for each thousand of the frame's longer side
+
+
+class TextureError(Error):
+    """The frames do not show enough to measure the cameras."""
+
+
+class Tracks(NamedTuple):
+    places: Floats  # (points, 4, 2): x and y in each camera
+    colours: Floats  # (points, 4, channels)
+    size: tuple[int, int]
+
+
+class Solution(NamedTuple):
+    terms: Floats  # (4, 9), for the cameras as they are stored
+    aspect: float  # the vertical baseline over the horizontal
+    orientation: str
+    error: float  # what is left, in pixels
+
+
+def track(frames: Iterable[NDArray[Any]]) -> Tracks:
+    """Each frame is (2, 2, H, W[, C])."""
+    places, colours, size = [], [], (0, 0)
+    for frame in frames:
+        size = frame.shape[2], frame.shape[3]
+        found = _track_one(exposed_luma(frame).reshape(4, *size))
+        pictures = to_unit(normalised(frame)).reshape(4, *size, -1)
+        x, y = np.rint(found).astype(int).T
+        colours.append(
+            np.stack(
+                [np.atleast_3d(cv2.blur(p, (7, 7)))[y[c], x[c]] for c, p in enumerate(pictures)], 1
+            )
+        )
+        places.append(found)
+    step = max(1, -(-sum(map(len, places)) // MOST_POINTS))
+    return Tracks(np.concatenate(places)[::step], np.concatenate(colours)[::step], size)
+
+
+def _track_one(lumas: Floats) -> Floats:
+    height, width = lumas.shape[1:]
+    level, contrast = lumas.mean(), lumas.std((1, 2))
+    if min(height, width) < 32 or contrast.min() <= 0.2 * contrast.max():  # a camera shows nothing
+        return np.empty((0, 4, 2))
+    # With equal means and the slowest shading removed, exposure cannot pull a track.
+    equal = [luma * (level / max(luma.mean(), 1e-6)) for luma in lumas]
+    first, *others = (
+        np.clip(128 + 300 * (e - 0.8 * cv2.blur(e, (41, 41)) - 0.2 * level), 0, 255).astype(
+            np.uint8
+        )
+        for e in equal
+    )
+    spacing = max(3, (height * width / CORNERS_A_FRAME) ** 0.5 / 1.6)
+    starts = cv2.goodFeaturesToTrack(first, CORNERS_A_FRAME, 0.003, spacing, blockSize=5)
+    if starts is None:
+        return np.empty((0, 4, 2))
+    settings: Any = {"winSize": (15, 15), "maxLevel": max(2, int(np.log2(max(height, width) / 32)))}
+    places, good = [starts[:, 0]], np.ones(len(starts), bool)
+    for other in others:
+        there, found, _ = cv2.calcOpticalFlowPyrLK(first, other, starts, starts.copy(), **settings)
+        back, returned, _ = cv2.calcOpticalFlowPyrLK(other, first, there, there.copy(), **settings)
+        inside = ((there >= 4) & (there < (width - 5, height - 5))).all(2)
+        good &= (
+            inside & (found & returned > 0) & (np.linalg.norm(back - starts, axis=2) < ROUND_TRIP)
+        )[:, 0]
+        places.append(there[:, 0])
+    return np.stack(places, 1)[good].astype(float)
+
+
+def displacements(places: Floats, size: tuple[int, int]) -> Floats:
+    """(..., 2) places to (..., 2, 9): the move in pixels that one unit of each term makes."""
+    radius = np.hypot(*size) / 2
+    x, y = np.moveaxis((places - (np.array(size[::-1]) - 1) / 2) / radius, -1, 0)
+    zero, one, square = 0 * x, 0 * x + 1, x * x + y * y
+    across = [one, zero, -y, x, x, y, x * x, x * y, x * square]
+    down = [zero, one, x, y, -y, x, x * y, y * y, y * square]
+    return np.asarray(radius * np.stack([np.stack(across, -1), np.stack(down, -1)], -2))
+
+
+def _constraints(aspect: float) -> Floats:
+    """(5, 8): an orthonormal basis of what a point and its disparity cannot explain."""
+    steps = np.array([(0, 0), (1, 0), (0, aspect), (1, aspect)])
+    explained = np.stack([np.tile((1, 0), 4), np.tile((0, 1), 4), steps.ravel()], 1)
+    return np.asarray(np.linalg.svd(explained)[0][:, 3:].T)
+
+
+def _solve(tracks: Tracks, orientation: str, count: int, aspect: float = 1) -> Solution:
+    """Iteratively reweighted least squares for the first `count` terms. Of the corrections that fit
+    equally, the prior picks the smallest, so the picture as a whole stays where it was."""
+    order = ORIENTATIONS[orientation].apply(np.arange(4).reshape(2, 2)).ravel()
+    places, basis = tracks.places[:, order], _constraints(aspect)
+    moves = displacements(places, tracks.size)[..., :count] * USUAL[:count]
+    design = np.einsum("kca,ncat->nkct", basis.reshape(5, 4, 2), moves).reshape(5 * len(places), -1)
+    wrong, terms = (places.reshape(-1, 8) @ basis.T).ravel(), np.zeros(4 * count)
+    for _ in range(8 if count else 0):
+        errors = np.square(wrong + design @ terms).reshape(-1, 5).mean(1)
+        weights = (1 / (1 + errors / max(NOISE**2, np.median(errors))) ** 2).repeat(5)
+        # Tracks are not independent, so they count as a few hundred at most.
+        weighted = design.T * weights * min(1, 300 / len(places)) / NOISE**2
+        terms = -np.linalg.solve(weighted @ design + np.eye(4 * count), weighted @ wrong)
+    errors = np.sqrt(np.square(wrong + design @ terms).reshape(-1, 5).mean(1))
+    stored = np.zeros((4, len(USUAL)))
+    stored[order, :count] = terms.reshape(4, count) * USUAL[:count]
+    return Solution(stored, aspect, orientation, float(np.percentile(errors, 65)))
+
+
+def solve(tracks: Tracks) -> Solution:
+    """The simplest correction that explains the tracks."""
+    from scipy.optimize import minimize_scalar
+
+    cells = {tuple(cell) for cell in (4 * tracks.places[:, 0] / tracks.size[::-1]).astype(int)}
+    if len(tracks.places) < LEAST_POINTS or len(cells) < LEAST_COVER:
+        raise TextureError(
+            f"The frames have too little texture to align the cameras: {len(tracks.places)} corners "
+            "are seen by all four. Use frames with detail all over, at several distances."
+        )
+    few = tracks._replace(places=tracks.places[:: max(1, len(tracks.places) // 600)])
+    best, *others = (_solve(few, name, len(USUAL)) for name in DISTINCT)
+    if (other := min(others, key=lambda each: each.error)).error < WORTH_REORDERING * best.error:
+        best = other
+    # In a flat scene, a shift explains a reversed axis too. No correction at all is likelier.
+    elif misalignment(few, best) > 2 * ALIGNED:
+        fitting = (each for each in others if each.error < max(NOISE, 1.2 * best.error))
+        best = next((each for each in fitting if misalignment(few, each) < ALIGNED), best)
+
+    def error_at(logarithm: float) -> float:
+        return _solve(few, best.orientation, len(USUAL), np.exp(logarithm)).error
+
+    found = minimize_scalar(
+        error_at, bounds=(-0.9, 0.9), method="bounded", options={"xatol": 0.004}
+    )
+    aspect = float(np.exp(found.x)) if found.fun < WORTH_MORE_TERMS * best.error else 1
+    simple, full = (
+        _solve(tracks, best.orientation, count, aspect) for count in (SIMPLE_TERMS, len(USUAL))
+    )
+    best = full if full.error < WORTH_MORE_TERMS * simple.error else simple
+    if best.error > WORST_FIT * max(1, max(tracks.size) / 1000):
+        raise TextureError(
+            f"No correction aligns these cameras: they still differ by {best.error:.1f} pixels. "
+            "Use frames of one moment, from cameras at the corners of a rectangle."
+        )
+    return best
+
+
+def misalignment(tracks: Tracks, solution: Solution) -> float:
+    """In pixels: how far the camera that is most off must move, as a root mean square."""
+    moves = np.einsum("ncat,ct->nca", displacements(tracks.places, tracks.size), solution.terms)
+    # A move that only changes every disparity alike does no harm.
+    order = ORIENTATIONS[solution.orientation].apply(np.arange(4).reshape(2, 2)).ravel()
+    basis = _constraints(solution.aspect)
+    harmful = (moves[:, order].reshape(-1, 8) @ basis.T @ basis).reshape(-1, 4, 2)
+    return float(np.sqrt(np.square(harmful).sum(2).mean(0)).max())
+
+
+def gains(tracks: Tracks) -> Floats:
+    """(4, channels): what makes each camera as bright as their mean. Clipped patches are left out."""
+    usable = ((tracks.colours > 0.02) & (tracks.colours < 0.9)).all(1, keepdims=True)
+    ratios = np.ma.masked_array(
+        np.log(tracks.colours + 1e-6), ~np.broadcast_to(usable, tracks.colours.shape)
+    )
+    logs = np.ma.filled(np.ma.median(ratios.mean(1, keepdims=True) - ratios, 0), 0)
+    return np.asarray(np.exp(logs - logs.mean(0)))
+
+
+def check_arrangement(tracks: Tracks, source: object) -> None:
+    """Refuses two cameras that are given twice, and four in a row."""
+    if len(tracks.places) < LEAST_POINTS:
+        return
+    pairs = list(itertools.combinations(range(4), 2))
+    apart = [
+        np.percentile(np.linalg.norm(tracks.places[:, a] - tracks.places[:, b], axis=1), 90)
+        for a, b in pairs
+    ]
+    same = [
+        pair
+        for pair, distance in zip(pairs, apart, strict=True)
+        if distance < min(0.15, max(apart) / 10)
+    ]
+    if same and max(apart) > 0.5:
+        named = ", and ".join(f"the {CORNER_NAMES[a]} and {CORNER_NAMES[b]} views" for a, b in same)
+        raise Error(
+            f"In {source}, {named} are one camera given twice. This model needs four cameras, in a 2x2 grid."
+        )
+    # Parallax is what no smooth correction explains. It moves along the baselines.
+    moves = (tracks.places[:, 1:] - tracks.places[:, :1]).reshape(-1, 6)
+    smooth = displacements(tracks.places[:, 0], tracks.size).reshape(len(moves), -1)
+    parallax = moves - smooth @ np.linalg.lstsq(smooth, moves)[0]
+    lengths = np.linalg.norm(parallax, axis=1, keepdims=True)
+    directions = (parallax / (lengths + 1e-9))[lengths[:, 0] > 0.7]
+    has_depth = len(directions) > LEAST_POINTS / 2
+    steps = (
+        np.linalg.svd(directions, full_matrices=False)[2][0] if has_depth else np.median(moves, 0)
+    )
+    along, across = np.linalg.svd(steps.reshape(3, 2), compute_uv=False)
+    is_plain = has_depth or np.linalg.norm(steps.reshape(3, 2), axis=1).min() > 1
+    if is_plain and across < (0.12 if has_depth else 0.02) * along:
+        raise Error(
+            f"The four cameras of {source} lie in one row. This model needs them in a 2x2 grid."
+        )
