@@ -1,9 +1,10 @@
 PYTHON ?= python3
+REHEARSAL_PYTHON ?= python3.12
 BIN = .venv/bin
 # The GPU checks also run from a bare checkout, with whatever Python has their packages.
 GPU_PYTHON ?= $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
 
-.PHONY: demo test lint full-check gpu-check bundles
+.PHONY: demo test lint full-check gpu-check rehearsal bundles
 
 .venv/.ready: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
@@ -22,14 +23,22 @@ lint: .venv/.ready
 test: lint
 	OMP_NUM_THREADS=1 $(BIN)/pytest --quiet --numprocesses 2 --dist loadfile
 
-full-check: test
+full-check: test rehearsal
 	$(BIN)/pytest --quiet -m 'slow and not gpu'
 
+GPU_CHECKS = correctness speed sanitizer
+
 gpu-check:
-	$(GPU_PYTHON) -c 'from kernels.driver import open_gpu; print(open_gpu(0).name)'
-	$(GPU_PYTHON) -m pytest --quiet -m 'gpu and not latency'
-	$(GPU_PYTHON) -m benchmarks.gpu
-	compute-sanitizer --error-exitcode 1 $(GPU_PYTHON) -m pytest --quiet -m gpu tests/kernels
+	failed=0; for name in $(GPU_CHECKS); do $(GPU_PYTHON) -m tests.gpu_checks $$name || failed=1; done; exit $$failed
+
+# The same commands on the simulated device, with only a usual GPU machine's packages.
+.venv-rehearsal/.ready: tests/gpu_machine.txt
+	$(REHEARSAL_PYTHON) -m venv .venv-rehearsal
+	.venv-rehearsal/bin/pip install --quiet --requirement $<
+	touch $@
+
+rehearsal: .venv-rehearsal/.ready
+	for name in $(GPU_CHECKS); do .venv-rehearsal/bin/python -m tests.gpu_checks $$name --simulated || exit; done
 
 # The ready bundles, from the shipped weights.
 bundles: .venv/.ready

@@ -12,7 +12,7 @@ from lfrt.core.io.files import open_views
 from lfrt.core.metrics import mean_psnr
 from lfrt.core.scenes.generator import generate
 from lfrt.export.frontend.sources import Source
-from lfrt.runtime.bundle.manifest import Geometry
+from lfrt.model import Description
 from lfrt.training.loop import Trainer
 from lfrt.training.patches import Patches
 from lfrt.training.recipes import RECIPES
@@ -40,6 +40,6 @@ for seed in range(options.seeds):
         trainer = Trainer(network, recipe, Patches(training, recipe.patch, seed), "cpu")
         while trainer.step < trainer.total_steps:
             trainer.advance()
-        source = Source(name, network.eval(), Geometry())
+        source = Source(name, network.eval(), Description())
         score = np.mean([mean_psnr(source(truth[::6, ::6]), truth, 2) for truth in truths])
         print(f"seed {seed}  {name:28} {score:.2f} dB", flush=True)

@@ -1,4 +1,4 @@
-"""512x512 RGB frames on the CPU, beside the literal paper-size network with the paper's tiling."""
+"""RGB frames on the CPU, beside the module's stock export on the same back end and precision."""
 
 import argparse
 from functools import partial
@@ -6,27 +6,40 @@ from functools import partial
 import numpy as np
 
 import lfrt
-from lfrt.core.crops import luma_of
-from lfrt.evaluation import timing
-from lfrt.catalogue import Spec, open_source
+from lfrt.commands.parsing import size
+from lfrt.core.scenes.generator import generate
+from lfrt.evaluation.contenders import own_source, source_of
+from lfrt.evaluation.stock import stock_time
+from lfrt.evaluation.timing import milliseconds
+from lfrt.runtime.bundle.folder import open_bundle
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("runs", nargs="+", help="each as MODEL:BACKEND:PRECISION")
-parser.add_argument("--baseline", default="vslfafe", help="or distgasr")
+parser.add_argument("--size", default="512x512", type=size)
+parser.add_argument("--stereo", action="store_true", help="make two views only")
+parser.add_argument(
+    "--alone", action="store_true", help="compare with the first run, not with stock"
+)
 options = parser.parse_args()
-frame = np.random.default_rng(0).integers(256, size=(2, 2, 512, 512, 3), dtype=np.uint8)
-runs = [run.rsplit(":", 2) for run in options.runs]
-source = open_source(Spec(options.baseline, random_weights=True))
-baseline = timing.paper_protocol(source, luma_of(frame), "cpu")["ms"]
-print(f"literal PyTorch with the paper's tiling: {baseline / 1000:.1f} s", flush=True)
-for model, backend, precision in runs:
+select = [(3, 1), (3, 5)] if options.stereo else None
+first = None
+for model, backend, precision in (run.rsplit(":", 2) for run in options.runs):
     with lfrt.load(model, backend=backend, device="cpu", precision=precision) as engine:
-        engine.warm_up((512, 512))
-        times = timing.milliseconds(partial(engine, frame), 5, least=2)
-        in_network = sum(t.p50 for name, t in engine.stats.times.items() if "stage" in name)
-    ours = np.median(times)
+        side = engine.manifest.description.views_in
+        frame = generate((1, 7), *options.size, side, max_disparity=9 / (side - 1))
+        engine.warm_up(options.size, select=select)
+        ours = np.median(milliseconds(partial(engine, frame, select=select), 3, least=2))
+        phases = {name: round(each.p50) for name, each in engine.stats.times.items()}
+    first = first or ours
+    if options.alone:
+        peer = {"protocol": "the first", "precision": "its own", "ms": first}
+    else:
+        bundle = open_bundle(model)
+        peer = stock_time(
+            source_of(bundle, own_source(bundle)), options.size, backend, "cpu", precision, 0
+        )
     print(
-        f"{engine}: {ours / 1000:.2f} s, {baseline / ours:.1f}x, "
-        f"{1 - in_network / ours:.1%} outside the network",
+        f"{engine}: {ours:.0f} ms, {peer['ms'] / ours:.2f}x {peer['protocol']} in "
+        f"{peer['precision']} ({peer['ms']:.0f} ms); {phases}",
         flush=True,
     )

@@ -8,11 +8,11 @@ import numpy as np
 import torch
 
 import lfrt
+from lfrt.catalogue import Spec, open_source
 from lfrt.core.crops import luma_of, truth_of
 from lfrt.core.io.files import open_views
 from lfrt.evaluation import timing
 from lfrt.evaluation.scoring import Trial
-from lfrt.catalogue import Spec, open_source
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--time", nargs="*", default=[], help="each as BUNDLE:BACKEND:PRECISION")

@@ -1,76 +1,118 @@
-"""Device-to-device times on a GPU, beside PyTorch in the same run."""
+"""Device-to-device times on a GPU, each beside what a user would pick without lfrt."""
 
+import argparse
 import tempfile
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
 import numpy as np
-import torch
 
 import lfrt
-from lfrt.evaluation import timing
-from lfrt.export.build import Options, build_source
 from lfrt.catalogue import Spec, open_source
+from lfrt.core.scenes.generator import generate
+from lfrt.evaluation.stock import stock_time
+from lfrt.evaluation.timing import milliseconds
+from lfrt.export.build import Options, build_source
 from lfrt.kernels import layouts
-from lfrt.kernels.driver import open_gpu
-from lfrt.kernels.launcher import Launcher
-from lfrt.runtime.interop import view_of
+from lfrt.kernels.arrays import array_at
 from lfrt.runtime.backends.table import ON_GPU
+from lfrt.runtime.devices.cuda import Cuda
+
+STEREO = [(3, 1), (3, 5)]
+BURST = 10  # frames that are in flight together, so that Python's own time is hidden
 
 
-def times(call, count=200):
-    """Milliseconds of each call, on the GPU's own clock."""
-    for _ in range(5):
-        call()
-    events = [torch.cuda.Event(enable_timing=True) for _ in range(count + 1)]
-    events[0].record()
-    for event in events[1:]:
-        call()
-        event.record()
-    torch.cuda.synchronize()
-    return [events[i].elapsed_time(events[i + 1]) for i in range(count)]
+def say(line):
+    print(line, flush=True)
 
 
-def noise(*shape, dtype=torch.uint8):
-    return (255 * torch.rand(shape, device="cuda")).to(dtype)
+def on_gpu(array):
+    pinned, result = (
+        device.gpu.empty(array.shape, array.dtype, pinned=True),
+        device.empty(array.shape, array.dtype),
+    )
+    array_at(pinned.pointer, array.shape, array.dtype)[...] = array
+    device.ops.copy(pinned, result)
+    device.wait()
+    return result
 
 
-def engines(model, height, width, baselines):
-    frame, out = noise(2, 2, height, width, 3), noise(7, 7, height, width, 3)
-    for backend in ON_GPU:
+def timed(call):
+    """The median milliseconds of one call, after a first burst."""
+    count = 1 if options.small else BURST
+
+    def burst():
+        for _ in range(count):
+            call()
+        device.wait()
+
+    burst()
+    return (
+        np.median(milliseconds(burst, 0 if options.small else 1.5, least=1 if options.small else 5))
+        / count
+    )
+
+
+def engines(model, size, selections=(None,), backends=ON_GPU):
+    """A picture with real parallax, since the views kernel does less where the cameras agree."""
+    height, width = (24, 32) if options.small else size
+    scene = generate((1, 7), 270, 480, 2, max_disparity=12)
+    frame, times = on_gpu(np.tile(scene, (1, 1, 4, 4, 1))[:, :, :height, :width]), {}
+    for backend in backends:
         try:
-            engine = lfrt.load(model, backend=backend, device="cuda", precision="fp16")
+            with lfrt.load(model, backend=backend, device="cuda", precision="fp16") as engine:
+                for select in selections:
+                    out = device.empty(
+                        (*([len(select)] if select else (7, 7)), height, width, 3), np.uint8
+                    )
+                    times[backend] = timed(
+                        partial(engine, frame, select=select, out=out, stream=device.stream)
+                    )
+                    phases = {name: round(each.p50, 2) for name, each in engine.stats.times.items()}
+                    say(
+                        f"{engine}, {width}x{height}, {len(select or range(49))} views: "
+                        f"{times[backend]:.2f} ms; {phases}"
+                    )
+                    engine.reset_stats()
         except lfrt.Error as error:
-            print(f"{backend}: not timed. {error}")
-            continue
-        with engine:
-            call = partial(engine, frame, out=out, stream=torch.cuda.current_stream())
-            p50, p99 = np.percentile(times(call, 200 if baselines else 30), (50, 99))
-        ratios = "".join(f", {ms / p50:.1f}x {name}" for name, ms in baselines.items())
-        print(f"{engine}, {width}x{height}: p50 {p50:.2f} ms, p99 {p99 / p50:.2f} x p50{ratios}")
+            say(f"{backend}: not timed. {error}")
+    if not times:
+        raise SystemExit("No back end ran.")
+    return times
 
 
+@contextmanager
 def paper_network():
-    source = open_source(Spec("vslfafe", random_weights=True))
+    source = open_source(Spec("vslfafe-small" if options.small else "vslfafe", random_weights=True))
     with tempfile.TemporaryDirectory() as folder:
-        build_source(source, Path(folder, "bundle"), Options("fp16"))
-        luma = np.random.default_rng(0).random((2, 2, 512, 512), np.float32)
-        eager = timing.paper_protocol(source, luma, "cuda")["ms"]
-        network = source.network.half().to("cuda", memory_format=torch.channels_last)
-        compiled = torch.compile(network, mode="reduce-overhead")
-        with torch.no_grad():
-            graphed = np.median(times(partial(compiled, noise(1, 1, 1024, 1024).half() / 255), 50))
-        print(f"PyTorch: {eager:.0f} ms eager with the paper's tiling, {graphed:.2f} ms compiled")
-        engines(Path(folder, "bundle"), 512, 512, {"eager": eager, "torch.compile": graphed})
+        build_source(source, Path(folder), Options("fp16"))
+        yield source, folder
+
+
+def paper():
+    with paper_network() as (_, bundle):
+        engines(bundle, (512, 512))
+
+
+def peers():
+    with paper_network() as (source, bundle):
+        for backend, ours in engines(bundle, (512, 512)).items():
+            place = (
+                ((24, 32), backend, "cpu", "fp32")
+                if options.small
+                else ((512, 512), backend, device.name, "fp16")
+            )
+            stock = stock_time(source, *place, seconds=0 if options.small else 1)
+            say(
+                f"{stock['protocol']}: {stock['ms']:.2f} ms, so lfrt is {stock['ms'] / ours:.2f} "
+                "times as fast"
+            )
 
 
 def layout_kernels():
-    gpu, stream = open_gpu(0), torch.cuda.current_stream().cuda_stream
-    ops = Launcher(lambda launch: gpu.launch(launch, stream))
-    size = 2048
-    source, target = (noise(49 * size * size, dtype=torch.float32) for _ in range(2))
-    copy = np.median(times(partial(target.copy_, source), 30))
-    a, b = (view_of(tensor)[0] for tensor in (source, target))
+    size, ops = 32 if options.small else 2048, device.ops
+    a, b = (device.empty([49 * size * size], np.float32) for _ in range(2))
     views, image = a.reshape(7, 7, size, size, 1), b.reshape(7 * size, 7 * size, 1)
     planes = a.reshape(196, size // 2, size // 2), b.reshape(49, size, size)
     calls = {
@@ -80,13 +122,26 @@ def layout_kernels():
         "pixel shuffle": partial(layouts.pixel_shuffle, ops, *planes),
         "pixel unshuffle": partial(layouts.pixel_unshuffle, ops, *planes[::-1]),
     }
-    with gpu.current():
-        for name, call in calls.items():
-            print(f"{name}: {copy / np.median(times(call, 30)):.0%} of copy bandwidth")
+    copy = timed(partial(ops.copy, a, b))
+    say(f"a plain copy: {2 * a.nbytes / copy / 1e6:.0f} GB/s")
+    for name, call in calls.items():
+        say(f"{name}: {copy / timed(call):.0%} of that")
 
 
-if __name__ == "__main__":
-    print(torch.cuda.get_device_name())
-    layout_kernels()
-    paper_network()
-    engines("guided", 1080, 1920, {})
+BENCHMARKS = {
+    "live": partial(engines, "live", (1080, 1920), (None, STEREO)),
+    "paper": paper,
+    "layouts": layout_kernels,
+    "peers": peers,
+    "guided": partial(engines, "guided", (1080, 1920)),
+}
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("name", choices=BENCHMARKS)
+parser.add_argument(
+    "--small", action="store_true", help="tiny frames, which only show that it runs"
+)
+options, device = parser.parse_args(), Cuda(0)
+say(device.gpu.name)
+with device.current():
+    BENCHMARKS[options.name]()

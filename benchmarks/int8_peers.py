@@ -7,6 +7,7 @@ Each result is timed as one graph on both CPU runtimes, and the faster time is s
 import argparse
 import tempfile
 import timeit
+from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -16,17 +17,18 @@ import onnx
 from onnxruntime.quantization import CalibrationDataReader, quantize_static
 
 from lfrt.calibration.qdq import with_qdq
+from lfrt.catalogue import Spec, open_source
 from lfrt.core.crops import luma_of, truth_of
 from lfrt.core.io.files import open_views
 from lfrt.core.metrics import mean_psnr
 from lfrt.export.build import Options, build_source
+from lfrt.export.checks.cases import luma_in
 from lfrt.export.checks.scenes import Scenes
 from lfrt.export.frontend.convert import convert
-from lfrt.export.frontend.module_layout import dense_views, graph_inputs
-from lfrt.catalogue import Spec, open_source
+from lfrt.export.planes import graph_inputs, graph_outputs
+from lfrt.model import DENSE, POSITIONS, VIEWS
 from lfrt.runtime.backends.onnxruntime import open_session
 from lfrt.runtime.backends.openvino import import_openvino, read_model
-from lfrt.runtime.bundle.manifest import DENSE, POSITIONS
 
 VIEWS_AT_ONCE = 7
 
@@ -77,10 +79,20 @@ def in_parts(inputs):
 
 
 def score(model, truth, geometry):
-    parts = in_parts(graph_inputs(truth[::6, ::6], geometry))
+    parts = in_parts(graph_inputs({VIEWS: truth[::6, ::6]}, geometry))
     run = on_openvino(model, parts[0])
     planes = np.concatenate([run(part)[DENSE] for part in parts])
-    return mean_psnr(dense_views(planes, geometry, truth.shape[2:]), truth, 2)
+    return mean_psnr(
+        luma_in(
+            graph_outputs(
+                {DENSE: planes},
+                replace(geometry, outputs=geometry.outputs[:1], watches=()),
+                truth.shape[2:],
+            )[DENSE]
+        ),
+        truth,
+        2,
+    )
 
 
 def seconds(model, inputs):
@@ -97,10 +109,10 @@ def main():
     parser.add_argument("scenes", nargs="+", type=Path, help="dense light fields to score on")
     parser.add_argument("--calibration", nargs="*", type=Path, default=[])
     options = parser.parse_args()
-    converted = convert(open_source(Spec(options.model)))
+    [converted] = convert(open_source(Spec(options.model)))
     geometry, graph = converted.description, converted.graph.part([DENSE])
     crops = Scenes.found_in(converted.source, options.calibration, 0).split()[0].crops(24)
-    frames = [graph_inputs(case.reference.views, geometry, 6) for case in crops]
+    frames = [graph_inputs(case.reference.inputs, geometry, 6) for case in crops]
     shapes = {"views": [4, geometry.planes, "h", "w"], POSITIONS: ["v", 2], DENSE: list("ncyx")}
     model = graph.to_proto({name: (np.float32, shape) for name, shape in shapes.items()})
     with tempfile.TemporaryDirectory() as folder:
@@ -111,7 +123,7 @@ def main():
         models[f"lfrt, {ours.share:.0%} in INT8"] = with_qdq(models["FP32"], ours.layers)
         models.update(peers(model, frames, Path(folder)))
     truths = [luma_of(truth_of(open_views(path), 7)) for path in options.scenes]
-    timed = in_parts(graph_inputs(truths[0][::6, ::6, :250, :250], geometry))[0]
+    timed = in_parts(graph_inputs({VIEWS: truths[0][::6, ::6, :250, :250]}, geometry))[0]
     print("dB lost on", *(path.name for path in options.scenes))
     scores = {
         name: np.array([score(m, truth, geometry) for truth in truths])

@@ -4,19 +4,19 @@ FP16 is simulated with every layer rounded, since a CPU would compute it in FP32
 """
 
 import argparse
-from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 import lfrt
+from lfrt.catalogue import Spec, open_source
 from lfrt.core.colour import RGB_TO_YCBCR, to_unit
 from lfrt.core.crops import luma_of, truth_of
 from lfrt.core.io.files import open_views
 from lfrt.core.layouts import blend
 from lfrt.core.metrics import mean_psnr
+from lfrt.export.checks.cases import luma_in
 from lfrt.export.frontend.convert import convert
-from lfrt.catalogue import Spec, open_source
 from lfrt.export.precision.half import narrowing
 from lfrt.runtime.bundle.folder import open_bundle
 
@@ -28,9 +28,10 @@ parser.add_argument("--fp16", action="store_true", help="simulate FP16 too, whic
 options = parser.parse_args()
 exact, reduced = lfrt.load(options.model, precision="fp32"), {}
 if options.fp16:
-    converted = convert(open_source(Spec(options.model)))
+    [converted] = convert(open_source(Spec(options.model)))
     choice = narrowing(converted.graph, converted.probe(16, 16, 2), "fp16")
-    reduced["fp16"] = partial(converted.run, graph=choice.simulated(converted.graph))
+    rounded = choice.simulated(converted.graph)
+    reduced["fp16"] = lambda views: luma_in(converted.run({"views": views}, rounded)["dense"])
 if "bf16" in open_bundle(options.model).manifest.precisions:
     reduced["bf16"] = lfrt.load(options.model, precision="bf16")
 if options.int8:

@@ -20,7 +20,7 @@ with lfrt.load() as engine:
         "The truth": scene,
     }
 frames = []
-for views in zip(*map(tour, panels.values()), strict=True):
+for views in zip(*(tour(views, 0) for views in panels.values()), strict=True):
     frames.append(Image.new("RGB", (3 * SIDE + 4 * GAP, SIDE + 5 * GAP), "#0e1116"))
     for index, (label, view) in enumerate(zip(panels, views, strict=True)):
         left = GAP + index * (SIDE + GAP)

@@ -3,7 +3,8 @@
     python examples/stereo_from_cameras.py 0 1 2 3
     python examples/stereo_from_cameras.py a.mp4 b.mp4 c.mp4 d.mp4 --save stereo.avi
 
-Name them top left, top right, bottom left, bottom right. They must be rectified.
+Name them top left, top right, bottom left, bottom right. Unless they are rectified, give
+a --rig from `lfrt align`.
 The live window needs `opencv-python` in place of `opencv-python-headless`.
 """
 
@@ -17,6 +18,7 @@ import lfrt
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("sources", nargs=4, help="camera numbers or video files")
 parser.add_argument("--save", help="write a new .avi file instead of showing a window")
+parser.add_argument("--rig", help="a file from `lfrt align`")
 options = parser.parse_args()
 cameras = [cv2.VideoCapture(int(s) if s.isdigit() else s) for s in options.sources]
 if not all(camera.isOpened() for camera in cameras):
@@ -32,7 +34,7 @@ def frames():
 
 live = all(source.isdigit() for source in options.sources)
 writer = None
-with lfrt.load(channel_order="bgr") as engine:
+with lfrt.load(channel_order="bgr", rig=options.rig) as engine:
     for pair in engine.stream(frames(), select=[(3, 1), (3, 5)], on_lag="drop" if live else "wait"):
         picture = cv2.hconcat(list(pair))
         if options.save:

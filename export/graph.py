@@ -167,7 +167,8 @@ class Graph:
         return self.constants | inputs | self.run(inputs, made)
 
     def outline(self, inputs: Values, pictures: Iterable[str]) -> Values:
-        """Like `probe`, but what depends on the pictures gets only its shape, with no arithmetic."""
+        """Like `probe`, but what depends on the pictures gets only its shape, with no
+        arithmetic."""
         values, heavy = self.constants | inputs, self.dependants(pictures)
         for node in self.nodes:
             arguments = [values[name] if name else None for name in node.inputs]

@@ -16,12 +16,12 @@ from lfrt.calibration.layers import Quantised
 from lfrt.calibration.qdq import with_qdq
 from lfrt.core.errors import Error
 from lfrt.export.frontend.adapter import item_of
-from lfrt.export.frontend.composing import converter
+from lfrt.export.frontend.composing import in_own_layout
 from lfrt.export.frontend.convert import TRACED_VIEWS
-from lfrt.export.graph import Graph, Signature
+from lfrt.export.graph import Signature
 from lfrt.export.planes import graph_inputs
 from lfrt.export.precision.variants import Variants
-from lfrt.model import POSITIONS, VIEWS
+from lfrt.model import POSITIONS
 from lfrt.runtime.backends.portable import with_old_sampling
 
 INPUT, OUTPUT = "input", "output"
@@ -32,34 +32,17 @@ def plain_paths(path: Path) -> list[Path]:
 
 
 def plain_files(made: Variants, layers: Mapping[str, Quantised] | None) -> list[bytes]:
-    """In the order of `plain_paths`. The file takes and returns FP32, in the module's own layout."""
+    """In the order of `plain_paths`.
+
+    The file takes and returns FP32, in the module's own layout.
+    """
     source, description = made.source, made.source.description
     if description.inputs[1:]:
         raise Error(f"--onnx writes networks with one image input, and {source.name} has more.")
     given, result = description.inputs[0], description.outputs[0]
     around = made.manifest.precisions[-2] if layers else made.manifest.precision or "fp32"
-    inner, extra = made.whole[around], [POSITIONS] * description.takes_positions
-    graph = Graph(inputs=[INPUT, *extra], outputs=[OUTPUT], _serial=inner._serial)
-    graph.spliced(
-        converter(given, description.views_in, 1, given.channels, source.size, inward=True),
-        [INPUT],
-        ["planes"],
-    )
-    # A luma network inside a colour bundle reads only the first plane.
-    graph.add("Concat", *["planes"] * (description.planes // given.channels), axis=1, into=VIEWS)
-    graph.nodes, graph.constants = graph.nodes + inner.nodes, graph.constants | inner.constants
-    graph.spliced(
-        converter(
-            result,
-            description.views_out,
-            description.scale,
-            result.channels,
-            source.size,
-            inward=False,
-        ),
-        [result.name],
-        [OUTPUT],
-    )
+    extra = [POSITIONS] * description.takes_positions
+    graph = in_own_layout(made.whole[around], description, source.size, (INPUT, OUTPUT))
 
     planes, *positions = map(
         torch.tensor,
@@ -89,7 +72,7 @@ def plain_files(made: Variants, layers: Mapping[str, Quantised] | None) -> list[
         OUTPUT: signature(OUTPUT, output, result.pattern),
     }
     signatures |= {name: signature(name, inputs[name], "v c") for name in extra}
-    model = graph.part([OUTPUT]).to_proto(signatures).SerializeToString()
+    model = graph.to_proto(signatures).SerializeToString()
     model = with_old_sampling(with_qdq(model, layers) if layers else model, valid=True)[0]
     iteration = {
         "outputs": {OUTPUT: {"values": _array(output), "polygraphy_class": "LazyArray"}},

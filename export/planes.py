@@ -1,4 +1,5 @@
-"""Between light fields, as a `Reference` holds them, and the planes that a graph takes and makes."""
+"""Between light fields, as a `Reference` holds them, and the planes that a graph takes and
+makes."""
 
 from collections.abc import Sequence
 

@@ -81,7 +81,8 @@ class PixelFormat:
         elif self.bayer >= 0 and not pixel and min(rows, columns) >= 4:
             return [buffer]
         raise Error(
-            f"Got shape {buffer.shape}. A {self.name} buffer is {SHAPES[self.name]}, with even sides."
+            f"Got shape {buffer.shape}. A {self.name} buffer is {SHAPES[self.name]}, with even "
+            "sides."
         )
 
     def to_rgb(self, white: float) -> NDArray[Any]:

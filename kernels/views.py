@@ -20,7 +20,8 @@ ZERO, HALF, ONE, TWO, FOUR = map(f32, (0, 0.5, 1, 2, 4))
 MISS_WEIGHT, MISS_KNEE = f32(view_weights.MISS_WEIGHT), f32(view_weights.MISS_KNEE)
 OUTSIDE_WEIGHT, FRONT_WEIGHT = f32(view_weights.OUTSIDE_WEIGHT), f32(view_weights.FRONT_WEIGHT)
 SCORE_LIMIT = f32(view_weights.SCORE_LIMIT)
-DISPARITY, BIAS, STRICTNESS, FALLOFF, BLUE, RED, HIGH_SEED, LOW_SEED = range(8)  # planes of a map
+DISPARITY, BIAS, STRICTNESS, FALLOFF, BLUE, RED = range(6)  # planes of a map
+HIGH_SEED, LOW_SEED = range(2)
 # All but the assumption that numbers are finite, which would hide a NaN from the caller.
 FAST = {"arcp", "contract", "afn", "reassoc", "nsz"}
 BLOCK = (32, 8)
@@ -101,13 +102,13 @@ def candidate(maps, fine, camera, y, x, disparity, aim, aspect):
 
 
 @device_function
-def candidates(maps, fine, camera, y, x, aims, aspect):
+def candidates(maps, seeds, fine, camera, y, x, aims, aspect):
     """A camera's two. At most pixels they are the same one, which then counts twice."""
     down, right = aims[camera, 0] * aspect, aims[camera, 1]
     aim = down, right, aims[camera, 2], aims[camera, 3]
     here = f32(maps[camera, u32(y), u32(x), DISPARITY])
-    high = nearest(maps, camera, y - here * down, x - here * right, HIGH_SEED)
-    low = nearest(maps, camera, y - here * down, x - here * right, LOW_SEED)
+    high = nearest(seeds, camera, y - here * down, x - here * right, HIGH_SEED)
+    low = nearest(seeds, camera, y - here * down, x - here * right, LOW_SEED)
     high_found = nearest(maps, camera, y - high * down, x - high * right, DISPARITY)
     low_found = nearest(maps, camera, y - low * down, x - low * right, DISPARITY)
     first = candidate(maps, fine, camera, y, x, high_found, aim, aspect)
@@ -146,15 +147,15 @@ def second_sums(pair, luma, disparity, near):
 
 
 @device_function
-def blend(maps, fine, y, x, aims, aspect, near):
+def blend(maps, seeds, fine, y, x, aims, aspect, near):
     """Luma, Cb, Cr and disparity of one pixel of one view."""
     a, b = (
-        candidates(maps, fine, 0, y, x, aims, aspect),
-        candidates(maps, fine, 1, y, x, aims, aspect),
+        candidates(maps, seeds, fine, 0, y, x, aims, aspect),
+        candidates(maps, seeds, fine, 1, y, x, aims, aspect),
     )
     c, d = (
-        candidates(maps, fine, 2, y, x, aims, aspect),
-        candidates(maps, fine, 3, y, x, aims, aspect),
+        candidates(maps, seeds, fine, 2, y, x, aims, aspect),
+        candidates(maps, seeds, fine, 3, y, x, aims, aspect),
     )
     sums = plus(plus(first_sums(a), first_sums(b)), plus(first_sums(c), first_sums(d)))
     luma, disparity = sums[1] / sums[0], sums[4] / sums[0]
@@ -175,11 +176,12 @@ def frame_constants(maps, unit, near, peak, levels):
 
 
 @device_function
-def draw_pixel(maps, fine, aims, mixing, constants, target, flag, top, left, view, row, column):
-    """`mixing` has a row for each channel: the shares of luma, Cb, Cr and disparity, and an offset."""
+def draw_pixel(maps, seeds, fine, aims, mixing, constants, target, flag, top, left, view, row, column):
+    """`mixing` has a row for each channel: the shares of luma, Cb, Cr and disparity, and an
+    offset."""
     aspect, near, dimming, largest = constants
     luma, blue, red, disparity = blend(
-        maps, fine, f32(top + row), f32(left + column), aims[view], aspect, near
+        maps, seeds, fine, f32(top + row), f32(left + column), aims[view], aspect, near
     )
     if not abs(luma) < math.inf:
         flag[0] = 1
@@ -194,7 +196,7 @@ def draw_pixel(maps, fine, aims, mixing, constants, target, flag, top, left, vie
 
 
 @numba.njit(nogil=True, cache=True, fastmath=FAST, error_model="numpy", _nrt=False)
-def draw_rows(maps, fine, unit, near, peak, aims, mixing, levels, target, flag, top, left):
+def draw_rows(maps, seeds, fine, unit, near, peak, aims, mixing, levels, target, flag, top, left):
     """Row by row through all the views, so that the rows that they read stay in the cache."""
     constants = frame_constants(maps, unit, near, peak, levels)
     for row in range(target.shape[1]):
@@ -202,7 +204,7 @@ def draw_rows(maps, fine, unit, near, peak, aims, mixing, levels, target, flag, 
             if aims[view, 0, 3] > 0:
                 for column in range(target.shape[2]):
                     draw_pixel(
-                        maps,
+                        maps, seeds,
                         fine,
                         aims,
                         mixing,
@@ -219,17 +221,18 @@ def draw_rows(maps, fine, unit, near, peak, aims, mixing, levels, target, flag, 
 
 @cache
 def gpu_function():
-    """Blocks that follow each other make the same pixels of other views, and so share their reads."""
+    """Blocks that follow each other make the same pixels of other views, and so share their
+    reads."""
     from numba import cuda
 
-    def draw(maps, fine, unit, near, peak, aims, mixing, levels, target, flag, top, left):
+    def draw(maps, seeds, fine, unit, near, peak, aims, mixing, levels, target, flag, top, left):
         view = cuda.blockIdx.x
         column = cuda.blockIdx.y * BLOCK[0] + cuda.threadIdx.x
         row = cuda.blockIdx.z * BLOCK[1] + cuda.threadIdx.y
         if row < target.shape[1] and column < target.shape[2] and aims[view, 0, 3] > 0:
             constants = frame_constants(maps, unit, near, peak, levels)
             draw_pixel(
-                maps, fine, aims, mixing, constants, target, flag, top, left, view, row, column
+                maps, seeds, fine, aims, mixing, constants, target, flag, top, left, view, row, column
             )
 
     return draw

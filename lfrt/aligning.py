@@ -7,11 +7,11 @@ from numpy.typing import NDArray
 
 from lfrt.core import alignment, terminal
 from lfrt.core.errors import Error
-from lfrt.core.intake import orientation_over
-from lfrt.core.orientation import ORIENTATIONS, Orientation
+from lfrt.core.intake import announced, orientation_over
+from lfrt.core.orientation import Orientation
 from lfrt.core.rig import Rig
 
-LEAST_GAIN_DIFFERENCE = 0.06  # between the brightest camera and the darkest
+LEAST_GAIN_DIFFERENCE = 0.09  # between the brightest camera and the darkest
 
 
 def rig_and_order(
@@ -27,7 +27,7 @@ def rig_and_order(
     else:
         raise Error("A rig corrects four cameras, and this model takes more. Leave --rig out.")
     if found and orientation == "auto":
-        return found, ORIENTATIONS[found.orientation]
+        return found, announced(found.orientation, source)
     return found, orientation_over(frames, source, orientation)
 
 
@@ -45,7 +45,5 @@ def _fitted(frames: Sequence[NDArray[Any]], source: object) -> Rig | None:
         and rig.report["gain_difference"] < LEAST_GAIN_DIFFERENCE
     ):
         return None
-    finding = ORIENTATIONS[rig.orientation].finding
-    order = f" Also, {finding}, and lfrt keeps your order in what it writes." if finding else ""
-    terminal.aside.print(f"Aligning {source}. {rig}{order} --rig none leaves them as they are.")
+    terminal.aside.print(f"Aligning {source}. {rig} --rig none leaves them as they are.")
     return rig

@@ -157,7 +157,8 @@ def _convert(
         for index, array in enumerate(pair):
             if not (array.is_dense if isinstance(array, DeviceArray) else array.flags.c_contiguous):
                 pair[index] = (gpu.empty if gpu else np.empty)(array.shape, array.dtype)
-        if gpu and pair != [source, target]:  # the dense copies must outlive the work on them
+        # With no stream, the result is ready on return. Dense copies must outlive the work on them.
+        if gpu and (stream is None or pair != [source, target]):
             context.callback(gpu.call, "cuStreamSynchronize", own)
         if pair[0] is not source:
             _copy(ops, source, pair[0])

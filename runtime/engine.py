@@ -16,7 +16,7 @@ from lfrt.runtime.backends.stages import StageBackends
 from lfrt.runtime.bundle.folder import Arrays
 from lfrt.runtime.devices.cuda import LANES
 from lfrt.runtime.executor import Executor
-from lfrt.runtime.frames import FrameFormat
+from lfrt.runtime.frames import PLAIN, FrameFormat
 from lfrt.runtime.request import Call, Request, RequestMaker
 from lfrt.runtime.stats import Recorder, Stats, chained
 from lfrt.runtime.streaming import FrameStream
@@ -34,7 +34,7 @@ class Engine:
         *,
         tile: int | None = None,
         memory_limit: int | None = None,
-        form: FrameFormat = FrameFormat(),
+        form: FrameFormat = PLAIN,
     ) -> None:
         first = graphs[0]
         self.manifest, self._device, gpu = first.manifest, first.device, first.device.gpu

@@ -50,6 +50,9 @@ class FrameFormat:
             )
 
 
+PLAIN = FrameFormat()
+
+
 def developments(
     frames: Any, manifest: Manifest, form: FrameFormat, view: Callable[[Any], Array]
 ) -> tuple[Any, list[Development], list[Array]]:

@@ -45,7 +45,7 @@ def load(
 
     A list of models is a chain, in which each takes the views of the one before.
     A back end, device or precision that is named and cannot start is an error.
-    `bits` is the pixels' true depth. With a `layout`, a frame is one mosaic or MacPI of `grid` views.
+    `bits` is the pixels' depth. With a `layout`, a frame is one mosaic or MacPI of `grid` views.
     `pixel_format` names a camera's own buffers, and YUV ones have a `matrix` and a range.
     A `rig`, or its file, corrects each camera.
     """
@@ -63,7 +63,8 @@ def load(
     taking = bundles[0].manifest.description
     if (form.rig and taking.cameras != 4) or (form.develops and taking.inputs[1:]):
         raise Error(
-            f"{bundles[0].manifest.name} takes {taking.cameras} pictures. A rig is for four, and a pixel format for views alone."
+            f"{bundles[0].manifest.name} takes {taking.cameras} pictures. A rig is for four, and "
+            "a pixel format for views alone."
         )
     # In a chain, the views stay in the rig's true order until the last model has made them.
     last_order, form = form.orientation, replace(form, orientation=None) if bundles[1:] else form

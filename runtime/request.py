@@ -13,7 +13,14 @@ from lfrt.kernels.buffers import Development
 from lfrt.kernels.pixels import Colour, Space, adapting_colour, colour_for
 from lfrt.model import Port
 from lfrt.runtime.bundle.manifest import Manifest
-from lfrt.runtime.frames import FrameFormat, cameras_of, check_alignment, describe, developments
+from lfrt.runtime.frames import (
+    PLAIN,
+    FrameFormat,
+    cameras_of,
+    check_alignment,
+    describe,
+    developments,
+)
 from lfrt.runtime.interop import Array, empty_like, stream_handle, view_of
 from lfrt.runtime.selection import Selection, select_views
 
@@ -108,7 +115,7 @@ class RequestMaker:
             streams.update([ready] if ready else [])
             return array
 
-        form = FrameFormat() if call.raw else self.form
+        form = PLAIN if call.raw else self.form
         raws: list[Development] = []
         if form.develops:
             model, raws, cameras = developments(frames, self.manifest, form, view)

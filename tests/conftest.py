@@ -1,18 +1,31 @@
+import os
 from pathlib import Path
 
 import pytest
 
-from lfrt.export.build import Options, build_source
 from lfrt.catalogue import Spec, open_source
+from lfrt.export.build import Options, build_source
 from lfrt.kernels.driver import gpu_count, open_gpu
 from tests.support import networks
-from tests.support.rig import Rig, simulate
+from tests.support.rig import REHEARSAL, Rig, simulate
 
 SHARED = Path(__file__).parents[2] / "shared"
 
 
+@pytest.fixture(autouse=True)
+def rehearsal(request, monkeypatch):
+    """The simulated stand-in for a real GPU, if the test needs one and this is a rehearsal."""
+    marker = request.node.get_closest_marker("gpu")
+    if marker and os.environ.get(REHEARSAL) and not marker.kwargs.get("real"):
+        yield simulate(monkeypatch, None, torch_too=True)
+        open_gpu.cache_clear()
+    else:
+        yield None
+
+
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not gpu_count():
+    marker = item.get_closest_marker("gpu")
+    if marker and not gpu_count() and (marker.kwargs.get("real") or not os.environ.get(REHEARSAL)):
         pytest.skip("needs an NVIDIA GPU")
 
 
@@ -37,7 +50,9 @@ def tiny(tmp_path_factory):
 @pytest.fixture(scope="session")
 def small_int8(tmp_path_factory):
     source, path = open_source(Spec("vslfafe-small")), tmp_path_factory.mktemp("int8") / "bundle"
-    return networks.Made(path, source, build_source(source, path, Options("int8", fine_tuning_steps=0)))
+    return networks.Made(
+        path, source, build_source(source, path, Options("int8", fine_tuning_steps=0))
+    )
 
 
 @pytest.fixture(scope="session")
@@ -52,5 +67,7 @@ def simulated(monkeypatch, tensorrt_rtx):
 
 
 @pytest.fixture(params=["simulated", pytest.param("real", marks=pytest.mark.gpu)])
-def rig(request):
-    return request.getfixturevalue("simulated") if request.param == "simulated" else Rig()
+def rig(request, rehearsal):
+    return (
+        request.getfixturevalue("simulated") if request.param == "simulated" else rehearsal or Rig()
+    )

@@ -87,7 +87,10 @@ def item_of(result: Any, key: str | int | None) -> Any:
 
 
 class Adapter(nn.Module):
-    """Takes the views' planes, and any positions. Returns each output's planes, then the watches."""
+    """Takes the views' planes, and any positions.
+
+    Returns each output's planes, then the watches.
+    """
 
     def __init__(self, module: nn.Module, description: Description) -> None:
         super().__init__()

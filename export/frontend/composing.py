@@ -17,7 +17,7 @@ from lfrt.export.frontend.tape.recording import record
 from lfrt.export.graph import Graph, blank
 from lfrt.export.planes import positions_input, result_names
 from lfrt.export.rewrite.choice import cheaper_graph
-from lfrt.model import DENSE, POSITIONS, VIEWS, Part, Port
+from lfrt.model import DENSE, POSITIONS, VIEWS, Description, Part, Port
 
 TRACED_SIZE, TRACED_VIEWS = (9, 11), 3
 
@@ -154,3 +154,26 @@ def trace_file(source: Source) -> Graph:
         [DENSE],
     )
     return graph
+
+
+def in_own_layout(
+    inner: Graph, description: Description, size: Size | None, names: tuple[str, str]
+) -> Graph:
+    """A graph over planes, as one that takes and returns what the module itself does."""
+    given, result = description.inputs[0], description.outputs[0]
+    graph = Graph(
+        inputs=[names[0], *[POSITIONS] * description.takes_positions], _serial=inner._serial
+    )
+    graph.spliced(
+        converter(given, description.views_in, 1, given.channels, size, inward=True),
+        names[:1],
+        ["planes"],
+    )
+    # A luma network inside a colour bundle reads only the first plane.
+    graph.add("Concat", *["planes"] * (description.planes // given.channels), axis=1, into=VIEWS)
+    graph.nodes, graph.constants = graph.nodes + inner.nodes, graph.constants | inner.constants
+    outward = converter(
+        result, description.views_out, description.scale, result.channels, size, inward=False
+    )
+    graph.spliced(outward, [result.name], names[1:])
+    return graph.part(names[1:])

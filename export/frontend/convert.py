@@ -1,10 +1,13 @@
-"""From a source to rewritten graphs, each with the frame sizes for which it is known to be right."""
+"""From a source to rewritten graphs, each with the frame sizes for which it is known to be
+right."""
 
+import copy
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,7 +16,7 @@ from lfrt.core.errors import Error, brief
 from lfrt.export.checks.cases import Case, generated_case
 from lfrt.export.frontend import symbolic
 from lfrt.export.frontend.adapter import Function
-from lfrt.export.frontend.composing import trace_file, trace_parts
+from lfrt.export.frontend.composing import in_own_layout, trace_file, trace_parts
 from lfrt.export.frontend.sources import OnnxFile, Source
 from lfrt.export.frontend.tape.fitting import IrregularError, Size, UnsupportedError
 from lfrt.export.frontend.tape.paths import Path, find_paths
@@ -25,6 +28,7 @@ from lfrt.export.rewrite.choice import cheaper_graph
 from lfrt.model import VIEWS, Description
 from lfrt.runtime.bundle.folder import Arrays
 from lfrt.runtime.bundle.gates import TIED_FP32_DB
+from lfrt.runtime.bundle.manifest import AS_TRACED
 from lfrt.runtime.bundle.sizes import exactly, holds
 
 CHECKED_SIZE, TRACED_SIZE, TRACED_VIEWS = (41, 31), (23, 29), 5
@@ -92,7 +96,10 @@ def convert(
     patch: int | None = None,
     progress: Callable[[str], object] = str,
 ) -> list[Converted]:
-    """With `sizes`, the graphs claim those only. With `patch`, other frames are cut into patches."""
+    """With `sizes`, the graphs claim those only.
+
+    With `patch`, other frames are cut into patches.
+    """
     if patch:
         return [
             replace(_at_one_size(source, (patch, patch), progress), sizes=None, in_patches=True)
@@ -100,14 +107,21 @@ def convert(
     general: list[Converted] = []
     try:
         progress("Finding how the network depends on the frame's size")
-        general = _for_any_size(_with_multiple(source), sizes, progress)
+        general = _for_any_size(_with_multiple(source, sizes), sizes, progress)
     except IrregularError as error:
-        own = _own_sizes(source)
+        own = own_sizes(source)
+        if (
+            len(own) == 1
+            and isinstance(source.network, OnnxFile)
+            and (freed := _freed(source, own[0]))
+        ):
+            return convert(freed, sizes, None, progress)
         if not sizes and len(own) == 1:
             return [replace(_at_one_size(source, own[0], progress), sizes=None, in_patches=True)]
         if not sizes:
             raise Error(
-                f"{source.name} cannot be built for every frame size, because {error}. Build it for "
+                f"{source.name} cannot be built for every frame size, because {error}. Build it "
+                "for "
                 "your own with --size WIDTHxHEIGHT, or for overlapping patches with --patch 32."
             ) from error
     if not sizes:
@@ -121,7 +135,23 @@ def convert(
     return graphs + [_at_one_size(source, size, progress) for size in left]
 
 
-def _with_multiple(source: Source) -> Source:
+def _freed(source: Source, size: Size) -> Source | None:
+    """A file of one size, as a source of any size. That holds if the rewrites take every operator,
+    since each of them then treats every pixel alike."""
+    fixed, description = replace(source, size=size), source.description
+    for converted in _rewritten(fixed, trace_file(fixed), Counter(), size):
+        whole = converted.rewrites and not any(
+            rule.startswith(AS_TRACED) for rule in converted.rewrites
+        )
+        if whole and not converted.fault(generated_case(fixed, size)):
+            network: Any = copy.copy(source.network)
+            network.graph = in_own_layout(converted.graph, description, None, ("given", "made"))
+            network.shape = [0] * len(network.shape)
+            return replace(source, network=network)
+    return None
+
+
+def _with_multiple(source: Source, sizes: Sequence[Size]) -> Source:
     """Find what the sides must be multiples of."""
     failures = []
     for multiple in [source.description.multiple] if source.description.multiple > 1 else MULTIPLES:
@@ -134,12 +164,14 @@ def _with_multiple(source: Source) -> Source:
             return candidate
         except Error as error:
             failures.append(error)
+    if not (sizes or own_sizes(source)):  # then it is the description that is wrong
+        raise failures[0]
     raise IrregularError(
         f"it runs at some sizes only: {str(failures[0]).split('. Set --layout')[0]}"
     )
 
 
-def _own_sizes(source: Source) -> list[Size]:
+def own_sizes(source: Source) -> list[Size]:
     """Up to two sizes at which it runs, among those of the usual training patches."""
     side = source.description.views_in
     stated = source.network.shape[-2:] if isinstance(source.network, OnnxFile) else []
@@ -179,6 +211,14 @@ def _for_any_size(
     if description.parts:  # each is traced with symbolic sides, which no branch can depend on
         progress("Tracing each part")
         return [_first_right(source, iter([Converted(source, *trace_parts(source))]))]
+    if description.takes_positions:  # their number varies too, which only a symbolic trace states
+        progress("Tracing and rewriting")
+        size = (description.padded(TRACED_SIZE[0]), description.padded(TRACED_SIZE[1]))
+        return [
+            _first_right(
+                source, iter([Converted(source, *_by_pytorch(source, size, [(2, 3), (0,)], None))])
+            )
+        ]
     padded = [(description.padded(height), description.padded(width)) for height, width in wanted]
     try:
         paths = find_paths(
@@ -188,7 +228,8 @@ def _for_any_size(
         raise
     except Exception as error:  # it ran on real tensors, so it wants their values
         raise Error(
-            f"{source.name} needs a tensor's values in Python{failing_line(error)} ({brief(error, 120)}). "
+            f"{source.name} needs a tensor's values in Python{failing_line(error)} "
+            f"({brief(error, 120)}). "
             "Use tensor operations only, such as torch.where in place of a branch."
         ) from error
     if wanted:
@@ -224,7 +265,7 @@ def _first_right(source: Source, candidates: Iterator[Converted]) -> Converted:
 def _candidates(source: Source, path: Path, hurried: bool) -> Iterator[Converted]:
     """From the quickest to make. Raises IrregularError when there is no other way left."""
     description, reason = source.description, path.irregular
-    if not (reason or description.takes_positions or _searches(path)):
+    if not (reason or _searches(path)):
         try:
             shapes = _shapes(description, path.sizes[0])
             graph, unfitted = record(
@@ -242,13 +283,12 @@ def _candidates(source: Source, path: Path, hurried: bool) -> Iterator[Converted
         except UnsupportedError as error:
             reason = f"lfrt has no general form of {error}"
     example = path.example if path.decisions else tuple(map(description.padded, TRACED_SIZE))
-    if path.loops or math.prod(example) > LARGEST_SYMBOLIC_PIXELS or (hurried and reason):
+    if path.grows or math.prod(example) > LARGEST_SYMBOLIC_PIXELS or (hurried and reason):
         raise IrregularError(
             reason or "its graph holds at one size only, as with randomness or state"
         )
     try:
-        seconds = None if description.takes_positions else SYMBOLIC_SECONDS
-        graph, lowered = _by_pytorch(source, (example[0], example[1]), [(2, 3), (0,)], seconds)
+        graph, lowered = _by_pytorch(source, (example[0], example[1]), [(2, 3)], SYMBOLIC_SECONDS)
     except Error as error:
         raise IrregularError(
             f"{reason or 'of its Python code'}. {str(error).rstrip('.')}"

@@ -61,7 +61,10 @@ def source_for(
     description: Description | None = None,
     sizes: Sequence[tuple[int, int]] = (),
 ) -> Source:
-    """A copy of the module, on the CPU and ready for inference. It may carry its own `description`."""
+    """A copy of the module, on the CPU and ready for inference.
+
+    It may carry its own `description`.
+    """
     network = unwrapped(module)
     own = getattr(network, "description", None)
     description = description or (own if isinstance(own, Description) else None)
@@ -219,7 +222,11 @@ def in_words(description: Description) -> str:
     def words(port: Port, side: int) -> str:
         white = "" if port.colour == "map" else f" from 0 to {port.range:g}"
         place = "" if port.key is None else f", item {port.key!r} of its result"
-        return f"{side}x{side} {'maps' if port.colour == 'map' else f'views of {port.colour}'}{white}, as {port.layout!r}{place}"
+        return (
+            f"{side}x{side} "
+            f"{'maps' if port.colour == 'map' else f'views of {port.colour}'}{white}, as "
+            f"{port.layout!r}{place}"
+        )
 
     images = "".join(f", and the image {port.name!r}" for port in description.inputs[1:])
     larger = f", {description.scale} times larger" if description.scale > 1 else ""

@@ -67,7 +67,8 @@ def _guarded(model: str, action: Callable[[], Any], seed: int = 0) -> Any:
             else "Give what it needs with --arg NAME=VALUE."
         )
         raise Error(
-            f"Cannot make {model}{failing_line(error)} ({type(error).__name__}: {brief(error)}). {remedy}"
+            f"Cannot make {model}{failing_line(error)} ({type(error).__name__}: {brief(error)}). "
+            f"{remedy}"
         ) from error
 
 

@@ -71,7 +71,8 @@ class Source:
             expected = (side**2, port.channels * description.scale**2, *planes.shape[2:])
             if result.shape != expected:
                 raise Error(
-                    f"From {size[1]}x{size[0]} views, {self.name} does not make {side}x{side} views at "
+                    f"From {size[1]}x{size[0]} views, {self.name} does not make {side}x{side} "
+                    "views at "
                     f"scale {description.scale}. Set --layout, --views and --scale to what it does."
                 )
         return graph_outputs(
@@ -91,7 +92,8 @@ class Source:
             (height, width), port = arrays[0].shape[2:], self.description.inputs[0]
             raise Error(
                 f"{self.name} fails on {width}x{height} views as {port.colour} in the layout "
-                f"{port.layout!r}{failing_line(error)} ({brief(error)}). Set --layout, --colour and "
+                f"{port.layout!r}{failing_line(error)} ({brief(error)}). Set --layout, --colour "
+                "and "
                 "--views to what it takes, or --size if it takes one size only."
             ) from error
 

@@ -65,7 +65,8 @@ def trace(
 
 @cache
 def _warm_up() -> None:
-    """The exporter's first run takes seconds to import and set up, which each child then inherits."""
+    """The exporter's first run takes seconds to import and set up, which each child then
+    inherits."""
     with _quiet():
         torch.onnx.export(nn.ReLU().eval(), (torch.zeros(1),), dynamo=True, verbose=False)
 

@@ -155,7 +155,7 @@ def narrowing(
             per_pixel.update(node.outputs)
         if learned.intersection(node.inputs) and node.operator not in ("Shape", "Size"):
             learned.update(set(node.outputs).difference(pictures))
-    exact = _leading_to(graph, {*graph.outputs, *pictures}, per_pixel - weighted)
+    exact = _leading_to(graph, {*graph.outputs, *pictures}, floats - weighted)
     for node in layers:
         first = learned.isdisjoint(node.inputs)
         # BF16's eight bits cannot hold a pixel, so what reads or makes pixels stays wide.

@@ -75,7 +75,8 @@ class _Emitter:
                 replace(n, module=n.module or layer.module) for n in graph.nodes[start:]
             ]
         for name in traced.outputs:
-            if name in program.results:
+            if name in program.results and name not in self.available:
+                self.available.add(name)
                 graph.add("Identity", self.store.fetch(program.results[name]), into=name)
             else:
                 self._traced(name)

@@ -73,10 +73,18 @@ def reaches_of(
                 *((length, breadth) if axis == 2 else (breadth, length)), FEW_VIEWS
             )
             probes.append(values)
-            found.append([
-                _reach_along(part, values, [n for n in part.inputs if n in tensors and tensors[n].kind == "planar"], axis, Bounds(part, values, limits))
-                for part in local
-            ])  # fmt: skip
+            found.append(
+                [
+                    _reach_along(
+                        part,
+                        values,
+                        _planar_inputs(part, tensors),
+                        axis,
+                        Bounds(part, values, limits),
+                    )
+                    for part in local
+                ]
+            )
             if max(reach for reach, _ in found[-1]) >= length - 2 * step - 16:  # it spans the frame
                 return unbounded
         reaches, strides = np.moveaxis(np.array(found), 2, 0)
@@ -116,8 +124,13 @@ def _moduli(graph: Graph) -> list[int]:
     return [int(each[0]) for each in divisors if each.size == 1 and each[0] >= 2]
 
 
+def _planar_inputs(part: Graph, tensors: dict[str, Tensor]) -> list[str]:
+    return [name for name in part.inputs if name in tensors and tensors[name].kind == "planar"]
+
+
 def _uses_the_size(part: Graph, probes: Sequence[Values]) -> bool:
-    """Whether a pixel's place or the frame's size enters the picture other than by a warp's grid."""
+    """Whether a pixel's place or the frame's size enters the picture other than by a warp's
+    grid."""
     pictures, needed = part.dependants(part.inputs), set(part.outputs)
     for node in reversed(part.nodes):
         if needed.intersection(node.outputs) and node.output in pictures:

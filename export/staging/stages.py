@@ -73,7 +73,8 @@ def split_into_stages(converted: Converted) -> Staged:
         inputs, outputs = own_names(part)
         if unknown := [name for name in outputs if name not in tensors]:
             raise Error(
-                f"{part.method} makes {unknown[0]} as {few[unknown[0]].shape}. A part's tensors must be (N, C, H, W), at the frame's size or a half, quarter or eighth of it."
+                f"{part.method} makes {unknown[0]} as {few[unknown[0]].shape}. A part's tensors "
+                "must be (N, C, H, W), at the frame's size or a half, quarter or eighth of it."
             )
         own = graph.part(outputs, inputs)
         pairs, lines = (

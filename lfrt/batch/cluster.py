@@ -32,7 +32,9 @@ class _RayWorker:
             return str(error)
         if self._job.ledger.count_attempt(tasks[0].name) > 1 + RETRIES:  # Ray would try for ever
             cause = f"Its worker died {1 + RETRIES} times. Run it alone, without --ray."
-            return [self._job.settled(task) or Outcome(task.name, "failed", cause) for task in tasks]
+            return [
+                self._job.settled(task) or Outcome(task.name, "failed", cause) for task in tasks
+            ]
         # After a worker's death, its successor finds some of these done.
         settled = {task: self._job.settled(task) for task in tasks}
         done = [

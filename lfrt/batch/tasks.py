@@ -53,7 +53,8 @@ def find_tasks(inputs: Sequence[Path], output: Path, single_images: bool) -> lis
 
 
 def left_out(inputs: Sequence[Path], tasks: Sequence[Task], output: Path) -> list[Path]:
-    """The files in the named folders that no task reads, other than those beside a scene's views."""
+    """The files in the named folders that no task reads, other than those beside a scene's
+    views."""
     used = {path.resolve() for task in tasks for path in task.paths} | {output.resolve()}
 
     def unused(path: Path) -> Iterator[Path]:

@@ -38,7 +38,8 @@ class Watcher:
         )
         before = small if self._last_moved is None else self._last_moved
         changes = np.abs(small - before).mean((1, 2, 3)) / max(levels.max(), 10 * LEAST_LEVEL)
-        # An object may enter one side of the rig first, but then that side does not stand quite still.
+        # An object may enter one side of the rig first, but then that side does not stand quite
+        # still.
         moved = np.sort(changes)[len(changes) // 2]
         frozen = ~dead & (changes < min(STILL, STILL_SHARE * moved)) & (moved > MOVED)
         if self._last_moved is None or (moved > MOVED and not frozen.any()):

@@ -73,7 +73,8 @@ def demo(
             f"| {' | '.join(line)} |\n" for line in [header, ["---"] * len(header), *lines]
         )
         (folder / "results.md").write_text(
-            f"# {model}\n\n{table}\n{bench.CLOSENESS} The report measures it on the scene that it shows, so its figure differs.\n\n{quality}\n",
+            f"# {model}\n\n{table}\n{bench.CLOSENESS} The report measures it on the scene that it "
+            f"shows, so its figure differs.\n\n{quality}\n",
             "utf-8",
         )
     terminal.out.print()

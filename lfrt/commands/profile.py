@@ -144,10 +144,14 @@ def _print(facts: dict[str, Any], label: str) -> None:
     terminal.out.print(f"{label}, {facts['width']}x{facts['height']}, on {facts['on']}")
     last = ["GFLOP", "floor in ms"] if is_counted else ["ms"]
     terminal.print_table(["", "layer or kernel", "launches", "bytes", *last], rows)
-    totals = f"{facts['launches']} launches, {format_bytes(facts['bytes'])}, {facts['flops'] / 1e9:.0f} GFLOP"
+    totals = (
+        f"{facts['launches']} launches, {format_bytes(facts['bytes'])}, "
+        f"{facts['flops'] / 1e9:.0f} GFLOP"
+    )
     if is_counted:
         terminal.out.print(
-            f"Counted, with nothing run: {totals}. That card needs at least {facts['floor_ms']:.1f} ms, "
+            f"Counted, with nothing run: {totals}. That card needs at least "
+            f"{facts['floor_ms']:.1f} ms, "
             f"and {facts['traffic_floor_ms']:.1f} ms for the traffic alone."
         )
     else:

@@ -136,7 +136,10 @@ def _what_is_taken(stored: Stored, description: Description) -> str:
     which = (
         "" if side == grid else "the corners of " if side == 2 else f"the {side}x{side} views of "
     )
-    return f"The input has {stored.grid[0]}x{stored.grid[1]} views: taking {which}its central {grid}x{grid}."
+    return (
+        f"The input has {stored.grid[0]}x{stored.grid[1]} views: taking {which}its central "
+        f"{grid}x{grid}."
+    )
 
 
 def _write_picture(path: Path, picture: NDArray[Any]) -> None:

@@ -20,6 +20,7 @@ from lfrt.core.orientation import DISTINCT, ORIENTATIONS
 Floats = NDArray[np.floating[Any]]
 
 CORNERS_A_FRAME, MOST_POINTS, LEAST_POINTS = 2500, 4000, 60
+GUESSING_SIDE = 480
 ROUND_TRIP = 0.3  # pixels by which a corner may miss its start, when it is tracked there and back
 NOISE = 0.12  # of a tracked position, in pixels
 # How large each term usually is, as a share of half the frame's diagonal. The first three are
@@ -27,7 +28,9 @@ NOISE = 0.12  # of a tracked position, in pixels
 USUAL = np.array([0.02, 0.02, 0.02, 0.006, 0.002, 0.002, 0.008, 0.008, 0.02])
 SIMPLE_TERMS = 3
 WORTH_MORE_TERMS, WORTH_REORDERING = 0.85, 0.7  # of the error without them
-ALIGNED = 0.35  # pixels of misalignment, below which a correction costs more sharpness than it gains
+ALIGNED = (
+    0.35  # pixels of misalignment, below which a correction costs more sharpness than it gains
+)
 LEAST_COVER = 5  # of a 4x4 division of the frame, the cells that must hold corners
 WORST_FIT = 0.6  # pixels, for each thousand of the frame's longer side
 
@@ -84,17 +87,38 @@ def _track_one(lumas: Floats) -> Floats:
     starts = cv2.goodFeaturesToTrack(first, CORNERS_A_FRAME, 0.003, spacing, blockSize=5)
     if starts is None:
         return np.empty((0, 4, 2))
-    settings: Any = {"winSize": (15, 15), "maxLevel": max(2, int(np.log2(max(height, width) / 32)))}
+    settings: Any = {"winSize": (15, 15), "maxLevel": 2, "flags": cv2.OPTFLOW_USE_INITIAL_FLOW}
     places, good = [starts[:, 0]], np.ones(len(starts), bool)
     for other in others:
-        there, found, _ = cv2.calcOpticalFlowPyrLK(first, other, starts, starts.copy(), **settings)
-        back, returned, _ = cv2.calcOpticalFlowPyrLK(other, first, there, there.copy(), **settings)
+        guesses = _guessed(first, other, starts)
+        there, found, _ = cv2.calcOpticalFlowPyrLK(first, other, starts, guesses.copy(), **settings)
+        back, returned, _ = cv2.calcOpticalFlowPyrLK(
+            other, first, there, there + starts - guesses, **settings
+        )
         inside = ((there >= 4) & (there < (width - 5, height - 5))).all(2)
         good &= (
             inside & (found & returned > 0) & (np.linalg.norm(back - starts, axis=2) < ROUND_TRIP)
         )[:, 0]
         places.append(there[:, 0])
     return np.stack(places, 1)[good].astype(float)
+
+
+def _guessed(first: Any, other: Any, starts: Any) -> Any:
+    """Where the corners are in the other picture, roughly. A dense flow follows a wide baseline."""
+    shrink = max(min(1, GUESSING_SIDE / max(first.shape)), 32 / min(first.shape))
+    small = [
+        cv2.resize(each, None, fx=shrink, fy=shrink, interpolation=cv2.INTER_AREA)
+        for each in (first, other)
+    ]
+    finder: Any = cv2.DISOpticalFlow.create(cv2.DISOPTICAL_FLOW_PRESET_MEDIUM)
+    flow = cv2.remap(
+        finder.calc(*small, None),
+        starts * np.float32(shrink),
+        None,
+        cv2.INTER_LINEAR,
+        borderMode=cv2.BORDER_REPLICATE,
+    )  # type: ignore[call-overload]
+    return starts + flow / np.float32(shrink)
 
 
 def displacements(places: Floats, size: tuple[int, int]) -> Floats:
@@ -141,7 +165,8 @@ def solve(tracks: Tracks) -> Solution:
     cells = {tuple(cell) for cell in (4 * tracks.places[:, 0] / tracks.size[::-1]).astype(int)}
     if len(tracks.places) < LEAST_POINTS or len(cells) < LEAST_COVER:
         raise TextureError(
-            f"The frames have too little texture to align the cameras: {len(tracks.places)} corners "
+            f"The frames have too little texture to align the cameras: {len(tracks.places)} "
+            "corners "
             "are seen by all four. Use frames with detail all over, at several distances."
         )
     few = tracks._replace(places=tracks.places[:: max(1, len(tracks.places) // 600)])
@@ -183,7 +208,10 @@ def misalignment(tracks: Tracks, solution: Solution) -> float:
 
 
 def gains(tracks: Tracks) -> Floats:
-    """(4, channels): what makes each camera as bright as their mean. Clipped patches are left out."""
+    """(4, channels): what makes each camera as bright as their mean.
+
+    Clipped patches are left out.
+    """
     usable = ((tracks.colours > 0.02) & (tracks.colours < 0.9)).all(1, keepdims=True)
     ratios = np.ma.masked_array(
         np.log(tracks.colours + 1e-6), ~np.broadcast_to(usable, tracks.colours.shape)
@@ -209,7 +237,8 @@ def check_arrangement(tracks: Tracks, source: object) -> None:
     if same and max(apart) > 0.5:
         named = ", and ".join(f"the {CORNER_NAMES[a]} and {CORNER_NAMES[b]} views" for a, b in same)
         raise Error(
-            f"In {source}, {named} are one camera given twice. This model needs four cameras, in a 2x2 grid."
+            f"In {source}, {named} are one camera given twice. This model needs four cameras, in "
+            "a 2x2 grid."
         )
     # Parallax is what no smooth correction explains. It moves along the baselines.
     moves = (tracks.places[:, 1:] - tracks.places[:, :1]).reshape(-1, 6)
@@ -222,7 +251,8 @@ def check_arrangement(tracks: Tracks, source: object) -> None:
         np.linalg.svd(directions, full_matrices=False)[2][0] if has_depth else np.median(moves, 0)
     )
     along, across = np.linalg.svd(steps.reshape(3, 2), compute_uv=False)
-    is_plain = has_depth or np.linalg.norm(steps.reshape(3, 2), axis=1).min() > 1
+    reaches = np.linalg.norm(steps.reshape(3, 2), axis=1)
+    is_plain = reaches.min() > max(0.2 * reaches.max(), 0 if has_depth else 1)
     if is_plain and across < (0.12 if has_depth else 0.02) * along:
         raise Error(
             f"The four cameras of {source} lie in one row. This model needs them in a 2x2 grid."

@@ -21,7 +21,12 @@ class Parallax(NamedTuple):
     low: float
     middle: float
     high: float
-    near: int  # the sign of the disparity toward the cameras; 0 if nothing shows it
+    vote: float  # from -1 to 1
+
+    @property
+    def near(self) -> int:
+        """The sign of the disparity toward the cameras, or 0 if nothing shows it."""
+        return int(np.sign(self.vote)) if abs(self.vote) > CLEAR_VOTE else 0
 
 
 def parallax(first: NDArray[Any], second: NDArray[Any]) -> Parallax:
@@ -36,9 +41,7 @@ def parallax(first: NDArray[Any], second: NDArray[Any]) -> Parallax:
     forward, backward = _flow(a, b), _flow(b, a)
     low, middle, high = np.percentile(forward, (3, 50, 97)) / shrink
     vote = (_front_vote(a, b, forward) - _front_vote(b, a, backward)) / 2
-    return Parallax(
-        float(low), float(middle), float(high), int(np.sign(vote)) * (abs(vote) > CLEAR_VOTE)
-    )
+    return Parallax(float(low), float(middle), float(high), vote)
 
 
 def _flow(first: NDArray[Any], second: NDArray[Any]) -> NDArray[np.float32]:

@@ -10,7 +10,7 @@ PLANES = 49
 WINDOW_SIGMA = 2.0
 
 
-def estimate(luma: NDArray[Any], limit: float = 3.0) -> NDArray[np.float32]:
+def estimate(luma: NDArray[Any], low: float = -3, high: float = 3) -> NDArray[np.float32]:
     """A plane sweep over the central row and column of (U, V, H, W), in pixels for each view.
 
     Each arm of that cross is scored alone and the better half counts, since an occlusion seldom
@@ -35,10 +35,10 @@ def estimate(luma: NDArray[Any], limit: float = 3.0) -> NDArray[np.float32]:
         down, up, right, left = (cv2.GaussianBlur(each, (0, 0), WINDOW_SIGMA) for each in sums)
         return np.asarray(np.minimum(down, up) + np.minimum(right, left))
 
-    costs = np.stack([cost(each) for each in np.linspace(-limit, limit, PLANES)])
+    costs = np.stack([cost(each) for each in np.linspace(low, high, PLANES)])
     best = costs.argmin(0).clip(1, PLANES - 2)[None]
     before, least, after = (np.take_along_axis(costs, best + step, 0)[0] for step in (-1, 0, 1))
     between = (before - after) / np.maximum(2 * (before + after - 2 * least), 1e-9)
     return np.asarray(
-        (best[0] + between.clip(-1, 1)) / (PLANES - 1) * 2 * limit - limit, np.float32
+        (best[0] + between.clip(-1, 1)) / (PLANES - 1) * (high - low) + low, np.float32
     )

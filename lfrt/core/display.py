@@ -36,8 +36,11 @@ def parallax_of(views: NDArray[Any]) -> Parallax:
     if not steps:
         return Parallax(0, 0, 0, 0)
     row = exposed_luma(views[None, len(views) // 2, [0, -1]])[0]
-    low, middle, high, near = parallax(row[0], row[1])
-    return Parallax(low / steps, middle / steps, high / steps, near)
+    low, middle, high, vote = parallax(row[0], row[1])
+    if len(views) > 1:  # the central column has a say in which way is near
+        column = exposed_luma(views[None, [0, -1], views.shape[1] // 2])[0]
+        vote = (vote + parallax(column[0].T, column[1].T).vote) / 2
+    return Parallax(low / steps, middle / steps, high / steps, vote)
 
 
 def _shifted(view: NDArray[Any], down: float, right: float) -> NDArray[Any]:
@@ -65,7 +68,10 @@ def converged(
 
 
 def refocus(views: NDArray[Any], disparity: float | None = None) -> NDArray[Any]:
-    """One picture, sharp at this disparity and blurred elsewhere. The default is the scene's middle."""
+    """One picture, sharp at this disparity and blurred elsewhere.
+
+    The default is the scene's middle.
+    """
     views = _checked(views, disparity)
     disparity = parallax_of(views).middle if disparity is None else disparity
     centre, total = (np.array(views.shape[:2]) - 1) / 2, np.zeros(views.shape[2:], np.float32)

@@ -54,7 +54,10 @@ def orientation_over(frames: Iterable[NDArray[Any]], source: object, named: str)
     clear = (
         n for n, count in votes.most_common() if n != "as-stored" and 3 * count >= votes.total()
     )
-    name = next(clear, "as-stored")
+    return announced(next(clear, "as-stored"), source)
+
+
+def announced(name: str, source: object) -> Orientation:
     if finding := ORIENTATIONS[name].finding:
         logging.getLogger("lfrt").warning(
             "In %s, %s. lfrt works in the order %s, and keeps yours in what it writes; "

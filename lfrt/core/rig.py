@@ -44,12 +44,14 @@ class Rig:
         finite = np.isfinite(self.offsets).all() and ((self.gains > 0) & (self.gains < 100)).all()
         if not (shaped and sized and finite and self.orientation in ORIENTATIONS):
             raise Error(
-                "A rig has a size, an orientation, and finite corrections for four cameras. Fit it again."
+                "A rig has a size, an orientation, and finite corrections for four cameras. Fit "
+                "it again."
             )
 
     @classmethod
     def fit(cls, frames: Any) -> Self:
-        """From one frame as an engine takes it, (2, 2, H, W[, C]) or a list of four, or from several."""
+        """From one frame as an engine takes it, (2, 2, H, W[, C]) or a list of four, or from
+        several."""
         tracks = alignment.track(_frames_in(frames))
         alignment.check_arrangement(tracks, "these frames")
         return cls.from_tracks(tracks)
@@ -80,7 +82,10 @@ class Rig:
     def from_maps(
         cls, maps: Sequence[Sequence[NDArray[Any]]], orientation: str = "as-stored"
     ) -> Self:
-        """From each camera's two tables for `cv2.remap`, row by row. They have the frames' own size."""
+        """From each camera's two tables for `cv2.remap`, row by row.
+
+        They have the frames' own size.
+        """
         try:
             tables = np.array(
                 [
@@ -105,7 +110,8 @@ class Rig:
         offsets, miss = _series(sampled, (height, width))
         if not miss <= TABLE_ERROR:
             raise Error(
-                f"The tables are not smooth: a rig would miss them by {miss:.1f} pixels. Remap those frames yourself."
+                f"The tables are not smooth: a rig would miss them by {miss:.1f} pixels. Remap "
+                "those frames yourself."
             )
         return cls((height, width), offsets, np.ones((4, 3), np.float32), orientation)
 
@@ -119,7 +125,10 @@ class Rig:
         projections: Sequence[Any],
         orientation: str = "as-stored",
     ) -> Self:
-        """From each camera's arguments for `cv2.initUndistortRectifyMap`. `size` is (height, width)."""
+        """From each camera's arguments for `cv2.initUndistortRectifyMap`.
+
+        `size` is (height, width).
+        """
         try:
             cameras = zip(matrices, distortions, rotations, projections, strict=True)
             maps = [
@@ -167,7 +176,8 @@ class Rig:
     def check_size(self, size: Sequence[int]) -> None:
         if tuple(size) != self.size:
             raise Error(
-                f"The rig is for {self.size[1]}x{self.size[0]} views, and these are {size[1]}x{size[0]}. "
+                f"The rig is for {self.size[1]}x{self.size[0]} views, and these are "
+                f"{size[1]}x{size[0]}. "
                 "Fit one at this size."
             )
 
@@ -181,7 +191,10 @@ class Rig:
         return np.asarray(rows @ self.offsets @ columns.T + np.indices(self.size)[::-1], np.float32)
 
     def corrected(self, camera: int, pixels: NDArray[Any]) -> NDArray[np.float32]:
-        """One camera's (H, W, C) pixels, moved but with no gain. A bicubic read keeps them sharp."""
+        """One camera's (H, W, C) pixels, moved but with no gain.
+
+        A bicubic read keeps them sharp.
+        """
         x, y = self.tables[camera]
         moved = cv2.remap(
             pixels.astype(np.float32, order="C", copy=False),
@@ -209,7 +222,8 @@ class Rig:
         if not self.report:
             return f"A rig for {self.size[1]}x{self.size[0]} views."
         return (
-            "The cameras are up to {misalignment:.1f} pixels and {gain_difference:.0%} of brightness apart. "
+            "The cameras are up to {misalignment:.1f} pixels and {gain_difference:.0%} of "
+            "brightness apart. "
             "Once corrected, they agree to {error:.2f} pixels on {corners} corners."
         ).format(**self.report)
 
@@ -229,7 +243,8 @@ def _frames_in(given: Any) -> list[NDArray[Any]]:
         or not array.size
     ):
         raise Error(
-            f"Got {array.shape} {array.dtype}. Pass frames of (2, 2, H, W, 3), in uint8, uint16 or float32."
+            f"Got {array.shape} {array.dtype}. Pass frames of (2, 2, H, W, 3), in uint8, uint16 "
+            "or float32."
         )
     if array.dtype.kind == "f" and not np.isfinite(array).all():
         raise Error("The frames hold NaN or infinity. Replace those pixels.")

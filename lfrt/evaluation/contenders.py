@@ -75,8 +75,13 @@ def source_of(
 
 
 def like_bundle(source: "Source", bundle: Bundle) -> "Source":
+    from lfrt.export.frontend.convert import own_sizes
+    from lfrt.export.frontend.sources import OnnxFile
+
     manifest = bundle.manifest
     size = (manifest.size[0], manifest.size[1]) if manifest.size else None
+    if isinstance(source.network, OnnxFile) and all(source.network.shape[-2:]):
+        size = own_sizes(source)[0]
     return replace(
         source,
         description=replace(source.description, multiple=manifest.description.multiple),

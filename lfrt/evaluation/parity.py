@@ -17,7 +17,8 @@ SIZES = ((37, 53), (64, 48), (40, 40))
 def against_source(
     bundle: Bundle, like: Engine, source: Source, paths: Sequence[Path] = ()
 ) -> list[Check]:
-    """With the back end, device and precision of `like`: whole, in tiles, and on each of `paths`."""
+    """With the back end, device and precision of `like`: whole, in tiles, and on each of
+    `paths`."""
     manifests = [graph.manifest for graph in bundle.graphs()]
 
     def start(tile: int | None) -> Engine:
@@ -29,9 +30,10 @@ def against_source(
     sizes = [m.size for m in manifests if m.size] + [
         s for s in tried if any(m.takes(*s) and not m.size for m in manifests)
     ]
+    sizes = sizes if bundle.manifest.size or not source.size else [source.size]
     checks = whole_checks(
         start, [generated_case(source, (h, w), exact=True) for h, w in sizes], None
     )
-    if bundle.manifest.tileable and not bundle.manifest.size:
+    if bundle.manifest.tileable and not source.size:
         checks += tiled_checks(start, source, bundle.manifest, None)
     return checks + file_checks(start, source, paths) if paths else checks

@@ -63,7 +63,10 @@ class Trial:
 
     @cached_property
     def given(self) -> NDArray[Any]:
-        """As little as decides the luma. Grey, unlike luma, is brightened for a model that wants it."""
+        """As little as decides the luma.
+
+        Grey, unlike luma, is brightened for a model that wants it.
+        """
         if self.description.planes == 3 or self.cameras.ndim == 4:
             return self.cameras
         return (

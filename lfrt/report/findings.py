@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from lfrt.core import metrics
 from lfrt.core.colour import RGB_TO_YCBCR, to_unit
 from lfrt.core.crops import luma_of
+from lfrt.core.errors import Error
 from lfrt.core.layouts import captured_indices
 from lfrt.evaluation.scoring import Trial, plain_result
 from lfrt.runtime.engine import Engine
@@ -24,6 +25,7 @@ TIMED_SECONDS = 1
 @dataclass(frozen=True)
 class Findings:
     light_fields: dict[str, NDArray[Any]]  # floats, by their names on the page; the engine's first
+    cameras: NDArray[Any]  # what went in
     errors: dict[str, NDArray[Any]]  # the engine's luma less another's, by that one's name
     facts: dict[str, Any]
 
@@ -38,18 +40,31 @@ def examine(
 ) -> Findings:
     """`views` is a dense scene, which is then the truth, or else what the model takes."""
     description = engine.manifest.description
+    if (
+        description.makes_map
+        or description.inputs[1:]
+        or description.views_out < description.views_in
+    ):
+        raise Error(
+            "A report shows a light field that is made from views alone. Use `lfrt run` for this "
+            "model."
+        )
     adds_views = description.views_in < description.views_out
     has_truth = len(views) == description.views_out and (adds_views or description.scale > 1)
     trial = Trial.of(views, description, name, strict=False) if has_truth else None
     cameras = trial.cameras if trial else to_unit(views)
     progress(f"Running {engine}")
     result, ms = _timed(engine, cameras)
-    fields, luma = {"Engine": result}, luma_of(result)
+    fields, luma = {"lfrt": result}, luma_of(result)
     facts: dict[str, Any] = {
         "scene": name,
         "model": engine.manifest.label,
         "engine": _label(engine),
+        "device": engine.gpu_name or "the CPU",
         "ms": ms,
+        "scale": description.scale,
+        "input_side": description.views_in,
+        "input_size": list(cameras.shape[2:4]),
         "cameras": captured_indices(description.views_in, description.views_out),
         "copied": adds_views and description.scale == 1,
         "plain": "Bicubic" if description.scale > 1 else "Blend",
@@ -65,8 +80,8 @@ def examine(
         ours, started, theirs = engine(given), time.perf_counter(), source(given)
         its_ms = 1000 * (time.perf_counter() - started)
         errors["PyTorch"], facts["fidelity_db"] = ours - theirs, metrics.psnr(ours, theirs)
-        fields["PyTorch"] = _with_luma_moved(result, theirs - ours)
-        points.append({"name": "PyTorch", "ms": its_ms, "db": quality(fields["PyTorch"])})
+        db = quality(_with_luma_moved(result, theirs - ours))
+        points.append({"name": "PyTorch, without lfrt", "ms": its_ms, "db": db})
     if trial:
         fields["Truth"], errors["Truth"] = to_unit(trial.stored), luma.clip(0, 1) - trial.truth
         facts |= {
@@ -85,7 +100,7 @@ def examine(
                 progress(f"Timing {other}")
                 made, ms = _timed(other, cameras)
                 points.append({"name": _label(other), "ms": ms, "db": quality(made)})
-    return Findings(fields, dict(reversed(errors.items())), facts | {"points": points})
+    return Findings(fields, cameras, dict(reversed(errors.items())), facts | {"points": points})
 
 
 def _with_luma_moved(views: NDArray[Any], change: NDArray[Any]) -> NDArray[Any]:
@@ -95,7 +110,7 @@ def _with_luma_moved(views: NDArray[Any], change: NDArray[Any]) -> NDArray[Any]:
 
 
 def _label(engine: Engine) -> str:
-    return f"{engine.backend} {engine.precision.upper()}, {engine.device}"
+    return f"lfrt on {engine.backend}, {engine.precision.upper()}"
 
 
 def _timed(engine: Engine, cameras: NDArray[Any]) -> tuple[NDArray[Any], float]:

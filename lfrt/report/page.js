@@ -3,7 +3,10 @@ const byId = (id) => document.getElementById(id);
 const data = JSON.parse(byId("data").textContent);
 const { side, width, height } = data;
 const middle = Math.floor(side / 2);
-const state = { row: middle, column: middle, refocused: false };
+const state = { row: middle, column: middle };
+const CORNERS = ["Top left", "Top right", "Bottom left", "Bottom right"];
+const LUMA_TO_RGB = 255 / 219;
+const DRAG_PIXELS = 6; // less than this is a click
 
 const HEAT = [[0, 0, 4], [87, 16, 110], [188, 55, 84], [249, 142, 9], [252, 255, 164]];
 const VIRIDIS = [[68, 1, 84], [59, 82, 139], [33, 145, 140], [94, 201, 98], [253, 231, 37]];
@@ -41,92 +44,154 @@ async function loadStacks(stacks) {
 }
 
 function showHeadline() {
+  const [rows, columns] = data.input_size;
+  const given = `${data.input_side ** 2} pictures of ${columns}×${rows}`;
+  const made = data.scale > 1 ? `${side * side} views, ${data.scale} times as large` : `${side * side} views`;
   document.title = `${data.scene} · lfrt report`;
   byId("scene").textContent = data.scene;
-  byId("subtitle").textContent =
-    `${data.model} on ${data.engine} · ${side}×${side} views of ${width}×${height}` +
-    (data.border ? ` · scored without a ${data.border}-pixel border` : "");
+  byId("summary").textContent = `lfrt took ${given}, shot from neighbouring places, and made ${made}` +
+    `${data.copied ? ": the scene as it looks from every place between the cameras" : ""}.` +
+    (data.psnr ? " The scene's true views were held back, to score the result." : " There are no true views to score them against.");
+  byId("inputs").append(...data.inputs.map((src, i) =>
+    figure(`${CORNERS[i]} ${data.copied ? "camera" : "input"}`, make("img", { src, alt: `The ${CORNERS[i].toLowerCase()} input` }))));
+  byId("subtitle").textContent = `The model ${data.model}, run by ${data.engine}, using ${data.device}. ` +
+    `The result is ${side}×${side} views of ${width}×${height}` +
+    (data.border ? `, scored without a ${data.border}-pixel border.` : ".");
   const gain = data.psnr - data.plain_psnr;
+  const plain = data.scale > 1 ? "a bicubic enlargement" : "a plain cross-fade of the cameras";
   const cards = [
-    ["Y PSNR", data.psnr && decibels(data.psnr, 2)],
-    [`Over a plain ${data.plain.toLowerCase()}`, data.psnr && `${gain < 0 ? "" : "+"}${gain.toFixed(2)} dB`],
-    ["SSIM", data.ssim?.toFixed(4)],
-    ["Against PyTorch", data.fidelity_db && decibels(data.fidelity_db, 0)],
-    ["One frame", duration(data.ms)],
+    ["Closeness to the truth", data.psnr && decibels(data.psnr, 2), "PSNR of brightness. Higher is better, and errors are hard to see above 40."],
+    ["Gain from the network", data.psnr && `${gain < 0 ? "" : "+"}${gain.toFixed(2)} dB`, `Over ${plain}. Each 6 dB halves the error.`],
+    ["Likeness of detail", data.ssim?.toFixed(4), "SSIM against the truth, where 1 is identical."],
+    ["Closeness to PyTorch", data.fidelity_db && decibels(data.fidelity_db, 0), "Not a gain. Above 60, lfrt and the original network give the same picture."],
+    ["Time for one frame", duration(data.ms), `For all ${side * side} views.`],
   ];
-  for (const [title, value] of cards.filter(([, value]) => value)) {
-    byId("headline").append(make("div", {}, make("dt", {}, title), make("dd", {}, value)));
+  for (const [title, value, meaning] of cards.filter(([, value]) => value)) {
+    byId("headline").append(make("div", {}, make("dt", {}, title),
+      make("dd", { className: "value" }, value), make("dd", { className: "quiet" }, meaning)));
   }
 }
 
+const isCamera = (u, v) => data.copied && data.cameras.includes(u) && data.cameras.includes(v);
+
+// Black or white, whichever has more contrast by WCAG's measure.
+function inkOn(colour) {
+  const [r, g, b] = colour.map((level) => (level <= 10 ? level / 3294 : ((level / 255 + 0.055) / 1.055) ** 2.4));
+  return 0.2126 * r + 0.7152 * g + 0.0722 * b > 0.179 ? "#000" : "#fff";
+}
+
 function showGrid() {
-  const isCamera = (u, v) => data.copied && data.cameras.includes(u) && data.cameras.includes(v);
   const cells = range(side * side).map((i) => [Math.floor(i / side), i % side]);
-  const scores = cells.filter((c) => !isCamera(...c)).map(([u, v]) => data.each_psnr?.[u][v]);
-  const [low, high] = [Math.min(...scores), Math.max(...scores)];
-  byId("grid-title").textContent = data.each_psnr ? "Y PSNR of each view" : "Views";
+  const score = ([u, v]) => data.each_psnr?.[u][v];
+  const ranked = cells.filter((cell) => !isCamera(...cell)).sort((a, b) => score(a) - score(b));
+  const [low, high] = [score(ranked[0]), score(ranked.at(-1))];
+  byId("grid-title").textContent = data.each_psnr ? "Each view's closeness to the truth" : "Choose a view";
+  byId("grid-note").textContent = `${data.each_psnr ? "In dB. " : ""}Click one, or use the arrow keys.` +
+    (data.copied ? " “cam” is a camera's own picture." : "");
   byId("grid").style.gridTemplateColumns = `repeat(${side}, 1fr)`;
   for (const [u, v] of cells) {
     const cell = make("button", { title: `View ${u}, ${v}`, onclick: () => choose(u, v) });
     if (isCamera(u, v)) cell.textContent = "cam";
     else if (data.each_psnr) {
-      const share = (data.each_psnr[u][v] - low) / Math.max(high - low, 0.5);
-      cell.textContent = data.each_psnr[u][v].toFixed(1);
-      cell.style.background = `rgb(${shade(VIRIDIS, 0.15 + 0.7 * share)})`;
-      cell.style.color = share > 0.6 ? "#000" : "#fff";
+      const colour = shade(VIRIDIS, 0.15 + (0.7 * (score([u, v]) - low)) / Math.max(high - low, 0.5));
+      cell.textContent = score([u, v]).toFixed(1);
+      Object.assign(cell.style, { background: `rgb(${colour})`, color: inkOn(colour) });
     }
+    cell.ariaLabel = `${cell.title} ${cell.textContent}`;
     byId("grid").append(cell);
   }
+  Object.assign(byId("worst"), { hidden: !data.each_psnr, onclick: () => choose(...ranked[0]) });
+  if (!data.each_psnr) return;
+  byId("worst").textContent = `Show the worst view: ${ranked[0].join(", ")}, at ${decibels(low, 1)}`;
+  return ranked[0];
 }
 
 function showDisparity() {
   const found = data.disparity;
-  byId("disparity-section").hidden = !found;
+  byId("disparity-section").hidden = byId("focus-controls").hidden = !found;
   for (const [name, src] of Object.entries(found?.maps ?? {})) {
     const [low, high] = found.range.map((end) => end.toFixed(1));
-    const picture = make("img", { src, alt: `Disparity from: ${name}` });
-    byId("disparity").append(figure(name, picture, legend(VIRIDIS, low, `${high} pixels a view`)));
+    const ends = found.near > 0 ? ["far", "near"] : ["near", "far"];
+    const picture = make("img", { src, alt: `Disparity from ${name}` });
+    byId("disparity").append(figure(name, picture, legend(VIRIDIS, `${low} ${ends[0]}`, `${ends[1]} ${high} pixels`)));
   }
   if (found?.median === undefined) return;
   byId("agreement").textContent = `The two differ by ${found.median.toFixed(3)} pixels at the ` +
     `median, and by more than 0.07 on ${(100 * found.bad).toFixed(1)}% of the frame.`;
 }
 
-function showChart() {
-  const points = data.points.toSorted((a, b) => a.ms - b.ms);
+const points = data.points.toSorted((a, b) => a.ms - b.ms);
+
+function showPoints() {
+  const row = (tag, cells, className = "") =>
+    byId("points").append(make("tr", { className }, ...cells.map((cell) => make(tag, {}, cell))));
+  row("th", ["Run by", "Time", "Quality"]);
+  points.forEach(({ name, ms, db, shown }, i) =>
+    row("td", [`${i + 1}\u2002${name}`, duration(ms), decibels(db, 2)], shown ? "shown" : ""));
+  byId("chart-note").textContent = "Each way to run this model on the machine that made the report. " +
+    `Quality is closeness to ${data.psnr ? "the truth" : "the result above"}, so the top left is best. ` +
+    "FP32 is full precision. BF16, FP16 and INT8 use fewer bits, to go faster.";
+}
+
+// It is drawn at its real width, so that its text keeps its size on a phone.
+function drawChart() {
+  const chart = byId("chart");
   const draw = (tag, attributes, text = "") => {
-    const element = document.createElementNS(byId("chart").namespaceURI, tag);
+    const element = document.createElementNS(chart.namespaceURI, tag);
     for (const pair of Object.entries(attributes)) element.setAttribute(...pair);
-    byId("chart").appendChild(element).textContent = text;
+    chart.appendChild(element).textContent = text;
   };
+  chart.replaceChildren();
+  const [left, right, top, bottom] = [68, chart.clientWidth - 28, 16, 250];
   const [fastest, slowest] = [points[0].ms / 1.4, points.at(-1).ms * 1.4];
   const scores = points.map((point) => point.db);
   const spare = Math.max(0.05, (Math.max(...scores) - Math.min(...scores)) / 5);
   const [low, high] = [Math.min(...scores) - spare, Math.max(...scores) + spare];
-  const x = (ms) => 60 + (450 * Math.log(ms / fastest)) / Math.log(slowest / fastest);
-  const y = (db) => 280 - (265 * (db - low)) / (high - low);
-  for (const step of range(5)) {
-    const [ms, db] = [fastest * (slowest / fastest) ** (step / 4), low + ((high - low) * step) / 4];
-    draw("line", { x1: x(ms), x2: x(ms), y1: y(low), y2: y(high) });
-    draw("line", { x1: x(fastest), x2: x(slowest), y1: y(db), y2: y(db) });
-    draw("text", { x: x(ms), y: 302 }, duration(+ms.toPrecision(2)));
-    draw("text", { x: 28, y: y(db) + 4 }, db.toFixed(2));
+  const x = (ms) => left + ((right - left) * Math.log(ms / fastest)) / Math.log(slowest / fastest);
+  const y = (db) => bottom - ((bottom - top) * (db - low)) / (high - low);
+  for (const step of range(4)) {
+    const [ms, db] = [fastest * (slowest / fastest) ** (step / 3), low + ((high - low) * step) / 3];
+    draw("line", { x1: x(ms), x2: x(ms), y1: bottom, y2: top });
+    draw("line", { x1: left, x2: right, y1: y(db), y2: y(db) });
+    draw("text", { x: x(ms), y: bottom + 20 }, duration(+ms.toPrecision(2)));
+    draw("text", { x: left - 25, y: y(db) + 4 }, db.toFixed(2));
   }
-  const row = (tag, cells, className = "") =>
-    byId("points").append(make("tr", { className }, ...cells.map((cell) => make(tag, {}, cell))));
-  row("th", ["Back end", "One frame", "Y PSNR"]);
-  points.forEach(({ name, ms, db, shown }, i) => {
-    draw("circle", { cx: x(ms), cy: y(db), r: 11, class: shown ? "shown" : "" });
-    draw("text", { x: x(ms), y: y(db) + 4, class: "number" }, i + 1);
-    row("td", [`${i + 1}\u2002${name}`, duration(ms), decibels(db, 3)], shown ? "shown" : "");
+  draw("text", { x: (left + right) / 2, y: bottom + 42 }, "Time for one frame");
+  draw("text", { transform: `translate(12 ${(top + bottom) / 2}) rotate(-90)` }, "Quality, in dB");
+  const badges = [];
+  points.forEach(({ ms, db, shown }, i) => {
+    const heights = range(18).map((n) => y(db) + 26 * Math.ceil(n / 2) * (-1) ** n);
+    const isFree = (at) => at >= top && at <= bottom && badges.every(([bx, by]) => Math.hypot(bx - x(ms), by - at) > 24);
+    const at = heights.find(isFree) ?? y(db);
+    badges.push([x(ms), at]);
+    chart.prepend(document.createElementNS(chart.namespaceURI, "line"));
+    for (const pair of Object.entries({ x1: x(ms), x2: x(ms), y1: y(db), y2: at, class: "leader" })) chart.firstChild.setAttribute(...pair);
+    draw("circle", { cx: x(ms), cy: at, r: 11, class: shown ? "shown" : "" });
+    draw("text", { x: x(ms), y: at + 4, class: "number" }, i + 1);
   });
-  byId("chart-note").textContent = "This scene, whole, on the machine that made the report. " +
-    `Quality is against ${data.psnr ? "the truth" : "the engine shown above"}.`;
 }
 
 const [views, errors] = await Promise.all([loadStacks(data.views), loadStacks(data.errors)]);
 const blank = (across = width, down = height) => make("canvas", { width: across, height: down });
 const picture = Object.assign(byId("picture"), { width, height });
+const pixelsOf = (image) => {
+  const pen = blank().getContext("2d");
+  pen.drawImage(image, 0, 0);
+  return [pen, pen.getImageData(0, 0, width, height)];
+};
+
+// The engine's picture less the stored difference, so that a wipe shows only what truly differs.
+function pytorchsView(index) {
+  const [[pen, pixels], [, apart]] = [views.lfrt, errors.PyTorch].map((stack) => pixelsOf(stack[index]));
+  const step = 2 * data.error_scales.PyTorch * LUMA_TO_RGB;
+  for (let i = 0; i < pixels.data.length; i++) if (i % 4 < 3) pixels.data[i] -= (apart.data[i] - 127.5) * step;
+  pen.putImageData(pixels, 0, 0);
+  return pen.canvas;
+}
+
+if (errors.PyTorch) views.PyTorch = new Proxy([], { get: (made, index) => (made[index] ??= pytorchsView(index)) });
+const names = ["lfrt", "PyTorch", ...Object.keys(data.views).slice(1)].filter((name) => views[name]);
+const [levels] = data.disparity ? (await loadStacks({ one: [data.disparity.levels] })).one : [];
 const current = (stack) => stack[state.row * side + state.column];
 
 // Running means, first along each row of views, since a canvas holds only 8 bits.
@@ -146,41 +211,55 @@ function refocused(stack, disparity) {
   return whole.canvas;
 }
 
+// The slider runs from near to far, and the disparity map from low to high.
+const fromNear = (share) => (data.disparity.near > 0 ? 1 - share : share);
+
 function drawPicture() {
-  const [pen, cut, focus] = [picture.getContext("2d"), byId("wipe").value * width, +byId("focus").value];
-  for (const [half, from, to] of [["left", 0, cut], ["right", cut, width]]) {
+  const [pen, wipe] = [picture.getContext("2d"), +byId("wipe").value];
+  const [low, high] = data.disparity?.range ?? [];
+  const focus = byId("refocus").checked ? low + (high - low) * fromNear(+byId("focus").value) : null;
+  for (const [half, from, to] of [["left", 0, wipe * width], ["right", wipe * width, width]]) {
     const stack = views[byId(half).value];
-    const source = state.refocused ? refocused(stack, focus) : current(stack);
+    const source = focus === null ? current(stack) : refocused(stack, focus);
     pen.drawImage(source, from, 0, to - from, height, from, 0, to - from, height);
-    byId(`${half}-name`).textContent = byId(half).value;
+    Object.assign(byId(`${half}-name`), { textContent: byId(half).value, hidden: to - from < width / 6 });
   }
-  const thin = Math.max(1, width / 400);
+  const thin = width / picture.clientWidth;
   pen.fillStyle = "#fff";
-  pen.fillRect(cut - thin / 2, 0, thin, height);
+  pen.fillRect(wipe * width - thin, 0, 2 * thin, height);
   pen.beginPath();
-  pen.arc(cut, height / 2, 6 * thin, 0, 2 * Math.PI);
+  pen.arc(wipe * width, height - 18 * thin, 11 * thin, 0, 2 * Math.PI);
   pen.fill();
-  byId("focus-value").value = state.refocused ? `${focus.toFixed(2)} pixels a view` : "one view";
+  byId("focus-value").textContent = focus === null ? "off" : `${focus.toFixed(2)} pixels a view`;
 }
 
 const heat = range(256).map((level) => shade(HEAT, level / 255));
 
+function errorMap(name, caption) {
+  const [pen, pixels] = pixelsOf(current(errors[name]));
+  const size = (level) => (name === "PyTorch" ? Math.abs(2 * level - 255) : level);
+  for (let i = 0; i < pixels.data.length; i += 4) pixels.data.set(heat[size(pixels.data[i])], i);
+  pen.putImageData(pixels, 0, 0);
+  const [top, largest] = [data.error_scales[name], data.largest_errors[name][state.row][state.column]]
+    .map((error) => +(255 * error).toPrecision(2));
+  return figure(`${caption} The largest here is ${largest}, of 255 levels of brightness.`, pen.canvas,
+    legend(HEAT, "0", largest > top ? `${top} or more` : `${top}`));
+}
+
 function drawErrors() {
-  byId("error-section").hidden = !Object.keys(errors).length;
-  byId("errors").replaceChildren(...Object.entries(errors).map(([name, stack]) => {
-    const pen = blank().getContext("2d");
-    pen.drawImage(current(stack), 0, 0);
-    const pixels = pen.getImageData(0, 0, width, height);
-    for (let i = 0; i < pixels.data.length; i += 4) pixels.data.set(heat[pixels.data[i]], i);
-    pen.putImageData(pixels, 0, 0);
-    const top = `${+(255 * data.error_scales[name]).toPrecision(2)}`;
-    return figure(`Against ${name === "Truth" ? "the truth" : name}`, pen.canvas, legend(HEAT, "0", top));
-  }));
+  const [place, score] = [`${state.row}, ${state.column}`, data.each_psnr?.[state.row][state.column]];
+  const verdict = isCamera(state.row, state.column) ? ", a camera's own" : score ? `, at ${decibels(score, 1)}` : "";
+  byId("error-title").textContent = `View ${place}${verdict}${place === worst?.join(", ") ? ": the worst" : ""}`;
+  const plain = blank();
+  plain.getContext("2d").drawImage(current(views.lfrt), 0, 0);
+  byId("error").replaceChildren(errors.Truth ? errorMap("Truth", "Its error against the truth. Brighter is worse.") : plain);
+  if (errors.PyTorch) byId("fidelity").replaceChildren(errorMap("PyTorch", `The difference in view ${place}.`));
 }
 
 function drawSlices() {
   const [y, x] = [height, width].map((size) => Math.round(byId("line").value * (size - 1)));
-  byId("slices").replaceChildren(...Object.entries(views).flatMap(([name, stack]) => {
+  byId("slices").replaceChildren(...Object.keys(data.views).flatMap((name) => {
+    const stack = views[name];
     const [across, down] = [width, height].map((size) => blank(size, side).getContext("2d"));
     down.setTransform(0, 1, 1, 0, 0, 0);
     for (const i of range(side)) {
@@ -192,43 +271,71 @@ function drawSlices() {
 }
 
 function choose(row, column) {
-  Object.assign(state, { row: clamp(row, 0, side - 1), column: clamp(column, 0, side - 1), refocused: false });
-  [...byId("grid").children].forEach((cell, i) => (cell.ariaPressed = i === state.row * side + state.column));
+  Object.assign(state, { row: clamp(row, 0, side - 1), column: clamp(column, 0, side - 1) });
+  byId("refocus").checked = false;
+  [...byId("grid").children].forEach((cell, i) => {
+    const chosen = i === state.row * side + state.column;
+    Object.assign(cell, { ariaPressed: chosen, tabIndex: chosen ? 0 : -1 });
+  });
+  drawAll();
+}
+
+function drawAll() {
   drawPicture();
   drawErrors();
   drawSlices();
+  drawChart();
+}
+
+function focusAt(across, down) {
+  const [x, y] = [across * width, down * height].map(Math.floor);
+  byId("focus").value = fromNear(pixelsOf(levels)[1].data[4 * (y * width + x)] / 255);
+  byId("refocus").checked = true;
+  drawPicture();
 }
 
 picture.onpointerdown = (start) => {
   const [box, { row, column }] = [picture.getBoundingClientRect(), state];
-  const wiping = Math.abs(start.clientX - box.left - byId("wipe").value * box.width) < 14;
+  const wiping = Math.abs(start.clientX - box.left - byId("wipe").value * box.width) < 24 && box.bottom - start.clientY < 44;
   const steps = (distance) => Math.round((distance * 1.5 * side) / box.width);
+  let dragged = wiping;
   picture.setPointerCapture(start.pointerId);
   picture.onpointermove = ({ clientX, clientY }) => {
-    if (!wiping) return choose(row + steps(clientY - start.clientY), column + steps(clientX - start.clientX));
-    byId("wipe").value = (clientX - box.left) / box.width;
-    drawPicture();
+    const [across, down] = [clientX - start.clientX, clientY - start.clientY];
+    dragged ||= Math.hypot(across, down) > DRAG_PIXELS;
+    if (wiping) {
+      byId("wipe").value = (clientX - box.left) / box.width;
+      drawPicture();
+    } else if (dragged) choose(row + steps(down), column + steps(across));
   };
+  picture.onpointerup = () =>
+    dragged || (levels && focusAt((start.clientX - box.left) / box.width, (start.clientY - box.top) / box.height));
 };
-picture.onlostpointercapture = () => (picture.onpointermove = null);
-picture.onkeydown = (event) => {
+picture.onlostpointercapture = () => (picture.onpointermove = picture.onpointerup = null);
+picture.onkeydown = byId("grid").onkeydown = (event) => {
   const move = { ArrowUp: [-1, 0], ArrowDown: [1, 0], ArrowLeft: [0, -1], ArrowRight: [0, 1] }[event.key];
   if (!move) return;
   event.preventDefault();
   choose(state.row + move[0], state.column + move[1]);
+  if (event.currentTarget !== picture) byId("grid").children[state.row * side + state.column].focus();
 };
-for (const half of ["left", "right"]) byId(half).append(...Object.keys(views).map((n) => new Option(n)));
-byId("right").selectedIndex = Object.keys(views).length - 1;
-for (const id of ["left", "right", "wipe"]) byId(id).oninput = drawPicture;
+for (const half of ["left", "right"]) byId(half).append(...names.map((name) => new Option(name)));
+byId("right").selectedIndex = names.length - 1;
+for (const id of ["left", "right", "wipe", "refocus"]) byId(id).oninput = drawPicture;
 byId("line").oninput = drawSlices;
 byId("focus").oninput = () => {
-  state.refocused = true;
+  byId("refocus").checked = true;
   drawPicture();
 };
+byId("fidelity-section").hidden = !errors.PyTorch;
+byId("fidelity-note").textContent = "lfrt rewrites the network, and may round its numbers. This is how far that moves " +
+  "the result from PyTorch's on this scene, greatly magnified. Less than one level cannot be seen.";
 
 showHeadline();
-showGrid();
+const worst = showGrid();
 showDisparity();
-showChart();
-choose(middle, middle);
+showPoints();
+choose(...(worst ?? [middle, middle]));
+// A browser may restore the controls after Back, without telling the page.
+window.onpageshow = window.onresize = () => setTimeout(drawAll);
 document.body.dataset.ready = "";

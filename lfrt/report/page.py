@@ -14,6 +14,8 @@ from numpy.typing import NDArray
 from lfrt.core import disparity
 from lfrt.core.colour import from_unit
 from lfrt.core.crops import luma_of
+from lfrt.core.display import parallax_of
+from lfrt.core.intake import corners_of
 from lfrt.report.findings import Findings
 
 BYTES_A_PIXEL = 52  # of all the pictures together, as text: 13.6 MB for 512x512 views
@@ -21,22 +23,33 @@ LEAST_BYTES = 4_000_000
 QUALITIES = (95, 90, 85, 80, 70, 60, 45, 30, 15, 1)
 LEAST_ERROR_SCALE = 0.25 / 255  # or mere rounding would fill a map, and the budget, with noise
 BAD_DISPARITY = 0.07  # as in the HCI benchmark's BadPix
+THUMBNAIL_SIDE = 400
 BYTE = np.dtype(np.uint8)
 
 
 def render(findings: Findings) -> str:
     fields = findings.light_fields
-    side, _, height, width = fields["Engine"].shape[:4]
-    scales = {name: _full_scale(error) for name, error in findings.errors.items()}
-    stacks = [*fields.values(), *(np.abs(e) / scales[n] for n, e in findings.errors.items())]
-    pictures = _within_budget([from_unit(stack, BYTE) for stack in stacks])
+    side, _, height, width = fields["lfrt"].shape[:4]
+    scales = {name: _full_scale(name, error) for name, error in findings.errors.items()}
+    # PyTorch's picture is the engine's less this signed difference, so no compression lies between
+    # them.
+    errors = (
+        0.5 + e / scales[n] / 2 if n == "PyTorch" else np.abs(e) / scales[n]
+        for n, e in findings.errors.items()
+    )
+    pictures = _within_budget([from_unit(stack, BYTE) for stack in (*fields.values(), *errors)])
+    corners = corners_of(findings.cameras)
     data = findings.facts | {
         "side": side,
         "width": width,
         "height": height,
+        "inputs": [_encoded(_thumbnail(corners[place]), 85) for place in np.ndindex(2, 2)],
         "views": dict(zip(fields, pictures, strict=False)),
         "errors": dict(zip(scales, pictures[len(fields) :], strict=True)),
         "error_scales": scales,
+        "largest_errors": {
+            name: np.abs(error).max((2, 3)).tolist() for name, error in findings.errors.items()
+        },
         "disparity": _consistency(fields) if side > 2 else None,
     }
     assets = {
@@ -49,8 +62,21 @@ def render(findings: Findings) -> str:
     )
 
 
-def _full_scale(error: NDArray[Any]) -> float:
-    return max(float(np.percentile(np.abs(error[:, :, ::4, ::4]), 99.5)), LEAST_ERROR_SCALE)
+def _full_scale(name: str, error: NDArray[Any]) -> float:
+    """A few large errors against the truth would leave the rest of its map black."""
+    top = (
+        np.abs(error).max()
+        if name == "PyTorch"
+        else np.percentile(np.abs(error[:, :, ::4, ::4]), 99.5)
+    )
+    return max(float(top), LEAST_ERROR_SCALE)
+
+
+def _thumbnail(view: NDArray[Any]) -> NDArray[Any]:
+    shrink = min(1, THUMBNAIL_SIDE / max(view.shape[:2]))
+    return cv2.resize(
+        from_unit(view, BYTE), None, fx=shrink, fy=shrink, interpolation=cv2.INTER_AREA
+    )
 
 
 def _encoded(picture: NDArray[Any], quality: int) -> str:
@@ -79,17 +105,23 @@ def _within_budget(stacks: list[NDArray[Any]]) -> list[list[str]]:
 
 
 def _consistency(fields: dict[str, NDArray[Any]]) -> dict[str, Any]:
-    maps = {n: disparity.estimate(luma_of(fields[n])) for n in ("Engine", "Truth") if n in fields}
+    rough = parallax_of(fields["lfrt"])
+    swept = min(-3, rough.low - 1), max(3, rough.high + 1)
+    maps = {
+        n: disparity.estimate(luma_of(fields[n]), *swept) for n in ("lfrt", "Truth") if n in fields
+    }
     low, high = np.add(np.percentile([*maps.values()][-1], (1, 99)), (-0.1, 0.1))
     shades = {name: from_unit((each - low) / (high - low), BYTE) for name, each in maps.items()}
     found: dict[str, Any] = {
         "range": [float(low), float(high)],
+        "near": rough.near or -1,
+        "levels": _encoded(shades["lfrt"], 95),
         "maps": {
             n: _encoded(cv2.applyColorMap(s, cv2.COLORMAP_VIRIDIS)[..., ::-1], 85)
             for n, s in shades.items()
         },
     }
     if "Truth" in maps:
-        apart = np.abs(maps["Engine"] - maps["Truth"])
+        apart = np.abs(maps["lfrt"] - maps["Truth"])
         found |= {"median": float(np.median(apart)), "bad": float(np.mean(apart > BAD_DISPARITY))}
     return found

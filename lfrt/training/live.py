@@ -44,7 +44,10 @@ class GeneratedRigs:
 
 
 class TrueGeometry:
-    """The finest level only. The coarser ones share its weights, and are stood in for by the truth."""
+    """The finest level only.
+
+    The coarser ones share its weights, and are stood in for by the truth.
+    """
 
     def __init__(self, network: Live, recipe: Recipe, rigs: GeneratedRigs, steps: int) -> None:
         self.network, self.recipe, self.rigs, self.stages = network, recipe, rigs, [range(steps)]
@@ -74,7 +77,7 @@ class TrueGeometry:
             swept = network.sweep(luma, smoothed(luma), base, Rig(places_of(base), unit))
             half, hints = swept.disparity, network.hints(swept.features)
             surface, fine = network.describe(views, half, hints, places, unit, near, luma, half)
-        made = render(network.pack(surface), fine, positions, near, Rig(places, unit))[0]
+        made = render(surface, network.seed(surface), fine, positions, near, Rig(places, unit))[0]
         error = made[:, 0].view_as(wanted) - wanted
 
         planes = network.sweep.planes

@@ -19,7 +19,7 @@ from lfrt.runtime.bundle.manifest import Manifest
 from lfrt.runtime.tiling.planner import MAX_VALUES, largest_group
 
 CLASSIC, RTX = "tensorrt", "tensorrt_rtx"
-SUPPORTED = {CLASSIC: ((10, 3), (12, 0)), RTX: ((1, 2), (2, 0))}
+SUPPORTED = {CLASSIC: ((10, 3), (12, 0)), RTX: ((1, 4), (2, 0))}
 SUFFIX = ".engine"
 BUILDER_REVISION = 2  # raise it when the same graph and settings must give another engine
 LARGEST_WINDOW = (1080, 1920)  # larger frames are tiled

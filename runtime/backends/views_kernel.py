@@ -77,8 +77,11 @@ class ViewsKernel:
                 )
 
     def _maps(self, inputs: dict[str, Any], request: Request) -> list[Any]:
-        """With their planes last. A CPU reads them faster from a copy that is really laid out so."""
-        maps = [inputs[self._whole[name]].transpose(0, 2, 3, 1) for name in ("maps", "fine")]
+        """With their planes last.
+
+        A CPU reads them faster from a copy that is really laid out so.
+        """
+        maps = [inputs[self._whole[name]].transpose(0, 2, 3, 1) for name in ("surface", "seeds", "fine")]
         if self._device.gpu:
             return maps
         if self._woven is None or self._woven[0]() is not request:
@@ -101,7 +104,7 @@ class ViewsKernel:
         def draw(start: int) -> None:
             rows = target[:, start : start + ROWS_A_TASK]
             made = (
-                np.empty(rows.shape, np.float32) if rows.dtype == np.float16 else rows
+                np.zeros(rows.shape, np.float32) if rows.dtype == np.float16 else rows
             )  # Numba has no float16
             self._views.draw_rows(*arguments, made, flag, box.rows.start + start, box.columns.start)
             if made is not rows:

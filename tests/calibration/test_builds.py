@@ -5,12 +5,12 @@ import torch
 from torch import nn
 
 import lfrt
+from lfrt.catalogue import Spec, open_source
 from lfrt.core.errors import Error
 from lfrt.core.metrics import psnr
 from lfrt.core.scenes.generator import generate
 from lfrt.export.build import Options, build_source
 from lfrt.export.checks import scenes
-from lfrt.catalogue import Spec, open_source
 from lfrt.runtime.backends.onnxruntime import _sums_bytes_exactly
 from tests.support.networks import Lambda, built, luma, source_of
 
@@ -94,7 +94,9 @@ def test_a_cpu_that_gets_a_precision_wrong_does_not_use_it(monkeypatch):
 
 @pytest.mark.slow
 def test_guided_in_int8(tmp_path):
-    assert build_source(open_source(Spec("guided")), tmp_path / "b", Options("int8")).calibration.layers
+    assert build_source(
+        open_source(Spec("guided")), tmp_path / "b", Options("int8")
+    ).calibration.layers
     for backend in ("openvino", "onnxruntime"):  # each must reproduce the references to start
         lfrt.load(tmp_path / "b", backend=backend, device="cpu").close()
 

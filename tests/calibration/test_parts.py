@@ -38,7 +38,9 @@ def converted():
 @pytest.fixture
 def setup(converted):
     torch.manual_seed(0)
-    frames = [graph_inputs({"views": luma(24, 24, seed=seed)}, converted.description) for seed in range(8)]
+    frames = [
+        graph_inputs({"views": luma(24, 24, seed=seed)}, converted.description) for seed in range(8)
+    ]
     model = converted.graph.to_proto(dict.fromkeys(("views", "dense"), (np.float32, None)))
     simulator = Simulator(model.SerializeToString(), frames[0])
     statistics = observe(simulator, frames)

@@ -1,17 +1,21 @@
+import hashlib
 import json
+import os
 import random
 import shutil
 import signal
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import lfrt
 from lfrt.batch.ledger import Ledger
-from lfrt.core.io.images import read_image
+from lfrt.batch.outputs import Form
+from lfrt.core.io.images import read_image, write_image
 from lfrt.core.scenes.generator import generate
 from tests.support.commands import WITH_CHECKOUT, run_lfrt
 from tests.support.folders import contents
@@ -56,7 +60,7 @@ def test_each_form_holds_what_the_engine_makes(batch, scenes, tmp_path, to, name
 
 
 def test_a_quilt_runs_from_the_bottom_left_to_the_top_right(batch, scenes, tmp_path):
-    batch("--to", "quilt", "--force", *QUICK[2:])
+    batch("--to", "quilt", "--force", "--focus", 0, *QUICK[2:])
     quilt = read_image(tmp_path / "out/a_qs8x6a1.2.png")
     with lfrt.load(backend="onnxruntime", device="cpu") as engine:
         views = engine(lfrt.read(scenes / "a"), select=[(3, 0), (3, 6 / 47), (3, 6)])
@@ -111,12 +115,11 @@ def test_it_replaces_nothing_of_the_users(batch, tmp_path, tiny):
 def test_bad_inputs_are_named_and_the_others_finish(batch, scenes, tmp_path):
     (scenes / "a/view_01_01.png").write_bytes(b"torn")
     shutil.copy(scenes / "c.npy", scenes / "C.mat")
+    (scenes / "capture.lfr").touch()
     states, said = batch(*QUICK, scenes / "missing")
-    assert states == ["failed", "failed", "made", "failed", "failed"]
-    assert all(
-        words in said for words in ("view_01_01.png", "Another input has this name", "missing")
-    )
-    assert [path.name for path in (tmp_path / "out").glob("[!.]*")] == ["b [red]é"]
+    assert states == ["failed", "failed", "made", "made", "failed"]
+    assert all(words in said for words in ("view_01_01.png", "C.mat", "missing", "capture.lfr"))
+    assert sorted(path.name for path in (tmp_path / "out").glob("[!.]*")) == ["b [red]é", "in_c"]
 
 
 def test_the_output_may_lie_among_the_inputs(capsys, scenes):
@@ -124,7 +127,7 @@ def test_the_output_may_lie_among_the_inputs(capsys, scenes):
         outcome = run_lfrt(
             capsys, "batch", scenes, "-o", scenes / "out", *QUICK, "--select", "3,0", "3,6"
         )
-        assert (outcome.status, outcome.out[:6]) == (0, said)
+        assert (outcome.status, outcome.out.splitlines()[-1][:6]) == (0, said)
     assert sorted(contents(scenes / "out/a")) == ["view_03_00.png", "view_03_06.png"]
 
 
@@ -163,3 +166,86 @@ def test_ten_kills_lose_and_corrupt_nothing(capsys, tmp_path, tiny):
     last = run_lfrt(capsys, *arguments, tmp_path / "out", *QUICK)
     assert (last.status, contents(tmp_path / "out")) == (0, new)
     assert "Made 45" not in last.out
+
+
+def test_an_output_belongs_to_its_source_and_not_to_its_name(capsys, tmp_path):
+    def run(day):
+        return run_lfrt(
+            capsys,
+            "batch",
+            tmp_path / day / "scene.npy",
+            "-o",
+            tmp_path / "out",
+            "--to",
+            "npy",
+            *QUICK,
+        )
+
+    for seed, day in enumerate(("day1", "day2")):
+        lfrt.write(tmp_path / day / "scene.npy", generate(seed, 20, 24)[::6, ::6])
+        run(day)
+    for day, name in (("day1", "scene.npy"), ("day2", "day2_scene.npy")):
+        assert np.array_equal(
+            np.load(tmp_path / "out" / name)[::6, ::6], np.load(tmp_path / day / "scene.npy")
+        )
+        assert "1 were up to date" in run(day).out
+    (tmp_path / "day1").rename(tmp_path / "moved")
+    assert "1 were up to date" in run("moved").out
+
+
+def test_a_released_record_still_counts(capsys, tmp_path):
+    """Its recipe is computed here as version 0.1 did it."""
+    bundle, scene = Path(__file__).parents[1] / "runtime/format2", tmp_path / "a.npy"
+    lfrt.write(scene, generate(0, 8, 8))
+    os.utime(scene, ns=(10**18, 10**18))
+
+    def digest(facts):
+        return hashlib.sha256(json.dumps(facts).encode()).hexdigest()
+
+    form = {"kind": "npy", "image_format": "png", "select": None}
+    reading = {"layout": None, "grid": None, "key": None, "orientation": "auto"}
+    settings = digest([[(bundle / "manifest.json").read_text()], [None, False], form, reading])
+    (tmp_path / "out/.lfrt").mkdir(parents=True)
+    (tmp_path / "out/a.npy").write_text("made before")
+    record = {
+        "version": 1,
+        "output": "a.npy",
+        "stamps": {".": "11 0"},
+        "recipe": digest([settings, [["a.npy", scene.stat().st_size, 10**18]], "None"]),
+    }
+    (tmp_path / "out/.lfrt/a.npy.json").write_text(json.dumps(record))
+    assert (
+        "1 were up to date"
+        in run_lfrt(
+            capsys, "batch", scene, "-o", tmp_path / "out", "--to", "npy", "--model", bundle
+        ).out
+    )
+
+
+@pytest.mark.parametrize("when", ["before", "during"])
+def test_a_users_hidden_file_is_never_deleted(batch, scenes, tmp_path, monkeypatch, when):
+    batch(*QUICK)
+    mine, write = tmp_path / "out/a/.notes", Form.write_scene
+    (scenes / "a/view_00_00.png").touch()
+    if when == "before":
+        mine.write_text("mine")
+    monkeypatch.setattr(
+        Form, "write_scene", lambda *given: (mine.write_text("mine"), write(*given))
+    )
+    assert batch(*QUICK)[0][0] == "failed"
+    assert mine.read_text() == "mine"
+
+
+def test_scenes_are_found_beside_previews_and_videos_and_at_any_depth(capsys, tmp_path):
+    scene, names = generate(0, 20, 24)[::6, ::6], ["a.mat", "b.npz", "c", "d.npy", "day/e.h5"]
+    for name in names:
+        lfrt.write(tmp_path / "in" / name, scene)
+        write_image((tmp_path / "in" / name).with_suffix(".png"), scene[0, 0])
+        (tmp_path / "in" / name).with_suffix(".mp4").touch()
+    outcome = run_lfrt(
+        capsys, "batch", tmp_path / "in", "-o", tmp_path / "out", "--to", "npy", *QUICK
+    )
+    assert (outcome.status, sorted(contents(tmp_path / "out"))) == (
+        0,
+        [f"{n}.npy" for n in "abcde"],
+    )

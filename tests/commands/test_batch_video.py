@@ -18,7 +18,7 @@ RATE = Fraction(30000, 1001)
 
 def frames_of(path):
     index = video.index_of(path)
-    return np.stack(list(video.read_frames(path, index, range(len(index.times)))))
+    return np.stack(list(video.read_frames(path, index, range(len(index.seconds)))))
 
 
 @pytest.fixture
@@ -28,7 +28,7 @@ def take(tmp_path):
     for number, camera in zip((8, 9, 10, 11), scene, strict=True):
         with video.video_writer(folder / f"cam{number}.mp4", RATE) as add:
             for left in range(0, 21, 3):
-                add(camera[:, left : left + 40])
+                add(camera[:, left : left + 40], left / 3 / RATE)
     return folder
 
 
@@ -67,13 +67,14 @@ def test_a_scene_becomes_an_orbit(capsys, tmp_path):
 
 @pytest.mark.parametrize(
     ("fault", "message"),
-    [("short", "not in step"), ("gone", "3 videos"), ("torn", "cam9.mp4"), ("list", "cam9.mp4")],
+    [("slow", "not in step"), ("gone", "3 videos"), ("torn", "cam9.mp4"), ("list", "cam9.mp4")],
 )
 def test_a_bad_take_is_named_and_leaves_nothing(capsys, take, tmp_path, fault, message):
     file = take / "cam9.mp4"
-    if fault == "short":
-        with video.video_writer(file, RATE) as add:
-            add(np.zeros((32, 40, 3), np.uint8))
+    if fault == "slow":
+        with video.video_writer(file, RATE / 2) as add:
+            for number in range(4):
+                add(np.zeros((32, 40, 3), np.uint8), 2 * number / RATE)
     elif fault == "gone":
         file.unlink()
     else:
@@ -87,7 +88,7 @@ def test_a_bad_take_is_named_and_leaves_nothing(capsys, take, tmp_path, fault, m
 def test_colours_survive_and_are_tagged_as_they_were_converted(tmp_path):
     red = np.full((16, 16, 3), (200, 30, 40), np.uint8)
     with video.video_writer(tmp_path / "red.mp4", RATE) as add:
-        add(red)
+        add(red, 0)
     with av.open(tmp_path / "red.mp4") as container:
         [frame] = container.decode(video=0)
     assert (
@@ -108,3 +109,142 @@ def test_a_phones_turned_ten_bit_video_reads_upright_and_deep(tmp_path):
     upright = cv2.rotate(picture, cv2.ROTATE_90_CLOCKWISE)
     assert frame.dtype == np.uint16
     assert np.array_equal(frame > 2**15, upright > 0)
+
+
+def encode(path, pictures, codec="libx264", rate=30, ticks=None, **options):
+    path.parent.mkdir(exist_ok=True)
+    with av.open(path, "w") as container:
+        height, width = pictures[0].shape[:2]
+        stream = container.add_stream(codec, rate, options, width=width, height=height)
+        for number, picture in zip(ticks or range(len(pictures)), pictures, strict=True):
+            frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(picture))
+            frame.pts, frame.time_base = number, 1 / Fraction(rate)
+            container.mux(stream.encode(frame))
+        container.mux(stream.encode())
+    return path
+
+
+def panning(count=12):
+    """(camera, frame, H, W, 3)"""
+    scene = generate(3, 48, 64 + 2 * count)[::6, ::6].reshape(4, 48, -1, 3)
+    return np.stack([scene[:, :, 2 * n :][:, :, :64] for n in range(count)], 1)
+
+
+@pytest.mark.parametrize(
+    ("name", "codec", "options"),
+    [
+        ("open.mp4", "libx265", {"x265-params": "keyint=6:open-gop=1:bframes=3:log-level=none"}),
+        ("open.mkv", "libx264", {"x264-params": "keyint=6:open-gop=1"}),
+        ("reordered.avi", "libx264", {"g": "6"}),
+        ("stream.mts", "libx264", {"g": "6"}),
+        ("raw.h264", "libx264", {"g": "6"}),
+    ],
+)
+def test_any_frames_of_any_container_are_those_of_the_whole(tmp_path, name, codec, options):
+    path = encode(tmp_path / name, panning(30)[0], codec, **options)
+    with av.open(path) as container:
+        whole = np.stack([frame.to_ndarray(format="rgb24") for frame in container.decode(video=0)])
+    for wanted in (range(11, 22), range(23, 30), [2, 2, 28], [17]):
+        assert np.array_equal(
+            list(video.read_frames(path, video.index_of(path), wanted)), whole[wanted]
+        )
+
+
+def test_cameras_are_paired_by_time_and_the_timing_is_kept(capsys, tmp_path):
+    for camera, pictures in enumerate(panning()):
+        ticks = [n for n in range(12) if n != {0: 3, 2: 8}.get(camera)]
+        encode(
+            tmp_path / f"take/{camera}.mp4",
+            pictures[ticks],
+            rate=RATE if camera == 1 else 30,
+            ticks=ticks,
+        )
+    outcome = run_lfrt(
+        capsys,
+        "batch",
+        tmp_path / "take",
+        "-o",
+        tmp_path / "out",
+        "--to",
+        "video",
+        "--select",
+        "6,6",
+        *QUICK,
+    )
+    assert "0.mp4 lacks frame 3; 2.mp4 lacks frame 8" in outcome.err
+    made, kept = (
+        tmp_path / "out/take_video/view_06_06.mp4",
+        [n for n in range(12) if n not in (3, 8)],
+    )
+    assert np.allclose(video.index_of(made).seconds, np.divide(kept, 30), atol=2e-3)
+    assert psnr(frames_of(made), frames_of(tmp_path / "take/3.mp4")[kept], 255) > 32
+
+
+@pytest.mark.parametrize(
+    ("fault", "named"), [("dies", "shows no picture"), ("freezes", "is frozen")]
+)
+def test_a_camera_that_fails_is_named_with_its_frames(capsys, tmp_path, fault, named):
+    cameras = panning()
+    cameras[2, 7:] = 0 if fault == "dies" else cameras[2, 6]
+    for corner, pictures in zip(
+        ("top-left", "top-right", "bottom-left", "bottom-right"), cameras, strict=True
+    ):
+        encode(tmp_path / f"take/{corner}.mp4", pictures)
+    arguments = (
+        "batch",
+        tmp_path / "take",
+        "-o",
+        tmp_path / "out",
+        "--to",
+        "npy",
+        "--select",
+        "0,6",
+        *QUICK,
+    )
+    outcome = run_lfrt(capsys, *arguments, "--segment", 6)
+    assert (outcome.status, len(contents(tmp_path / "out"))) == (1, 6)
+    assert f"bottom-left.mp4 {named} in frames 7 to 11" in outcome.err
+    assert (
+        psnr(np.load(tmp_path / "out/take_000000_npy/frame_000002.npy")[0, 0], cameras[1, 2], 255)
+        > 28
+    )
+
+
+def test_one_video_may_hold_all_four_cameras(capsys, tmp_path):
+    cameras = panning(2)
+    encode(
+        tmp_path / "quad.mp4",
+        [np.vstack([np.hstack(each[:2]), np.hstack(each[2:])]) for each in cameras.swapaxes(0, 1)],
+    )
+    run_lfrt(
+        capsys,
+        "batch",
+        tmp_path / "quad.mp4",
+        "-o",
+        tmp_path / "out",
+        "--to",
+        "npy",
+        "--layout",
+        "mosaic",
+        *QUICK,
+    )
+    assert psnr(np.load(tmp_path / "out/quad_npy/frame_000001.npy")[6, 0], cameras[2, 1], 255) > 26
+
+
+@pytest.mark.parametrize(
+    ("height", "shares"), [(720, (0.2126, 0.7152, 0.0722)), (480, (0.299, 0.587, 0.114))]
+)
+def test_untagged_video_is_read_as_a_player_reads_it(tmp_path, height, shares):
+    red = np.array([200, 30, 40])
+    luma = red @ shares
+    levels = (
+        16 + luma * 219 / 255,
+        *(128 + (red[c] - luma) / (2 - 2 * shares[c]) * 224 / 255 for c in (2, 0)),
+    )
+    planes = np.uint8(np.rint(levels))[:, None, None] * np.ones((height, 640), np.uint8)
+    with av.open(tmp_path / "plain.mp4", "w") as container:
+        stream = container.add_stream("libx264", 30, width=640, height=height, pix_fmt="yuv444p")
+        container.mux(
+            [*stream.encode(av.VideoFrame.from_ndarray(planes, "yuv444p")), *stream.encode()]
+        )
+    assert np.abs(frames_of(tmp_path / "plain.mp4")[0, 9, 9] - red).max() <= 3

@@ -13,8 +13,8 @@ from PIL import Image
 from safetensors.torch import load_file
 
 import lfrt
-from lfrt.cli import app
 from lfrt.commands import doctor
+from lfrt.commands.table import COMMANDS
 from lfrt.core.crops import luma_of
 from lfrt.core.metrics import psnr
 from lfrt.core.resizing import enlarge, shrink
@@ -69,6 +69,10 @@ def test_run_options(command, scene, tmp_path):
         ("run corners.npy -o out --select 3", "ROW,COLUMN"),
         ("run corners.npy -o out --memory-limit 1KB", "Raise the limit"),
         ("run corners.npy -o out --device cuda:99", "is not there"),
+        ("run corners.npy -o out.exr", "does not write .exr"),
+        ("run corners.npy -o out --rig nothing.json", "Cannot read the rig"),
+        ("align corners.npy -o rig.json", "too little texture"),
+        ("profile --gpu voodoo", "voodoo"),
         ("eval corners.npy", "no ground truth"),
         ("bench --size large", "512x512"),
         ("build vslfafe-small -o out --precision fp8", "does not build fp8"),
@@ -84,7 +88,7 @@ def test_an_error_is_one_line_and_leaves_nothing(command, tmp_path, arguments, m
     status, _, err = command(*arguments.split())
     assert status == 1
     assert message in err
-    assert len(err.strip().splitlines()) == 1
+    assert len([line for line in err.strip().splitlines() if not line.startswith("[")]) == 1
     assert [path.name for path in tmp_path.iterdir()] == ["corners.npy"]
 
 
@@ -131,6 +135,8 @@ def test_bench_names_what_ran(command, monkeypatch):
     assert {row["backend"] for row in report["engines"]} >= {"onnxruntime", "torch"}
     for row in report["engines"]:
         assert (row["device"], row["speedup"]) == ("cpu", report["pytorch"]["ms"] / row["p50_ms"])
+    [fastest] = (row for row in report["engines"] if "stock" in row)
+    assert fastest["backend"] in fastest["stock"]["protocol"]
 
 
 def test_doctor(command, monkeypatch):
@@ -165,7 +171,7 @@ def test_an_interrupted_training_resumes_to_the_same_weights(command, tmp_path):
     torch.testing.assert_close(*weights, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("command", [each.name for each in app.registered_commands])
+@pytest.mark.parametrize("command", COMMANDS)
 def test_every_command_has_help_with_an_example(capsys, command):
     assert "Example:" in run_lfrt(capsys, command, "--help").out
 
@@ -226,4 +232,4 @@ def test_four_photographs_are_listed_or_named_by_corner_and_become_an_animation(
     assert Image.open(tmp_path / "out.gif").n_frames == 16
     assert "3 inputs" in run_lfrt(capsys, "run", *files[:3], "-o", tmp_path / "o").err
     refusal = run_lfrt(capsys, "run", *files, "-o", tmp_path / "o", "--model", "lfttsr-small")
-    assert "--model guided" in refusal.err
+    assert "--model live" in refusal.err

@@ -19,6 +19,14 @@ def run_example(name, *arguments):
     return subprocess.check_output(command, env=WITH_CHECKOUT, text=True)
 
 
+def test_raw_buffers_of_an_unaligned_rig_become_a_quilt(tmp_path):
+    printed = run_example(
+        "cameras_to_quilt.py", "--output", tmp_path / "quilt.png", "--size", "192x144"
+    )
+    assert float(re.search(r"drift: ([\d.]+)", printed)[1]) < 0.35
+    assert cv2.imread(str(tmp_path / "quilt.png")).shape == (6 * 144, 8 * 192, 3)
+
+
 def test_stereo_from_video_files(tmp_path):
     scene = generate((1, 3), 64, 80)[..., ::-1]
     videos = [tmp_path / f"{index}.avi" for index in range(4)]
@@ -34,7 +42,9 @@ def test_stereo_from_video_files(tmp_path):
     assert np.abs(picture.astype(int) - np.hstack([scene[3, 1], scene[3, 5]])).mean() < 8
 
 
-@pytest.mark.parametrize("machine", ["any", pytest.param("with a GPU", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(
+    "machine", ["any", pytest.param("with a GPU", marks=pytest.mark.gpu(real=True))]
+)
 def test_the_gpu_resident_loop(machine):
     printed = run_example("gpu_resident_loop.py")
     assert float(re.search(r"view: ([\d.]+)", printed)[1]) < 5

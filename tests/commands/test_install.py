@@ -68,10 +68,12 @@ def test_a_wheel_and_a_git_url_install_outside_the_checkout(tmp_path, version):
     [wheel] = tmp_path.glob("*.whl")
     packed = set(zipfile.ZipFile(wheel).namelist())
     assert {
-        "kernels/cuda/layout.cu",
-        "lfnets/weights/guided.safetensors",
+        "lfrt/kernels/cuda/layout.cu",
+        "lfrt/nets/weights/guided.safetensors",
         "lfrt/report/page.js",
     } < packed
+    assert {name.split("/")[0] for name in packed if "dist-info" not in name} == {"lfrt", "export"}
+    assert [name for name in packed if name.startswith("export/")] == ["export/build_engine.py"]
     origins = {"wheel": wheel.as_uri(), "git": f"git+file://localhost{tmp_path}/source"}
 
     for name, origin in origins.items():
@@ -80,6 +82,12 @@ def test_a_wheel_and_a_git_url_install_outside_the_checkout(tmp_path, version):
         said = run(f"venv/bin/lfrt run scene -o {name} --model guided --model lfttsr-small")
         assert "on onnxruntime" in said
         assert lfrt.read(tmp_path / name).shape == (7, 7, 96, 96, 3)
+    # A camera program may use these names for its own modules, with or without lfrt.
+    for name in ("runtime.py", "kernels.py", "calibration/own.py", "export/own.py"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text("MINE = 1")
+    mine = "import runtime, kernels, calibration.own, export.own; runtime.MINE, kernels.MINE"
+    run(f"venv/bin/python -c '{mine}; import lfrt; lfrt.load().close()'")
     for command in ("doctor", "bench --size 16x16 --model vslfafe-small", "batch scene -o many"):
         run(f"venv/bin/lfrt {command}")
     assert "'.[export]'" in run("venv/bin/lfrt build guided -o bundle", status=1)

@@ -1,5 +1,7 @@
 """The page, in headless Chromium. Set LFRT_SCREENSHOTS to a folder to look at it."""
 
+import itertools
+import math
 import os
 import shutil
 from pathlib import Path
@@ -42,7 +44,10 @@ def opened(browser, capsys, tmp_path, request):
 
     yield opened
     if folder := os.environ.get("LFRT_SCREENSHOTS"):
-        page.screenshot(path=Path(folder, f"{request.node.name}.png"), full_page=True)
+        for width in (1200, 390):
+            page.set_viewport_size({"width": width, "height": 900})
+            page.wait_for_timeout(200)
+            page.screenshot(path=Path(folder, f"{request.node.name}-{width}.png"), full_page=True)
     page.close()
     assert not faults
 
@@ -51,40 +56,77 @@ def test_a_dense_scene(opened, tmp_path):
     lfrt.write(tmp_path / MARKUP, generate((1, 7), 72, 96))
     page = opened(tmp_path / MARKUP, "--model", "vslfafe-small")
     assert (page.inner_text("h1"), page.title()) == (MARKUP, f"{MARKUP} · lfrt report")
-    assert page.locator("#left option").all_inner_texts() == ["Engine", "PyTorch", "Truth"]
+    assert page.locator("#left option").all_inner_texts() == ["lfrt", "PyTorch", "Truth"]
     cells = page.locator("#grid button").all_inner_texts()
     mean = np.mean([float(cell) for cell in cells if cell != "cam"])
     assert (len(cells), cells.count("cam")) == (49, 4)
     assert mean == pytest.approx(float(page.inner_text("#headline dd").split()[0]), abs=0.06)
     counts = [
-        page.locator(f"{part} figure").count() for part in ("#errors", "#slices", "#disparity")
+        page.locator(f"#{part} figure").count()
+        for part in ("inputs", "error", "fidelity", "slices", "disparity")
     ]
-    assert counts == [2, 6, 2]
+    assert counts == [4, 1, 1, 4, 2]
+    worst = min(float(cell) for cell in cells if cell != "cam")
+    assert page.inner_text("#error-title").endswith(f"at {worst} dB: the worst")
     assert page.locator("#chart circle").count() == page.locator("#points tr").count() - 1 >= 4
 
     def picture():
         return page.evaluate("document.getElementById('picture').toDataURL()")
 
+    page.click("[title='View 3, 3']")
+    page.keyboard.press("ArrowUp")
+    assert page.get_attribute("#grid :focus", "title") == "View 2, 3"
+    assert page.locator("#grid button[tabindex='0']").count() == 1
+    page.locator("#picture").scroll_into_view_if_needed()
     seen, box = [picture()], page.locator("#picture").bounding_box()
-    page.mouse.move(box["x"] + 50, box["y"] + 50)
-    page.mouse.down()
-    page.mouse.move(box["x"] + 400, box["y"] + 115)
-    page.mouse.up()
-    assert page.get_attribute("#grid [aria-pressed=true]", "title") == "View 4, 6"
+    x, y = box["x"] + box["width"] / 2, box["y"] + box["height"] / 2
+
+    def drag(across, down):
+        page.mouse.move(x, y)
+        page.mouse.down()
+        page.mouse.move(x + across, y + down)
+        page.mouse.up()
+
+    drag(300, 65)
+    assert (
+        page.get_attribute("#grid [aria-pressed=true]", "title"),
+        page.input_value("#wipe"),
+    ) == ("View 3, 6", "0.5")
     seen.append(picture())
-    for slider, value in (("#wipe", "0.2"), ("#focus", "1"), ("#focus", "-1")):
+    drag(1, 1)  # a click, by a hand that is not quite steady
+    assert page.is_checked("#refocus")
+    for slider, value in (("#wipe", "0.2"), ("#focus", "1"), ("#focus", "0")):
         page.fill(slider, value)
         seen.append(picture())
+    page.uncheck("#refocus")
     page.select_option("#right", "PyTorch")
     assert len({*seen, picture()}) == 6
+    page.fill("#wipe", "1")
+    assert (page.is_visible("#left-name"), page.is_visible("#right-name")) == (True, False)
+
+    page.goto("about:blank")
+    page.go_back()
+    page.wait_for_selector("body[data-ready]")
+    assert page.is_visible("#right-name") == (page.input_value("#wipe") != "1")
+
+    page.set_viewport_size({"width": 390, "height": 800})
+    page.wait_for_timeout(200)
+    assert page.evaluate("document.documentElement.scrollWidth") == 390
+    assert page.locator("#chart text").first.bounding_box()["height"] >= 12
+    centres = [
+        (float(c.get_attribute("cx")), float(c.get_attribute("cy")))
+        for c in page.locator("#chart circle").all()
+    ]
+    assert all(math.dist(*pair) > 22 for pair in itertools.combinations(centres, 2))
 
 
 def test_four_photographs_have_no_truth_to_score_against(opened, tmp_path):
     lfrt.write(tmp_path / "four", generate((1, 7), 30, 41)[::6, ::6])
     page = opened(tmp_path / "four", "--no-compare")
-    assert page.locator("#right option").all_inner_texts() == ["Engine", "Blend"]
-    assert page.locator("#headline dt").all_inner_texts() == ["One frame"]
-    assert page.is_hidden("#error-section")
+    assert page.locator("#right option").all_inner_texts() == ["lfrt", "Blend"]
+    assert page.locator("#headline dt").all_inner_texts() == ["Time for one frame"]
+    assert page.is_hidden("#fidelity-section")
+    assert "no true views" in page.inner_text("#summary")
 
 
 def test_a_model_that_enlarges_luma(opened, tmp_path):
@@ -98,7 +140,7 @@ def test_a_grey_scene_too_small_for_the_papers_border(opened, tmp_path):
     lfrt.write(tmp_path / "grey", generate((1, 7), 20, 24)[..., :1])
     page = opened(tmp_path / "grey", "--model", "vslfafe-small")
     assert "border" not in page.inner_text("#subtitle")
-    assert page.inner_text("#headline dt") == "Y PSNR"
+    assert page.inner_text("#headline dt") == "Closeness to the truth"
 
 
 def test_the_disparity_of_a_plane():

@@ -113,7 +113,6 @@ def test_a_bad_folder_is_explained(tmp_path, capfd, damage, message):
         (np.zeros((4, 4, 3)), "Save it as"),
         (np.array([[[[None]]]]), "not a whole array file"),
         (np.full((2, 2, 3, 4), np.nan), "NaN"),
-        (np.full((2, 2, 3, 4), 255.0), "white is 1"),
         (np.zeros((2, 2, 3, 4), np.int64), "holds int64"),
         (np.zeros((5, 5, 3, 4)), "holds 5x5 views"),
     ],

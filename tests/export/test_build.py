@@ -7,10 +7,10 @@ from torch import nn
 from torch.nn import functional as F  # noqa: N812
 
 import lfrt
+from lfrt.catalogue import Spec, open_source
 from lfrt.core.errors import Error
 from lfrt.core.scenes.generator import generate
 from lfrt.export.build import Options, build_source
-from lfrt.catalogue import Spec, open_source
 from lfrt.export.frontend.discovery import Hints
 from lfrt.runtime.bundle.folder import open_bundle
 from tests.support import foreign_vslfafe
@@ -59,7 +59,9 @@ def test_an_onnx_file_comes_to_take_any_size(tmp_path, dynamic):
         input_names=["x"],
         dynamic_axes=axes,
     )
-    build_source(open_source(Spec(str(tmp_path / "net.onnx"))), tmp_path / "bundle", Options("fp32"))
+    build_source(
+        open_source(Spec(str(tmp_path / "net.onnx"))), tmp_path / "bundle", Options("fp32")
+    )
     reference = open_source(Spec("tests.support.foreign_vslfafe:Net"))
     reference.network.load_state_dict(network.state_dict())
     assert_runs_like_its_source(tmp_path / "bundle", reference)
@@ -170,10 +172,13 @@ def test_real_scenes_gate_fp16_by_the_decibels_lost(tmp_path):
 @pytest.mark.parametrize(
     ("forward", "message"),
     [
-        (lambda x: x, "Set --layout, --views and --scale"),
+        (lambda x: x, "Set --layout, --colour and --views"),
         (lambda x: x.view(5, 5), "fails on .* the layout 'stack' at test_build.py, line"),
         (lambda x: (x[:, :1].repeat(1, 49, 1, 1)).log(), "itself makes NaN"),
-        (lambda x: x[:, :1].repeat(1, 49, 1, 1) * (2 if x.mean() > 0.5 else 1), "needs a tensor's values in Python at test_build.py"),
+        (
+            lambda x: x[:, :1].repeat(1, 49, 1, 1) * (2 if x.mean() > 0.5 else 1),
+            "needs a tensor's values in Python at test_build.py",
+        ),
         (lambda x: x[:, :1] + torch.rand(1, 49, 1, 1), "randomness"),
     ],
 )
@@ -190,7 +195,7 @@ def test_a_network_that_cannot_be_built(tmp_path, forward, message):
         (Spec("nothing"), "is not a model"),
         (Spec("nothing.py:Net"), "No such file"),
         (Spec("tests.support.foreign_vslfafe:Other"), "no attribute 'Other'"),
-        (Spec("tests.support.foreign_vslfafe:Net", hints=Hints(views=(2, 5))), "returns"),
+        (Spec("tests.support.foreign_vslfafe:Net", hints=Hints(views=(2, 7), scale=3)), "returns"),
         (Spec("vslfafe-small", hints=Hints("macpi")), "states its own layout"),
     ],
 )

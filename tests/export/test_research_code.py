@@ -13,8 +13,8 @@ from torch.nn import functional as F  # noqa: N812
 
 import lfrt
 from lfrt import catalogue, testing
-from lfrt.export.build import Options, build_source
 from lfrt.catalogue import Spec, open_source
+from lfrt.export.build import Options, build_source
 from lfrt.export.rewrite import fold
 from lfrt.nets.distgasr.network import Config, DistgASR
 from lfrt.runtime.bundle.folder import open_bundle, write_bundle
@@ -107,7 +107,9 @@ def masked_by_a_loop(x):
 
 @pytest.mark.parametrize("forward", [running_maximum, masked_by_a_loop])
 def test_a_loop_that_cannot_be_freed_of_its_size_is_named(forward):
-    with pytest.raises(lfrt.Error, match=r"loops over pixels in Python at test_research_code.py, line.*--size"):
+    with pytest.raises(
+        lfrt.Error, match=r"loops over pixels in Python at test_research_code.py, line.*--size"
+    ):
         rewritten(Lambda(forward), views_out=2)
 
 
@@ -152,7 +154,11 @@ def test_basiclfsrs_convention_works_as_it_is(tmp_path, monkeypatch):
         torch.save({"epoch": 50, "state_dict": state}, checkpoint)
     source = open_source(Spec("model/SR/Net.py:get_model", checkpoint))
     manifest = build_source(source, tmp_path / "b", Options("fp32")).manifest
-    assert (manifest.description.views_in, manifest.description.scale, manifest.tileable) == (5, 4, True)
+    assert (manifest.description.views_in, manifest.description.scale, manifest.tileable) == (
+        5,
+        4,
+        True,
+    )
     assert_runs_like_its_source(tmp_path / "b", source)
     with pytest.raises(lfrt.Error, match="--scale"):
         open_source(Spec("model/SR/Net.py:get_model"))

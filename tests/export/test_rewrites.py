@@ -19,7 +19,9 @@ STRIDED = "strided convolution across views → over the stacked views"
 
 def rewritten(network, **geometry):
     """Converted, and checked at two sizes that the conversion never saw."""
-    [converted] = convert(source_of(network, **geometry))
+    with pytest.MonkeyPatch.context() as patch:  # even where the traced graph would be cheaper
+        patch.setattr("lfrt.export.rewrite.choice.time_estimate", lambda *_: 0)
+        [converted] = convert(source_of(network, **geometry))
     for size in ((9, 14), (16, 7)):
         views = luma(*size, converted.description.views_in)
         assert error(converted.run({VIEWS: views})[DENSE], converted.source(views)) < 1e-5
@@ -261,3 +263,9 @@ def test_a_probe_for_shapes_holds_no_picture():
     convolved = [values[n.output] for n in converted.graph.nodes if n.operator == "Conv"]
     assert {value.shape[2:] for value in convolved} == {(9, 14), (1, 1)}
     assert not any(any(value.strides) for value in convolved)
+
+
+def test_a_rewrite_that_would_only_add_copies_is_not_used():
+    network = Lambda(lambda x, conv: conv(x), nn.Conv2d(1, 1, 3, padding=1))
+    [converted] = convert(source_of(network, views_out=2))
+    assert "copy more than it saves" in kept(converted)[0]

@@ -4,10 +4,10 @@ import itertools
 
 import numpy as np
 
-from lfrt.kernels import layouts, twins
-from lfrt.kernels.pixels import SLOT, Frame, adapting_colour, colour_for
-from lfrt.kernels.buffers import SHAPES, Development, PixelFormat
 from lfrt.core.rig import TERMS, Rig
+from lfrt.kernels import layouts, twins
+from lfrt.kernels.buffers import SHAPES, Development, PixelFormat
+from lfrt.kernels.pixels import SLOT, Frame, adapting_colour, colour_for
 
 
 def noise(shape, dtype, seed=0):
@@ -109,7 +109,12 @@ def dark_frames(run):
         ops.brightest(frame)
         ops.gather(frame, target, flag)
 
-    arrays = noise((4, 19, 70, 3), "uint16") >> 6, np.ones(1, np.float32), np.zeros((4, 3, 19, 70), np.float32), np.zeros(1, np.int32)
+    arrays = (
+        noise((4, 19, 70, 3), "uint16") >> 6,
+        np.ones(1, np.float32),
+        np.zeros((4, 3, 19, 70), np.float32),
+        np.zeros(1, np.int32),
+    )
     compare(run, gather, *arrays, tolerance=2e-7)
     assert run(gather, *arrays)[2].max() > 0.85
 
@@ -121,12 +126,16 @@ def raw_buffers(run):
         pixels = PixelFormat(name)
 
         def develop(ops, buffer, offsets, target, pixels=pixels, rig=rig):
-            source = Development(pixels.planes(buffer), np.float32(pixels.to_rgb(255)), pixels.bayer, 255)
+            source = Development(
+                pixels.planes(buffer), np.float32(pixels.to_rgb(255)), pixels.bayer, 255
+            )
             ops.develop(source, rig, 2, offsets if rig else None, target)
 
         # OpenCV rounds a place to 1/32 pixel, which moves noise by a few levels.
         buffer = 96 + noise(pixels.shape(12, 20), "uint8") // 4
-        compare(run, develop, buffer, series, np.zeros((12, 20, 3), np.uint8), tolerance=4 if rig else 1)
+        compare(
+            run, develop, buffer, series, np.zeros((12, 20, 3), np.uint8), tolerance=4 if rig else 1
+        )
 
 
 ALL = [layout_changes, pixel_shuffles, windows, frames, dark_frames, raw_buffers]

@@ -16,7 +16,13 @@ KERNELS = {
         "fill<float>",
         "shuffle<unsigned short, 7, 1, 8, true>",
     ],
-    "frame.cu": ["gather<Half, 4>", "scatter<unsigned char, 4, 49>", "scatter<Half, 81, 49>", "brightest<unsigned short, 4>", "develop<unsigned char>"],
+    "frame.cu": [
+        "gather<Half, 4>",
+        "scatter<unsigned char, 4, 49>",
+        "scatter<Half, 81, 49>",
+        "brightest<unsigned short, 4>",
+        "develop<unsigned char>",
+    ],
 }
 
 
@@ -53,8 +59,8 @@ def test_the_sanitizer_sees_an_overrun():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("case", cases.ALL)
-def test_the_source_matches_its_twin_on_a_gpu(case):
-    rig = Rig()
+def test_the_source_matches_its_twin_on_a_gpu(case, rehearsal):
+    rig = rehearsal or Rig()
 
     def run(step, *arrays):
         uploaded = [rig.upload(array) for array in arrays]

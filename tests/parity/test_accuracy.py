@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 import torch
 
+from lfrt.catalogue import Spec, open_source
 from lfrt.core.colour import luma as luma_of
 from lfrt.core.metrics import mean_psnr, psnr
 from lfrt.core.scenes.generator import generate
 from lfrt.evaluation.scoring import Trial
 from lfrt.export.checks.cases import generated_views, luma_in
-from lfrt.catalogue import Spec, open_source
 from lfrt.runtime.backends.pytorch import interpreter
 from lfrt.runtime.bundle.folder import open_bundle, shipped_names
 from tests.runtime.fused_cases import stage_tensors

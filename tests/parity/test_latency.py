@@ -3,10 +3,10 @@
 import numpy as np
 import pytest
 
+from lfrt.catalogue import Spec, open_source
 from lfrt.core.crops import luma_of
 from lfrt.evaluation import timing
 from lfrt.export.build import build_source
-from lfrt.catalogue import Spec, open_source
 from tests.support.networks import pixels
 
 pytestmark = pytest.mark.latency

@@ -26,7 +26,9 @@ def check(path, device, each):
         tensors, results = stage_tensors(bundle.manifest, stage, size, device), []
         for graph in (interpreter.parse(model), tuning.with_kernels(model, each)):
             interpreter.Specialised(graph, tensors)()
-            results.append([tensors[n].float().clone() for n in bundle.manifest.stages[stage].outputs])
+            results.append(
+                [tensors[n].float().clone() for n in bundle.manifest.stages[stage].outputs]
+            )
         for plain, result in zip(*results, strict=True):
             assert (result - plain).abs().max() < 4e-3 * plain.abs().max()
 

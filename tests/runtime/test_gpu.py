@@ -321,7 +321,7 @@ def test_each_librarys_stream(stream, handle):
     assert interop.stream_handle(stream) == handle
 
 
-@pytest.mark.gpu
+@pytest.mark.gpu(real=True)
 @pytest.mark.parametrize("library", ["torch", "cupy"])
 def test_torch_and_cupy_get_their_own_kind_back(tiny, expected, library):
     module, frame = pytest.importorskip(library), pixels(16, 18)
@@ -332,3 +332,41 @@ def test_torch_and_cupy_get_their_own_kind_back(tiny, expected, library):
             result = engine(given)
         assert type(result) is type(given)
         assert_same_picture(np.uint8(result.tolist()), expected(frame))
+
+
+def test_a_library_that_wants_its_largest_memory_gets_it(simulated, tiny, expected):
+    simulated.trt.needs_largest_memory = True
+    with simulated.load(tiny.path) as engine:
+        assert_same_picture(engine(pixels(9, 8)), expected(pixels(9, 8)))
+
+
+def test_rtx_keeps_its_compiled_kernels_between_runs(monkeypatch, tensorrt_rtx, tiny):
+    rig = simulate(monkeypatch, tensorrt_rtx, name="tensorrt_rtx", version="1.7.1")
+    before = type(rig.trt).cache_reads
+    for _ in range(2):
+        rig.load(tiny.path).close()
+    assert type(rig.trt).cache_reads == before + 3
+    driver.open_gpu.cache_clear()
+
+
+def test_auto_times_the_back_ends_once_and_stages_may_mix_them(
+    monkeypatch, tensorrt_rtx, tiny, expected, caplog
+):
+    rig = simulate(monkeypatch, tensorrt_rtx, torch_too=True)
+    monkeypatch.setattr("lfrt.runtime.choosing.TIMED_SIDE", 16)
+    for _ in range(2):
+        rig.load(tiny.path).close()
+    assert caplog.text.count("Timing tensorrt and torch") == 1
+    with rig.load(tiny.path, backend="torch+tensorrt+torch") as engine:
+        assert_same_picture(engine(pixels(19, 18)), expected(pixels(19, 18)))
+    driver.open_gpu.cache_clear()
+
+
+def test_a_dark_frame_is_brightened_alike_wherever_it_lives(rig):
+    frame = pixels(16, 18, "uint16") >> 6
+    with (
+        rig.load("vslfafe-small") as engine,
+        lfrt.load("vslfafe-small", device="cpu", precision="fp32") as on_cpu,
+    ):
+        for made in (engine(frame), rig.download(engine(rig.upload(frame)))):
+            assert_same_picture(made, on_cpu(frame))

@@ -112,3 +112,26 @@ def test_a_missing_library_names_its_extra():
     )
     result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert "pip install '.[torch]'" in result.stderr.splitlines()[-1]
+
+
+@pytest.mark.parametrize("backend", ["onnxruntime", "openvino"])
+def test_a_forked_child_gets_a_result_or_an_error_and_never_hangs(backend):
+    program = f"""
+import os, numpy, lfrt
+engine = lfrt.load("vslfafe-small", backend="{backend}")
+engine(numpy.zeros((2, 2, 9, 9), "f4"))
+if not os.fork():
+    for attempt in (lambda: engine, lambda: lfrt.load("vslfafe-small", backend="{backend}")):
+        try:
+            print(attempt()(numpy.zeros((2, 2, 20, 30), "f4")).shape, flush=True)
+        except lfrt.Error as error:
+            print(error, flush=True)
+    engine.close()
+    os._exit(0)
+os.wait()
+"""
+    first, second = subprocess.check_output(
+        [sys.executable, "-c", program], text=True, timeout=40
+    ).splitlines()
+    assert "forked" in first
+    assert "forked" in second or second == "(7, 7, 20, 30)"

@@ -17,6 +17,7 @@ from lfrt.export.engines import build_engines, check_targets
 from lfrt.runtime import cache
 from lfrt.runtime.backends import tensorrt_builder as builder
 from lfrt.runtime.bundle.folder import ENGINES, open_bundle, shipped_names
+from tests.support.commands import CHECKOUT
 from tests.support.networks import Lambda, built
 
 pytestmark = pytest.mark.usefixtures("tensorrt_rtx")
@@ -40,7 +41,8 @@ def test_every_shipped_stage_builds_with_fp16_convolutions(name):
     types = Counter(kind for i in stages for kind in convolution_types(bundle, "fp16", i))
     assert types["Half"] > 15
     # A bilinear blend stays in FP32, as do bicubic resizes, and a search with its features.
-    assert types.total() - types["Half"] <= (9 if name == "lfttsr-small" else 1)
+    # So do `live`'s blurs and local means.
+    assert types.total() - types["Half"] <= {"lfttsr-small": 9, "live": 30}.get(name, 1)
 
 
 def test_every_convolution_meant_for_int8_is_int8(small_int8):
@@ -118,3 +120,28 @@ def test_our_calls_match_the_bindings_of_tensorrt(tmp_path, version):
         )
     paths = {"LD_LIBRARY_PATH": str(tmp_path), "PYTHONPATH": str(tmp_path)}
     check_calls("tensorrt_bindings", {**os.environ, **paths})
+
+
+SAMPLING_MODES = """
+from lfrt.runtime.backends import tensorrt_builder as builder
+from lfrt.runtime.bundle.folder import open_bundle
+library = builder.library(builder.RTX)
+print(library.version)
+for name in ("guided", "live"):
+    maker = library.trt.Builder(library.logger)
+    network, parser = library.parse(maker, open_bundle(name).stages("fp16")[-1])
+    print(*sorted(set(library.sampling_modes(network).values())))
+"""
+
+
+@pytest.mark.parametrize("version", [None, pytest.param("1.4", marks=pytest.mark.slow)])
+def test_each_warp_is_parsed_in_its_own_mode_down_to_the_oldest_rtx(tmp_path, version):
+    if version:
+        pip = [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "-t", tmp_path]
+        parts = [f"tensorrt-rtx-cu13{part}=={version}.*" for part in ("", "-bindings", "-libs")]
+        subprocess.run([*pip, *parts], check=True)
+    paths = os.pathsep.join(map(str, (tmp_path, CHECKOUT)))
+    printed = subprocess.check_output([sys.executable, "-c", SAMPLING_MODES], env={**os.environ, "PYTHONPATH": paths}, text=True)
+    found, *modes = printed.splitlines()
+    assert found.startswith(version or "1.")
+    assert modes == ["cubic linear", "linear nearest"]

@@ -10,8 +10,8 @@ from torch import nn
 
 from lfrt.export.build import Built, Options, build_source
 from lfrt.export.frontend.sources import Source
-from lfrt.nets.vslfafe.network import VSLFAFE, Config
 from lfrt.model import Description
+from lfrt.nets.vslfafe.network import VSLFAFE, Config
 
 TINY = Config(channels=4, blocks=2, spatial_layers=1, angular_layers=2, residual_layers=1)
 

@@ -1,5 +1,7 @@
 """A GPU for the tests, simulated or real, with what a camera pipeline would do on it."""
 
+from importlib.util import find_spec
+
 import numpy as np
 
 import lfrt
@@ -8,6 +10,8 @@ from lfrt.kernels.arrays import array_at
 from lfrt.kernels.compiler import compile_kernel
 from lfrt.kernels.launcher import Launcher
 from lfrt.runtime.backends import tensorrt_builder, views_kernel
+
+REHEARSAL = "LFRT_REHEARSAL"  # when it is set, the tests for a real GPU get a simulated one
 
 
 class Rig:
@@ -68,8 +72,8 @@ class Rig:
 
 
 def simulate(monkeypatch, real_tensorrt, torch_too=False, **tensorrt):
-    from tests.support.simulated_libraries import SimulatedNumba, SimulatedTorch
     from tests.support.simulated_gpu import SimulatedDriver
+    from tests.support.simulated_libraries import SimulatedNumba, SimulatedTorch
     from tests.support.simulated_tensorrt import SimulatedTensorRT
 
     simulation = SimulatedDriver(check_arguments=not driver.gpu_count())
@@ -89,9 +93,14 @@ def simulate(monkeypatch, real_tensorrt, torch_too=False, **tensorrt):
     monkeypatch.setattr(driver, "compile_kernel", compile_and_note)
     monkeypatch.setattr(driver, "gpu_count", lambda: 1)
     monkeypatch.setattr(views_kernel, "_cuda", lambda: SimulatedNumba(simulation))
-    monkeypatch.setattr("lfrt.kernels.views.gpu_kernel", lambda: SimulatedNumba(simulation))
+    if find_spec("numba"):
+        monkeypatch.setattr("lfrt.kernels.views.gpu_kernel", lambda: SimulatedNumba(simulation))
     if torch_too:
-        monkeypatch.setattr("lfrt.runtime.backends.pytorch.backend.OnGpu", lambda device: SimulatedTorch(simulation, device))
-    monkeypatch.setattr(tensorrt_builder, "library", library)
+        monkeypatch.setattr(
+            "lfrt.runtime.backends.pytorch.backend.OnGpu",
+            lambda device: SimulatedTorch(simulation, device),
+        )
+    if real_tensorrt:
+        monkeypatch.setattr(tensorrt_builder, "library", library)
     driver.open_gpu.cache_clear()
     return Rig(simulation, trt)

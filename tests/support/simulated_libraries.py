@@ -5,7 +5,6 @@ from contextlib import nullcontext
 import numpy as np
 import torch
 
-from lfrt.kernels import views
 from lfrt.kernels.arrays import DeviceArray
 from lfrt.runtime.backends.pytorch.backend import OnCpu
 
@@ -13,7 +12,9 @@ from lfrt.runtime.backends.pytorch.backend import OnCpu
 class _OnHost:
     def __init__(self, array):
         described = array.__cuda_array_interface__
-        self.__array_interface__ = {key: described[key] for key in ("shape", "typestr", "data", "strides", "version")}
+        self.__array_interface__ = {
+            key: described[key] for key in ("shape", "typestr", "data", "strides", "version")
+        }
 
 
 def on_host(array):
@@ -35,14 +36,22 @@ class SimulatedNumba:
         return on_host(array)
 
     def __getitem__(self, launch):
+        from lfrt.kernels import views
+
         (count, across, down), block, stream = launch
 
         def run(*arguments):
             *read, target, flag, top, left = arguments
-            assert (count, across * block[0] >= target.shape[2], down * block[1] >= target.shape[1]) == (len(target), True, True)
+            assert (
+                count,
+                across * block[0] >= target.shape[2],
+                down * block[1] >= target.shape[1],
+            ) == (len(target), True, True)
 
             def work():
-                views.draw_rows(*(np.asarray(each, np.float32) for each in read), target, flag, top, left)
+                views.draw_rows(
+                    *(np.asarray(each, np.float32) for each in read), target, flag, top, left
+                )
 
             self.gpu.enqueue(stream, work)
 

@@ -114,6 +114,8 @@ OWN: dict[str, Callable[..., Any]] = {
     "baddbmm": lambda bias, a, b, beta=1, alpha=1: alpha * (a @ b) + beta * bias,
     "col2im": _col2im,
     "im2col": _im2col,
+    "expm1": lambda x: x.exp() - 1,
+    "log1p": lambda x: (x + 1).log(),
     "native_group_norm": _group_norm,
     "nansum": lambda x, dim=None, keepdim=False: torch.where(x != x, 0, x).sum(dim, keepdim),
     "pixel_shuffle": _on_four_axes(functional.pixel_shuffle),

@@ -1,4 +1,7 @@
-"""ATen operators as ONNX nodes. Each function takes a `Writer`, then the operator's own arguments."""
+"""ATen operators as ONNX nodes.
+
+Each function takes a `Writer`, then the operator's own arguments.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -15,6 +18,9 @@ from lfrt.export.graph import Graph
 END = 2**63 - 1
 # No engine computes in float64, and widening a float changes nothing that a gate could see.
 DTYPES = {torch.bool: np.bool_, torch.int64: np.int64, torch.int32: np.int64, torch.uint8: np.int64}
+SAME_NAMES = (
+    "Abs Ceil Cos Erf Exp Floor Log Mish Neg Pow Reciprocal Relu Round Sigmoid Sign Sin Sqrt Tanh"
+).split()  # in ATen and ONNX
 
 
 def numpy_type(dtype: torch.dtype) -> Any:
@@ -219,11 +225,9 @@ def _resize(mode: str, w: Writer, x: Value, size: Sequence[Any], *settings: Any)
     corners, scales = (False, settings) if mode == "nearest" else (settings[0], settings[1:])
     placing = "align_corners" if corners else "asymmetric" if mode == "nearest" else "half_pixel"
     attributes = {"mode": mode, "coordinate_transformation_mode": placing, "nearest_mode": "floor"}
-    if len(scales) == len(size) and all(isinstance(scale, float) for scale in scales):
-        if not corners or all(scale % 1 == 0 for scale in scales):
-            return w.node(
-                "Resize", x, "", w.graph.constant([1, 1, *scales], np.float32), **attributes
-            )
+    by_scales = len(scales) == len(size) and all(isinstance(scale, float) for scale in scales)
+    if by_scales and (not corners or all(scale % 1 == 0 for scale in scales)):
+        return w.node("Resize", x, "", w.graph.constant([1, 1, *scales], np.float32), **attributes)
     sizes = w.node("Concat", w.node("Shape", x, end=2), w.ints(size), axis=0)
     return w.node("Resize", x, "", "", sizes, **attributes)
 
@@ -391,10 +395,7 @@ def _logical(operator: str) -> Callable[..., str]:
 
 
 OPERATORS: dict[str, Callable[..., str]] = {
-    **{
-        name.lower(): _simple(name)
-        for name in "Abs Ceil Cos Erf Exp Floor Log Mish Neg Pow Reciprocal Relu Round Sigmoid Sign Sin Sqrt Tanh".split()
-    },
+    **{name.lower(): _simple(name) for name in SAME_NAMES},
     **{
         name: _simple(operator)
         for name, operator in {

@@ -2,6 +2,7 @@
 
 import ast
 import itertools
+import math
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -36,6 +37,7 @@ class Path:
         default_factory=dict
     )  # each one's fitted arguments
     loops: set[Any] = field(default_factory=set)  # sites that run more often on larger frames
+    grows: bool = False  # one of those is a real loop, and no slice that PyTorch left out
     irregular: str = ""  # why some argument follows no fit, if one does not
 
     @property
@@ -59,16 +61,20 @@ def find_paths(
     """Raises IrregularError if the module depends on the size in a way that cannot be stated."""
     paths: list[Path] = []
     first = _rounded(FITTED_SIZES, multiple)[0]
-    budget, explored = MOST_OPERATIONS, 0
+    budget, explored, too_long = MOST_OPERATIONS, 0, math.inf
     samples = [first, *wanted, *(_rounded([size], multiple)[0] for size in SURVEYED_SIZES)]
     for size in itertools.chain(samples, _uncovered(paths, multiple)):
+        if math.prod(size) >= too_long:  # the budget would end that run as well
+            explored += not any(holds(path.condition, *size) for path in paths)
+            continue
         known = next((path for path in paths if holds(path.condition, *size)), None)
         try:
             run = run_blank(module, shapes(size), budget=budget, survey=size != first)[0]
-        except Exception:  # the user's code may refuse a size, and a loop may be too long to follow
+        except Exception as error:  # the user's code may refuse a size, or loop for too long
             if size == first:
                 raise
             explored += not known
+            too_long = math.prod(size) if isinstance(error, TooLongError) else too_long
         else:
             if size == first:
                 budget = 3 * len(run.calls) + 3000
@@ -146,6 +152,7 @@ def _follow(module: nn.Module, shapes: Shapes, multiple: int, run: Run, example:
     path.loops = {
         site for each in runs for site in each.counts if len({r.counts[site] for r in runs}) > 1
     }
+    path.grows = any(len({each.counts[site] for each in runs}) == len(runs) for site in path.loops)
     for key, arguments in runs[0].calls.items():
         seen = [each.calls.get(key, ()) for each in runs]
         loops = key[:2] in path.loops or any(len(each) != len(arguments) for each in seen)
@@ -185,7 +192,8 @@ def _compare(path: Path, run: Run, size: Size) -> None:
     for key in run.calls.keys() ^ path.calls.keys():
         if key[:2] not in path.loops and not _moves(key):
             raise IrregularError(
-                f"it does other things on {size[1]}x{size[0]} views than on small ones, at {line_of(key)}"
+                f"it does other things on {size[1]}x{size[0]} views than on small ones, at "
+                f"{line_of(key)}"
             )
     for key, fitted in path.calls.items():
         seen = run.calls.get(key)

@@ -129,7 +129,7 @@ class _Recorder:
     def _constant(self, tensor: Tensor) -> Value:
         with torch.utils._mode_utils.no_dispatch():
             array = np.array(
-                tensor.detach().float() if tensor.is_floating_point() else tensor,
+                (tensor.detach().float() if tensor.is_floating_point() else tensor).numpy(),
                 numpy_type(tensor.dtype),
                 order="C",
             )
@@ -312,7 +312,8 @@ class _Recorder:
         for begins, ends, name in pieces:
             parts += [writer.slice(original, dim, reached, begins)] * (begins != reached) + [name]
             reached = ends
-        # An end that is a plain number and meets this axis's own is taken to be that of a fixed axis.
+        # An end that is a plain number and meets this axis's own is taken to be that of a fixed
+        # axis.
         if reached != END and reached != old.shape[dim]:
             parts.append(writer.slice(original, dim, reached, END))
         return writer.node("Concat", *parts, axis=dim), (dim, original, pieces) if plain else None

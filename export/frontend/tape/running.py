@@ -79,7 +79,8 @@ class _Mode(TorchDispatchMode):
             self.calls[key] = _plain_arguments(func, leaves)
             if len(self.calls) > self._budget:
                 raise TooLongError(
-                    f"it makes over {self._budget:,} tensor operations in Python, as at {line_of(key)}"
+                    f"it makes over {self._budget:,} tensor operations in Python, as at "
+                    f"{line_of(key)}"
                 )
         if self._survey and not tensors and args and isinstance(args[0], list):
             blank = torch.Size(args[0]).numel() > LARGEST_CONSTANT

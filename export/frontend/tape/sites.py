@@ -13,7 +13,7 @@ import torch
 
 import lfrt.export
 
-Site = tuple[tuple[CodeType, int, int], ...]  # the user's frames, innermost first
+Site = tuple[tuple[CodeType, int, int], ...]  # the user's frames, innermost first, with lines
 Key = tuple[Site, str, int]  # a site, what happened there, and how often it had before
 
 _EXPORTER = Path(lfrt.export.__path__[0])
@@ -32,6 +32,13 @@ def is_users(filename: str) -> bool:
     return not filename.startswith((*_LIBRARIES, "<frozen"))
 
 
+@cache
+def _spans(code: CodeType) -> list[int]:
+    """For each instruction, a number for its place in the source. Offsets would not do, since
+    Python moves a call to another instruction once it has run a few times."""
+    return list(map(hash, code.co_positions()))
+
+
 class Sites:
     """Names each event so that runs at other sizes can be matched with it, loops and all."""
 
@@ -46,7 +53,9 @@ class Sites:
         frame: FrameType | None = sys._getframe(1)
         while frame is not None and frame is not self._outside:
             if is_users(frame.f_code.co_filename):
-                frames.append((frame.f_code, frame.f_lasti, frame.f_lineno))
+                frames.append(
+                    (frame.f_code, _spans(frame.f_code)[frame.f_lasti // 2], frame.f_lineno)
+                )
             frame = frame.f_back
         site = tuple(frames)
         self.counts[site, event] += 1

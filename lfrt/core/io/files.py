@@ -75,7 +75,8 @@ def open_views(
         views = _open_image(path, layout, grid)
     else:
         raise Error(
-            f"lfrt does not read {path.name}. Give a folder of views, an image, .npy, .npz, .mat or .h5."
+            f"lfrt does not read {path.name}. Give a folder of views, an image, .npy, .npz, .mat "
+            "or .h5."
         )
 
     def take(rows: Sequence[int], columns: Sequence[int]) -> NDArray[Any]:

@@ -19,7 +19,8 @@ MISSING = -1
 
 class Take:
     def __init__(self, paths: Sequence[Path], side: int, layout: Any = None) -> None:
-        """One video for each camera, row by row, or a single one whose frames have this `layout`."""
+        """One video for each camera, row by row, or a single one whose frames have this
+        `layout`."""
         self.paths, self._side, self._layout = paths, side, layout if len(paths) == 1 else None
         if len(paths) != side * side and not self._layout:
             remedy = (
@@ -28,7 +29,8 @@ class Take:
                 else "Give each take its own folder."
             )
             raise Error(
-                f"There are {len(paths)} videos, but the model takes {side}x{side} cameras. {remedy}"
+                f"There are {len(paths)} videos, but the model takes {side}x{side} cameras. "
+                f"{remedy}"
             )
         self._indices = [video.index_of(path) for path in paths]
         times = [np.array(index.seconds) for index in self._indices]
@@ -104,7 +106,8 @@ class Take:
 
 
 def _nearest(times: NDArray[Any], wanted: NDArray[Any], reach: float) -> NDArray[Any]:
-    """For each wanted time, the index of the nearest of the sorted `times`, if it is within reach."""
+    """For each wanted time, the index of the nearest of the sorted `times`, if it is within
+    reach."""
     nearest = np.searchsorted((times[1:] + times[:-1]) / 2, wanted)
     return np.where(np.abs(times[nearest] - wanted) <= reach, nearest, MISSING)
 

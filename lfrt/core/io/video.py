@@ -89,7 +89,8 @@ def index_of(path: Path) -> Index:
 
 
 def read_frames(path: Path, index: Index, wanted: Sequence[int]) -> Iterator[NDArray[Any]]:
-    """These frames, whose numbers never fall, as upright RGB; in 16 bits if the video has over 8."""
+    """These frames, whose numbers never fall, as upright RGB; in 16 bits if the video has over
+    8."""
     with _opened(path) as (container, stream):
         frames, reached, pixels = _numbered(container, stream, index, wanted), -1, None
         for number in wanted:

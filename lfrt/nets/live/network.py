@@ -16,7 +16,7 @@ from lfrt.nets.descriptions import VIEWS_AT_POSITIONS
 from lfrt.nets.layers import conv
 from lfrt.nets.live import survey
 from lfrt.nets.live.geometry import HINTS, Refine, Rig, Sweep, places_of, smoothed
-from lfrt.nets.live.rendering import SEED_REACH, doubled, render, seeds
+from lfrt.nets.live.rendering import SEED_REACH, doubled, render, seeds_of
 
 
 @dataclass(frozen=True)
@@ -58,13 +58,13 @@ class Live(nn.Module):
                 self.refine.reach,
                 whole=(6, 7),
             ),
-            Part("pack", ("surface",), ("maps",), SEED_REACH),
+            Part("seed", ("surface",), ("seeds",), SEED_REACH),
             Part(
                 "draw",
-                (*placed, "maps", "fine", POSITIONS),
+                (*placed, "surface", "seeds", "fine", POSITIONS),
                 (DENSE, "disparity"),
                 0,
-                whole=(3, 4),
+                whole=(3, 4, 5),
                 kernel="views",
             ),
         )
@@ -89,7 +89,7 @@ class Live(nn.Module):
         near, unmatched = self.judge(half, misfit, half_places, unit)
         near = near.detach()
         surface, fine = self.describe(views, half, hints, places, unit, near, luma, half)
-        return (*self.draw(places, unit, near, self.pack(surface), fine, positions), unmatched)
+        return (*self.draw(places, unit, near, surface, self.seed(surface), fine, positions), unmatched)
 
     def prepare(self, views: Tensor) -> tuple[Tensor, Tensor]:
         return views[:, :1].clone(), smoothed(views[:, :1])
@@ -129,16 +129,17 @@ class Live(nn.Module):
         surface = torch.cat([refined.disparity, refined.traits, views[:, 1:]], 1)
         return surface, doubled(views[:, :1], refined.luma_change)
 
-    def pack(self, surface: Tensor) -> Tensor:
-        return torch.cat([surface, seeds(surface[:, :1].detach())], 1)
+    def seed(self, surface: Tensor) -> Tensor:
+        return seeds_of(surface[:, :1].detach())
 
     def draw(
         self,
         places: Tensor,
         unit: Tensor,
         near: Tensor,
-        maps: Tensor,
+        surface: Tensor,
+        seeds: Tensor,
         fine: Tensor,
         positions: Tensor,
     ) -> tuple[Tensor, Tensor]:
-        return render(maps, fine, positions[None], near, Rig(places, unit))
+        return render(surface, seeds, fine, positions[None], near, Rig(places, unit))

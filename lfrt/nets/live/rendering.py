@@ -27,8 +27,11 @@ SEED_REACH = 72  # of all the windows in `seeds` together
 AGREEING = 0.6  # seeds that are closer than this are one, which halves the work at most pixels
 
 
-def seeds(disparity: Tensor) -> Tensor:
-    """The largest and smallest disparity that can reach each pixel. A higher step reaches further."""
+def seeds_of(disparity: Tensor) -> Tensor:
+    """The largest and smallest disparity that can reach each pixel.
+
+    A higher step reaches further.
+    """
     own = torch.cat([disparity, -disparity], 1)
     both = dilated(own, SEED_WINDOW)
     coarse = functional.max_pool2d(both, 4)
@@ -41,7 +44,10 @@ def seeds(disparity: Tensor) -> Tensor:
 
 
 def doubled(luma: Tensor, change: Tensor) -> Tensor:
-    """Luma at twice the size, as four planes. A bilinear read of it is as sharp as a bicubic one."""
+    """Luma at twice the size, as four planes.
+
+    A bilinear read of it is as sharp as a bicubic one.
+    """
     taps = torch.tensor([[-0.04, 0.255, 0.905, -0.135, 0.015]], device=luma.device)
     phases = torch.cat([taps, taps.flip(1)])
     kernels = (phases[:, None, :, None] * phases[None, :, None, :]).reshape(4, 1, 5, 5)
@@ -50,11 +56,11 @@ def doubled(luma: Tensor, change: Tensor) -> Tensor:
 
 
 def render(
-    maps: Tensor, luma: Tensor, positions: Tensor, near: Tensor, rig: Rig
+    maps: Tensor, seeds: Tensor, luma: Tensor, positions: Tensor, near: Tensor, rig: Rig
 ) -> tuple[Tensor, Tensor]:
     """YCbCr views (N·V, 3, H, W) at positions (N, V, 2), and their disparity for each step.
 
-    `maps` (4·N, 8, ...) are disparity, three traits, chroma and two seeds. `luma` is `doubled`.
+    `maps` (4·N, 6, ...) are disparity, three traits and chroma. `luma` is `doubled`.
     """
     scenes, (height, width) = positions.shape[0], rig.places.shape[2:]
     corners = torch.tensor(CORNERS, dtype=torch.float32, device=maps.device)
@@ -76,10 +82,10 @@ def render(
 
     own = maps[:, :1]
     here = read(own.detach(), places.expand(maps.shape[0], 1, 1, -1, -1, -1), "nearest")[:, 0]
-    starts = read(maps[:, 6:].detach(), towards(here), "nearest")[:, :, :, 0].transpose(1, 2)
+    starts = read(seeds, towards(here), "nearest")[:, :, :, 0].transpose(1, 2)
     disparity = read(own, towards(starts), "nearest")[:, 0]
     grids = towards(disparity)
-    found, bias, strictness, falloff, blue, red = read(maps[:, :6], grids, "bilinear").unbind(1)
+    found, bias, strictness, falloff, blue, red = read(maps, grids, "bilinear").unbind(1)
     light = read(functional.pixel_shuffle(luma, 2), grids, "bilinear")[:, 0]
     outside = ((grids.abs() - 1) / rig.unit.view(2)).clamp(0, 4).sum(5)
     miss = ((found - disparity).abs() * distance).clamp(max=4)

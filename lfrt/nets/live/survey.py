@@ -61,7 +61,10 @@ def _rebased(estimate: Tensor, slack: float) -> Tensor:
     """The scene's centre wherever a sweep around that reaches the estimate, else the estimate."""
     centre = _mean(estimate)
     centre = centre + _mean((estimate - centre).clamp(-2 * slack, 2 * slack))
-    return estimate - (estimate - centre).clamp(-slack, slack)
+    # In a deep scene the centre suits few pixels, so the estimate is trusted more.
+    depth = _mean((estimate - centre).abs()) / CENTRED
+    kept = slack * (0.25 + 0.75 / (1 + depth.square().square()))
+    return estimate - (estimate - centre).minimum(kept).maximum(-kept)
 
 
 def _local_mean(x: Tensor, side: int) -> Tensor:
@@ -97,7 +100,7 @@ def first_estimate(sweep: Sweep, luma: Tensor) -> tuple[Tensor, Tensor]:
     # The whole scene's costs decide where a neighbourhood has no texture of its own.
     estimate = _least(costs + 0.3 * _mean(costs) + COST_FLOOR / 4, planes, 12)
     for factor, image in ((4, quarter), (2, half)):
-        base = _rebased(_local_mean(estimate, 3), CENTRED * factor) / factor
+        base = _rebased(_local_mean(estimate, 5), CENTRED * factor) / factor
         base = base if factor == 4 else enlarged(base)
         rig = Rig(places_of(base), _stretched(unit, log_aspect) * factor)
         estimate = sweep(image, smoothed(image), base, rig).disparity * factor
@@ -105,7 +108,7 @@ def first_estimate(sweep: Sweep, luma: Tensor) -> tuple[Tensor, Tensor]:
             log_aspect = log_aspect + sure * _finer_aspect(
                 smoothed(quarter), enlarged(estimate), rig.unit / factor
             )
-    base = _rebased(functional.avg_pool2d(estimate, 2), CENTRED)
+    base = _rebased(_local_mean(functional.avg_pool2d(estimate, 2), 3), CENTRED)
     return enlarged(base, 4), _stretched(unit, log_aspect)
 
 

@@ -52,7 +52,8 @@ class OnGpu(OnCpu):
         if not torch.cuda.is_available():
             kind = Error if torch.version.cuda else AbsentError
             raise kind(
-                f"PyTorch {torch.__version__} sees no GPU. Install a CUDA build that suits the driver."
+                f"PyTorch {torch.__version__} sees no GPU. Install a CUDA build that suits the "
+                "driver."
             )
         self.gpu = device.gpu.name
         self._stream = torch.cuda.ExternalStream(device.stream, device.gpu.index)

@@ -1,6 +1,8 @@
-"""A stage through `torch.compile`, which fuses all that lies between its convolutions and our kernels."""
+"""A stage through `torch.compile`, which fuses all that lies between its convolutions and our
+kernels."""
 
 from functools import partial
+from typing import Any
 
 import torch
 from torch.fx import GraphModule
@@ -8,6 +10,9 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from lfrt.runtime.backends.base import Program
 from lfrt.runtime.backends.pytorch.interpreter import Specialised
+
+# A sampling grid is cheap to compute again and large to store, but Inductor would store it.
+OPTIONS: dict[str, Any] = {"realize_reads_threshold": 8}
 
 
 def traced(program: Specialised) -> GraphModule:
@@ -22,5 +27,5 @@ def traced(program: Specialised) -> GraphModule:
 
 def compiled(program: Specialised) -> Program:
     """Inductor caches the result on disk. The weights are arguments, so they are not in its key."""
-    function = torch.compile(traced(program).forward, fullgraph=True, dynamic=False)
+    function = torch.compile(traced(program).forward, fullgraph=True, dynamic=False, options=OPTIONS)
     return partial(function, *program.arguments)

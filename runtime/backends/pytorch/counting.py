@@ -15,7 +15,7 @@ from torch._inductor.scheduler import ExternKernelSchedulerNode, NopKernelSchedu
 from torch.fx import map_arg
 
 from lfrt.runtime.backends.pytorch import fused
-from lfrt.runtime.backends.pytorch.compiling import traced
+from lfrt.runtime.backends.pytorch.compiling import OPTIONS, traced
 from lfrt.runtime.backends.pytorch.interpreter import Specialised, parse
 from lfrt.runtime.backends.pytorch.operators import AS_ON_A_GPU
 from lfrt.runtime.backends.pytorch.tuning import with_kernels
@@ -50,7 +50,7 @@ def count_launches(model: bytes, tensors: Mapping[str, torch.Tensor]) -> list[La
     }
     token = AS_ON_A_GPU.set(True)
     try:
-        with torch.no_grad(), config.patch(settings):
+        with torch.no_grad(), config.patch(settings | OPTIONS):
             module = traced(Specialised(graph, tensors))
             compile_fx(module, [n.meta["val"] for n in module.graph.find_nodes(op="placeholder")])
     except _Scheduled:

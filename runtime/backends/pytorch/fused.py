@@ -49,7 +49,8 @@ def _kernels() -> Any:
 
 
 def _dense(x: Tensor) -> Tensor:
-    """`as_strided` makes Inductor store a tensor once, and not once for each kernel that reads it."""
+    """`as_strided` makes Inductor store a tensor once, and not once for each kernel that reads
+    it."""
     x = x.contiguous(memory_format=DENSE_PIXELS)
     return x.as_strided(x.shape, x.stride())
 
