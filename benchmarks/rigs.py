@@ -30,19 +30,30 @@ def crooked(cameras, most, seed):
     radius, centre = np.hypot(height, width) / 2, (np.array([width, height]) - 1) / 2
     lens = np.array([[width, 0, centre[0]], [0, width, centre[1]], [0, 0, 1]])
     result = []
-    for view, fault in zip(cameras.reshape(4, height, width, 3), faults / np.abs(faults).max(0) * most, strict=True):
+    for view, fault in zip(
+        cameras.reshape(4, height, width, 3), faults / np.abs(faults).max(0) * most, strict=True
+    ):
         turn = cv2.Rodrigues(np.radians([*fault[5:], fault[2]]))[0]
         shifted = lens + np.outer([*fault[:2], 0], (0, 0, 1))
         barrel = np.array([fault[4] * (width / radius) ** 2, 0, 0, 0])
-        tables = cv2.initUndistortRectifyMap(lens, barrel, turn, shifted, (width, height), cv2.CV_32FC1)
-        moved = cv2.remap(np.float32(view), *tables, cv2.INTER_LANCZOS4, borderMode=cv2.BORDER_REFLECT)
+        tables = cv2.initUndistortRectifyMap(
+            lens, barrel, turn, shifted, (width, height), cv2.CV_32FC1
+        )
+        moved = cv2.remap(
+            np.float32(view), *tables, cv2.INTER_LANCZOS4, borderMode=cv2.BORDER_REFLECT
+        )
         result.append(moved * (1 + fault[3]))
     return np.uint8(np.rint(result).clip(0, 255)).reshape(cameras.shape)
 
 
 def score(cameras, truth):
     made = engine(cameras, select=VIEWS)
-    return np.mean([psnr(luma(view[INSIDE]), luma(truth[at][INSIDE])) for view, at in zip(made, VIEWS, strict=True)])
+    return np.mean(
+        [
+            psnr(luma(view[INSIDE]), luma(truth[at][INSIDE]))
+            for view, at in zip(made, VIEWS, strict=True)
+        ]
+    )
 
 
 parser = argparse.ArgumentParser(description=__doc__)
@@ -54,7 +65,10 @@ for seed, path in enumerate(options.scenes):
     for name, most in FAULTS.items():
         cameras = crooked(truth[::6, ::6], most, seed)
         mended = lfrt.Rig.fit(cameras).apply(cameras)
-        print(f"  {name}: {score(cameras, truth):.2f} as they are, {score(mended, truth):.2f} with a rig", flush=True)
+        print(
+            f"  {name}: {score(cameras, truth):.2f}, and {score(mended, truth):.2f} with a rig",
+            flush=True,
+        )
 large = np.array([[cv2.resize(view, (1920, 1080)) for view in row] for row in truth[::6, ::6]])
 large, started = crooked(large, FAULTS["bent"], 0), time.perf_counter()
 print(f"{lfrt.Rig.fit(large)} At 1920x1080 that took {time.perf_counter() - started:.1f} s.")

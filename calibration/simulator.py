@@ -86,7 +86,7 @@ class Simulator:
 
 def _is_conv(node: ir.Node) -> bool:
     weights = [value and value.const_value for value in node.inputs[1:]]
-    return node.op_type == "Conv" and None not in weights and len(weights[0].shape) == 4  # type: ignore[union-attr]
+    return node.op_type == "Conv" and None not in weights and len(weights[0].shape) == 4  # type: ignore[union-attr,arg-type]
 
 
 def _layer(node: ir.Node) -> Layer:

@@ -203,7 +203,9 @@ def build_source(
                     "--onnx writes one graph, and this network needs several. Give one --size."
                 )
             for path, data in zip(
-                plain, plain_files(graphs[0], calibration and calibration.layers), strict=True
+                plain,
+                plain_files(graphs[0], calibration.layers if calibration else None),
+                strict=True,
             ):
                 path.parent.mkdir(parents=True, exist_ok=True)
                 path.write_bytes(data)

@@ -149,6 +149,8 @@ class Graph:
         )
         options.add_session_config_entry("session.force_spinning_stop", "1")
         options.enable_cpu_mem_arena = False
+        # In the graph's own order, or a tensor would stay alive until a late reader of it has run.
+        options.execution_order = ort.ExecutionOrder.PRIORITY_BASED
         try:
             session = ort.InferenceSession(
                 model.SerializeToString(), options, ["CPUExecutionProvider"]

@@ -50,4 +50,4 @@ def graph_outputs(values: Values, description: Description, size: Sequence[int])
 
 
 def result_names(description: Description) -> list[str]:
-    return [each.name for each in (*description.outputs, *description.watches)]
+    return [port.name for port in description.outputs] + [w.name for w in description.watches]

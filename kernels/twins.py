@@ -188,7 +188,9 @@ def _demosaiced(mosaic: NDArray[Any], order: int) -> list[NDArray[Any]]:
     import cv2
 
     def filtered(quarter: list[list[float]]) -> NDArray[Any]:
-        return cv2.filter2D(mosaic, -1, np.pad(np.float32(quarter), (0, 2), "reflect") / 8)
+        return cv2.filter2D(
+            mosaic, -1, np.pad(np.array(quarter, np.float32), (0, 2), "reflect") / 8
+        )
 
     green = filtered([[0, 0, -1], [0, 0, 2], [-1, 2, 4]])
     across = filtered([[0, 0, 0.5], [0, -1, 0], [-1, 4, 5]])

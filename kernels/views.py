@@ -176,7 +176,9 @@ def frame_constants(maps, unit, near, peak, levels):
 
 
 @device_function
-def draw_pixel(maps, seeds, fine, aims, mixing, constants, target, flag, top, left, view, row, column):
+def draw_pixel(
+    maps, seeds, fine, aims, mixing, constants, target, flag, top, left, view, row, column
+):
     """`mixing` has a row for each channel: the shares of luma, Cb, Cr and disparity, and an
     offset."""
     aspect, near, dimming, largest = constants
@@ -204,7 +206,8 @@ def draw_rows(maps, seeds, fine, unit, near, peak, aims, mixing, levels, target,
             if aims[view, 0, 3] > 0:
                 for column in range(target.shape[2]):
                     draw_pixel(
-                        maps, seeds,
+                        maps,
+                        seeds,
                         fine,
                         aims,
                         mixing,
@@ -232,7 +235,19 @@ def gpu_function():
         if row < target.shape[1] and column < target.shape[2] and aims[view, 0, 3] > 0:
             constants = frame_constants(maps, unit, near, peak, levels)
             draw_pixel(
-                maps, seeds, fine, aims, mixing, constants, target, flag, top, left, view, row, column
+                maps,
+                seeds,
+                fine,
+                aims,
+                mixing,
+                constants,
+                target,
+                flag,
+                top,
+                left,
+                view,
+                row,
+                column,
             )
 
     return draw

@@ -108,9 +108,7 @@ def _ours(spec: Spec, name: str, weights: Path | None) -> Source:
         if not re.fullmatch("global|[0-8]", str(value)):
             raise Error(f"--search is `global` or a radius of 0 to 8 pixels, not {value!r}.")
         network = network.searching(None if value == "global" else int(value))
-    source = source_for(network, name, spec.hints)
-    described = replace(source.description, arguments=dict(spec.arguments))
-    return replace(source, description=described, random_weights=spec.random_weights)
+    return replace(source_for(network, name, spec.hints), random_weights=spec.random_weights)
 
 
 def _users_module(spec: Spec) -> Source:

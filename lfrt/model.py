@@ -110,7 +110,9 @@ class Description:
             return {k: tuple(v) if isinstance(v, list) else v for k, v in item.items()}
 
         kinds = {"inputs": Port, "outputs": Port, "parts": Part, "watches": Watch}
-        nested = {n: tuple(kind(**frozen(i)) for i in content[n]) for n, kind in kinds.items()}
+        nested: dict[str, Any] = {
+            n: tuple(kind(**frozen(i)) for i in content[n]) for n, kind in kinds.items()
+        }
         return cls(**content | nested)
 
     @property

@@ -16,7 +16,10 @@ from lfrt.runtime.selection import Position
 
 CONFIDENT_MISMATCH = 0.4
 MISMATCH = "match at no disparity that the model covers, which makes ghosts"
-MISMATCH_REMEDY = "Check that they are of one moment, equally exposed and in row-major order."
+MISMATCH_REMEDY = (
+    "Check that they are of one moment and in row-major order, and shrink them if the parallax "
+    "is large."
+)
 
 
 class Result(NamedTuple):

@@ -40,7 +40,7 @@ class Engine:
         self.manifest, self._device, gpu = first.manifest, first.device, first.device.gpu
         self.backend: str = first.name
         self.device: str = first.device.name  # "cpu" or "cuda:N", as `load` takes it
-        self.gpu_name: str | None = gpu and gpu.name
+        self.gpu_name: str | None = gpu.name if gpu else None
         self.precision: str = first.precision
         self._recorder = Recorder(self.manifest.description.watches)
         self._executor = Executor(graphs, tile, memory_limit, self._recorder)

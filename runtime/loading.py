@@ -58,7 +58,7 @@ def load(
         else PixelFormat(str(pixel_format).lower().removeprefix("bayer_"), matrix, full_range)
     )
     form = _with_rig(FrameFormat(order, bits, layout, grid, pixels), rig)
-    models = model if isinstance(model, list | tuple) else [model]
+    models: Any = model if isinstance(model, list | tuple) else [model]
     bundles = [_tiled_as_asked(open_bundle(m), tile, accept_tiling_error) for m in models or [None]]
     taking = bundles[0].manifest.description
     if (form.rig and taking.cameras != 4) or (form.develops and taking.inputs[1:]):

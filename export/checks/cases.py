@@ -92,7 +92,9 @@ def generated_views(description: Description, size: tuple[int, ...]) -> NDArray[
     views = as_planes(
         _cameras(side, max(1, (description.views_out - 1) / max(1, side - 1)), *size), description
     )
-    return views + np.random.default_rng(SEED).normal(0, 0.02, views.shape).astype(np.float32)
+    return np.asarray(
+        views + np.random.default_rng(SEED).normal(0, 0.02, views.shape).astype(np.float32)
+    )
 
 
 def generated_case(source: Source, size: tuple[int, int], *, exact: bool = False) -> Case:

@@ -76,7 +76,7 @@ def from_port(tensor: Tensor, port: Port, side: int, scale: int) -> Tensor:
     return functional.pixel_unshuffle(x, scale) if scale > 1 else x
 
 
-def item_of(result: Any, key: str | int | None) -> Any:
+def item_of(result: Any, key: Any) -> Any:
     return (
         result
         if key is None

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -14,7 +15,7 @@ from lfrt.export.frontend.sources import OnnxFile, Source
 from lfrt.export.frontend.tape.fitting import Size
 from lfrt.export.frontend.tape.paths import find_paths
 from lfrt.export.frontend.tape.recording import record
-from lfrt.export.graph import Graph, blank
+from lfrt.export.graph import Graph, Values, blank
 from lfrt.export.planes import positions_input, result_names
 from lfrt.export.rewrite.choice import cheaper_graph
 from lfrt.model import DENSE, POSITIONS, VIEWS, Description, Part, Port
@@ -66,23 +67,15 @@ def trace_parts(source: Source) -> tuple[Graph, Counter[str]]:
                 tensors[name] = (
                     made[:1].repeat(description.views_out**2, 1, 1, 1) if part.per_view else made
                 )
-        varying = [
+        varying: list[tuple[int, ...]] = [
             (0,) if n == POSITIONS else (2, 3) if t.shape[2:].numel() > 1 else ()
             for n, t in zip(part.inputs, given, strict=True)
         ]
         varying[0] = (0, 2, 3) if part.per_view else varying[0]
         graph, rules = symbolic.trace(Function(function, source.network), given, varying)
-        if not part.per_view and part.reach is not None and given[0].shape[2:] == size:
-            leading = given[0].shape[:2]
-            graph, more = next(
-                cheaper_graph(
-                    graph,
-                    lambda s, g=graph, n=leading: {g.inputs[0]: blank((*n, *s))},
-                    size,
-                    step,
-                    set(),
-                )
-            )  # type: ignore[misc]
+        if not part.per_view and part.reach is not None and list(given[0].shape[2:]) == list(size):
+            inputs_at = partial(_first_input, graph, given[0].shape[:2])
+            graph, more = next(cheaper_graph(graph, inputs_at, size, step, set()))
             rules += more
         inputs, outputs = own_names(part)
         for name, own in zip(part.inputs, inputs, strict=True):
@@ -103,6 +96,10 @@ def trace_parts(source: Source) -> tuple[Graph, Counter[str]]:
                 whole.add("Identity", own, into=name)
         fired += rules
     return whole, fired
+
+
+def _first_input(graph: Graph, leading: Sequence[int], size: Size) -> Values:
+    return {graph.inputs[0]: blank((*leading, *size))}
 
 
 def converter(

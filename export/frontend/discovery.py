@@ -188,7 +188,7 @@ def _outputs(
         for layout, colour in itertools.product(
             layouts, dict.fromkeys([first.colour, "luma", "rgb"])
         ):
-            port = Port(DENSE, layout, colour, first.range, key=key)  # type: ignore[arg-type]
+            port = Port(DENSE, layout, colour, first.range, key=key)
             if not _fits(tensor, port, out, scale, size):
                 continue
             # One plane of a view's own size, from many views, is a disparity or a depth.

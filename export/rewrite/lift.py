@@ -89,9 +89,7 @@ class _Lifter:
         else:
             pads = self.values[node.inputs[1]].reshape(2, -1)
         for axis in np.flatnonzero(pads.any(0)):
-            line = self.probe.split(
-                places[(*[0] * axis, slice(None), *[0] * (places.ndim - axis - 1))]
-            )[1]
+            line = self.probe.split(np.moveaxis(places, axis, -1)[(0,) * (places.ndim - 1)])[1]
             if np.ptp(line) and 2 * pads[:, axis].max() >= len(line):
                 return True
         return False

@@ -79,7 +79,7 @@ def _multiply_adds(node: Node, values: Values) -> float:
         return int(values[node.inputs[1]][0].size)
     if node.operator == "ConvTranspose":
         weight = values[node.inputs[1]]
-        return weight.size / weight.shape[1] / math.prod(node.attributes.get("strides", [1]))
+        return float(weight.size / weight.shape[1] / math.prod(node.attributes.get("strides", [1])))
     if node.operator in ("MatMul", "Gemm"):
         return int(values[node.inputs[0]].shape[-1])
     if node.operator in ("GridSample", "Resize"):

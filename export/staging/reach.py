@@ -151,7 +151,10 @@ def _reach_along(
     planar, last_reader = list(planar), {name: node for node in stage.nodes for name in node.inputs}
     length = values[stage.outputs[0]].shape[axis]
     reach, stride = 0, 1
-    for numbers in (np.arange(1, length + 1, dtype=np.int16), np.arange(length, 0, -1, np.int16)):
+    for numbers in (
+        np.arange(1, length + 1, dtype=np.int16),
+        np.arange(length, 0, -1, dtype=np.int16),
+    ):
         own = numbers.reshape([-1] + [1] * (3 - axis))
         last = {name: np.broadcast_to(own, values[name].shape) for name in planar}
         for node in stage.nodes:
@@ -229,7 +232,7 @@ def _spread(last: NDArray[Any], kernel: Sequence[int], attributes: dict[str, Any
         own = {"pads": only(pads, 0), "strides": only(strides, 1), "dilations": only(dilations, 1)}
         seen = windows(last, only(kernel, 1), own)
         last = seen.max(tuple(range(last.ndim, seen.ndim)))
-    return last
+    return np.asarray(last)
 
 
 def _transposed(
@@ -248,7 +251,7 @@ def _transposed(
             sources[(between > 0) | (sources < 0) | (sources >= length)] = length
             padded = np.concatenate([last, 0 * last.take([0], 2 + axis)], 2 + axis)
             last = padded.take(sources, 2 + axis).max(3 + axis)
-    return last
+    return np.asarray(last)
 
 
 def _from_first_input(node: Node, values: Values, last: NDArray[Any]) -> NDArray[Any] | None:
@@ -286,11 +289,11 @@ def _from_first_input(node: Node, values: Values, last: NDArray[Any]) -> NDArray
                 last = np.max(
                     [last.take(nearest + k, axis, mode="clip") for k in range(-taps, taps + 1)], 0
                 )
-        return last
+        return np.asarray(last)
     if operator in REDUCTIONS:
         axes = reduced_axes(node, values)
         result = _lines(last).max(axes, keepdims=True)
-        return result if len(shape) == last.ndim else result.squeeze(axes)
+        return np.asarray(result if len(shape) == last.ndim else result.squeeze(axes))
     axis = attributes.get("axis", -1)
     mixed = {
         "BatchNormalization": (),
@@ -327,4 +330,4 @@ def _sampled(node: Node, values: Values, last: Values, bounds: Bounds) -> NDArra
         spread = range((final - first).max() + 1)
         taken = (np.take_along_axis(profile, np.minimum(first + k, final), 1) for k in spread)
         estimates.append(functools.reduce(np.maximum, taken).reshape(own.shape))
-    return np.maximum(own, np.minimum(*estimates))[:, None]
+    return np.asarray(np.maximum(own, np.minimum(*estimates))[:, None])

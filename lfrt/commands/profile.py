@@ -10,6 +10,7 @@ from lfrt.core.errors import Error
 from lfrt.core.units import format_bytes
 from lfrt.evaluation import timing
 from lfrt.evaluation.contenders import bundle_for_timing
+from lfrt.runtime.backends.base import LayerTime
 from lfrt.runtime.backends.table import ON_ANY_GPU
 from lfrt.runtime.bundle.folder import Bundle
 from lfrt.runtime.loading import load
@@ -98,7 +99,7 @@ def _measured(bundle: Bundle, height: int, width: int, **settings: Any) -> dict[
     rows = []
     for phase in sorted(phases.keys() - {"frame"}):
         inner = stages.get(phase) or [
-            (
+            LayerTime(
                 f"lfrt {({'in': 'gather', 'out': 'scatter'}).get(phase, 'views')}",
                 phases[phase],
                 None,

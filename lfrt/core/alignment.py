@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lfrt.core.colour import normalised, to_unit
+from lfrt.core.depth_order import dense_flow
 from lfrt.core.errors import Error
 from lfrt.core.intake import CORNER_NAMES, exposed_luma
 from lfrt.core.orientation import DISTINCT, ORIENTATIONS
@@ -110,14 +111,13 @@ def _guessed(first: Any, other: Any, starts: Any) -> Any:
         cv2.resize(each, None, fx=shrink, fy=shrink, interpolation=cv2.INTER_AREA)
         for each in (first, other)
     ]
-    finder: Any = cv2.DISOpticalFlow.create(cv2.DISOPTICAL_FLOW_PRESET_MEDIUM)
     flow = cv2.remap(
-        finder.calc(*small, None),
+        dense_flow(small[0], small[1], 1),
         starts * np.float32(shrink),
         None,
         cv2.INTER_LINEAR,
         borderMode=cv2.BORDER_REPLICATE,
-    )  # type: ignore[call-overload]
+    )
     return starts + flow / np.float32(shrink)
 
 
@@ -216,7 +216,7 @@ def gains(tracks: Tracks) -> Floats:
     ratios = np.ma.masked_array(
         np.log(tracks.colours + 1e-6), ~np.broadcast_to(usable, tracks.colours.shape)
     )
-    logs = np.ma.filled(np.ma.median(ratios.mean(1, keepdims=True) - ratios, 0), 0)
+    logs = np.ma.filled(np.ma.median(ratios.mean(1, keepdims=True) - ratios, 0), 0)  # type: ignore[no-untyped-call]
     return np.asarray(np.exp(logs - logs.mean(0)))
 
 

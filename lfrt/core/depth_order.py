@@ -44,18 +44,29 @@ def parallax(first: NDArray[Any], second: NDArray[Any]) -> Parallax:
     return Parallax(float(low), float(middle), float(high), vote)
 
 
+def dense_flow(first: NDArray[Any], second: NDArray[Any], finest: int) -> NDArray[np.float32]:
+    """(H, W, 2) between two 8-bit pictures.
+
+    It starts from their overall shift, which may be large.
+    """
+    shift = np.rint(cv2.phaseCorrelate(first.astype(np.float32), second.astype(np.float32))[0])
+    shift = np.nan_to_num(shift)
+    finder: Any = cv2.DISOpticalFlow.create(cv2.DISOPTICAL_FLOW_PRESET_MEDIUM)
+    finder.setFinestScale(finest)
+    moved = np.roll(second, -shift[::-1].astype(int), (0, 1))
+    return np.asarray(finder.calc(np.ascontiguousarray(first), moved, None) + shift, np.float32)
+
+
 def _flow(first: NDArray[Any], second: NDArray[Any]) -> NDArray[np.float32]:
-    finder = cv2.DISOpticalFlow.create(cv2.DISOPTICAL_FLOW_PRESET_MEDIUM)
-    finder.setFinestScale(0)
     a, b = (np.rint(view.clip(0, 1) * 255).astype(np.uint8) for view in (first, second))
-    return np.ascontiguousarray(finder.calc(a, b, None)[..., 0])  # type: ignore[call-overload]
+    return np.ascontiguousarray(dense_flow(a, b, 0)[..., 0])
 
 
 def _front_vote(first: NDArray[Any], second: NDArray[Any], flow: NDArray[Any]) -> float:
     """From -1 to 1: whether the edges between two surfaces follow the one that moves more."""
     window = np.ones((1, 2 * EDGE_REACH + 1), np.uint8)
     least, most = cv2.erode(flow, window), cv2.dilate(flow, window)
-    rows, columns = np.indices(first.shape, np.float32)
+    rows, columns = (np.asarray(a) for a in np.indices(first.shape, np.float32))
     own, other = (
         cv2.Sobel(cv2.GaussianBlur(view, (0, 0), 0.7), -1, 1, 0) for view in (first, second)
     )

@@ -21,6 +21,7 @@ from lfrt.export.frontend.adapter import Adapter, item_of
 from lfrt.export.frontend.sources import Source
 from lfrt.export.planes import graph_inputs
 from lfrt.runtime.backends import tensorrt_builder
+from lfrt.runtime.backends.openvino import import_openvino
 
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 Run = Callable[[], object]
@@ -81,10 +82,8 @@ def _exported(module: nn.Module, inputs: Sequence[Tensor]) -> bytes:
 
 
 def _openvino(module: nn.Module, inputs: list[Tensor], device: str, precision: str) -> Run:
-    import openvino
-
     core, hint = (
-        openvino.Core(),
+        import_openvino().Core(),
         {"INFERENCE_PRECISION_HINT": "bf16" if precision == "bf16" else "f32"},
     )
     request = core.compile_model(

@@ -225,11 +225,12 @@ function drawPicture() {
     Object.assign(byId(`${half}-name`), { textContent: byId(half).value, hidden: to - from < width / 6 });
   }
   const thin = width / picture.clientWidth;
-  pen.fillStyle = "#fff";
+  Object.assign(pen, { fillStyle: "#fff", shadowColor: "#000", shadowBlur: 4 * thin });
   pen.fillRect(wipe * width - thin, 0, 2 * thin, height);
   pen.beginPath();
   pen.arc(wipe * width, height - 18 * thin, 11 * thin, 0, 2 * Math.PI);
   pen.fill();
+  pen.shadowBlur = 0;
   byId("focus-value").textContent = focus === null ? "off" : `${focus.toFixed(2)} pixels a view`;
 }
 

@@ -38,7 +38,8 @@ def _share_one_arena() -> None:
     ort.create_and_register_allocator(cpu, arena)
 
 
-def open_session(model: bytes, provider: Any = "CPUExecutionProvider", profile: str = "") -> Any:
+def open_session(model: bytes, provider: Any = None, profile: str = "") -> Any:
+    provider = provider or "CPUExecutionProvider"
     _share_one_arena()
     options = ort.SessionOptions()
     options.log_severity_level = FATAL_ONLY
@@ -68,10 +69,10 @@ class OnnxRuntime(Backend):
         has_own_int8 = precision == "int8" and manifest.stage_file(UNSIGNED, 0) in manifest.files
         if has_own_int8 and self._gpu is None and _sums_bytes_exactly():
             self.models = self.read(UNSIGNED)
-        self._provider = provider = [_cuda_provider(device)] if isinstance(device, Cuda) else []
+        self._provider = provider = _cuda_provider(device) if isinstance(device, Cuda) else None
         if provider:
             self.models = [with_old_sampling(model, valid=True)[0] for model in self.models]
-        self._sessions = self.for_each_stage(lambda _, model: open_session(model, *provider))
+        self._sessions = self.for_each_stage(lambda _, model: open_session(model, provider))
         if provider and any(s.get_providers()[0] != CUDA_PROVIDER for s in self._sessions):
             raise Error(
                 "ONNX Runtime's CUDA provider did not start. Install the CUDA and cuDNN libraries "
@@ -110,7 +111,7 @@ class OnnxRuntime(Backend):
 
     def layer_times(self, index: int, tensors: Tensors) -> list[LayerTime]:
         with tempfile.TemporaryDirectory() as folder:
-            session = open_session(self.models[index], *self._provider, profile=f"{folder}/run")
+            session = open_session(self.models[index], self._provider, profile=f"{folder}/run")
             for _ in range(2):
                 self._run(session, tensors)
             events = json.loads(Path(session.end_profiling()).read_bytes())

@@ -81,7 +81,9 @@ class ViewsKernel:
 
         A CPU reads them faster from a copy that is really laid out so.
         """
-        maps = [inputs[self._whole[name]].transpose(0, 2, 3, 1) for name in ("surface", "seeds", "fine")]
+        maps = [
+            inputs[self._whole[name]].transpose(0, 2, 3, 1) for name in ("surface", "seeds", "fine")
+        ]
         if self._device.gpu:
             return maps
         if self._woven is None or self._woven[0]() is not request:

@@ -176,7 +176,7 @@ def parse_manifest(data: bytes, where: object) -> Manifest:
 
 def _from_dict(content: dict[str, Any]) -> Manifest:
     holds(content.get("sizes"), 1, 1)  # a malformed condition fails here, not on the first frame
-    nested = {
+    nested: dict[str, Any] = {
         "description": Description.from_dict(content["description"]),
         "tensors": {name: Tensor(**tensor) for name, tensor in content["tensors"].items()},
         "stages": [Stage(**stage) for stage in content["stages"]],

@@ -128,7 +128,7 @@ class Workspace:
         if request.colour.adapts and request.on_gpu:
             self._ops.brightest(Frame(request.cameras, request.colour, peak=self._peak))
         elif request.colour.adapts:
-            self._ops.fill(self._peak, twins.peak_of(request.cameras))
+            self._ops.fill(self._peak, twins.peak_of(list(map(np.asarray, request.cameras))))
 
     def _frame(self, request: Request, job: Job, window: Box, origin: Box) -> Frame:
         return job.frame(window, origin)._replace(
@@ -190,7 +190,9 @@ class Workspace:
                     inputs = self._inputs(len(self.manifest.stages) - 1)
                     self._kernel(inputs, request, output, seen, interior, parts, job.bad_output)
                     continue
-                planes = self.buffers[output.tensor][:, :, *inside]
+                # A stage that runs on slices fills a tensor of all the views.
+                made = views if self.manifest.stages[-1].each else slice(None)
+                planes = self.buffers[output.tensor][made, :, *inside]
                 for slots, target in _made_by(parts, views):
                     self._ops.scatter(seen, planes, slots, target, job.bad_output)
 

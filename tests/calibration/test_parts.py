@@ -32,7 +32,7 @@ def converted():
         inner[1].weight *= spread[:, None, None, None]
         inner[1].bias *= spread
         inner[2].weight /= spread[:, None, None]
-    return convert(source_of(network, layout="stack"))
+    return convert(source_of(network, layout="stack"))[0]
 
 
 @pytest.fixture

@@ -118,6 +118,7 @@ def writes_slices(x, conv):
     "forward",
     [
         writes_slices,
+        lambda x, conv: F.fold(F.unfold(conv(x), 3, 2, 2).tanh(), x.shape[2:], 3, 2, 2),
         padded_to_a_grid,
         resized("bilinear", True),
         lambda x, conv: x + F.conv2d(x, conv.weight, None, 1, 40, 40),

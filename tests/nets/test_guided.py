@@ -33,12 +33,11 @@ def corners(disparity):
 
 @pytest.fixture(scope="module")
 def engine():
-    with lfrt.load(backend="onnxruntime", device="cpu") as engine:
+    with lfrt.load("guided", backend="onnxruntime", device="cpu") as engine:
         yield engine
 
 
-def test_it_is_the_default_and_cheap(engine):
-    assert engine.manifest.name == "guided"
+def test_it_is_cheap(engine):
     assert engine.manifest.flops() <= 3e6
 
 
@@ -94,8 +93,9 @@ def test_too_much_parallax_is_counted_and_never_refused(engine):
 def test_the_command_does_not_write_ghosts_in_silence(capsys, tmp_path):
     np.save(tmp_path / "wide.npy", corners(8))
     arguments = ["run", tmp_path / "wide.npy", "-o", tmp_path / "out", "--select", "2.5,3"]
+    arguments += ["--model", "guided", "--rig", "none"]
     status, _, err = run_lfrt(capsys, *arguments)
-    assert (status, "Shrink the views" in err, (tmp_path / "out").exists()) == (1, True, False)
+    assert (status, "makes ghosts" in err, (tmp_path / "out").exists()) == (1, True, False)
     assert "warning" in run_lfrt(capsys, *arguments, "--force").err
     assert (tmp_path / "out/view_2.5_03.png").is_file()
 

@@ -143,7 +143,8 @@ def test_no_network_looks_past_its_stated_reach(config):
             .max()
         )
 
-    first, shared, own, last = network.reaches
+    parts = network.description.parts
+    (first, own, last), shared = (part.reach for part in parts), parts[1].shared_reach
     assert reach(network.reference(views), views) == first
     assert 0 < reach(network.draft(views[:1], reference), views) <= own
     assert 0 < reach(network.draft(views[:1], reference), reference) <= shared + own

@@ -68,6 +68,10 @@ def test_a_parallel_rig_is_as_good_as_a_converged_one(engine, rows):
     assert wide > converged - 1 > 30
 
 
+def test_it_is_the_default(engine):
+    assert engine.manifest.name == "live"
+
+
 def test_a_lost_object_is_reported(engine):
     cameras = SCENE[::6, ::6].copy()
     engine(cameras, select=[(3, 3)])

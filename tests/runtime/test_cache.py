@@ -49,7 +49,7 @@ def test_the_key_covers_the_weights_and_the_whole_configuration(simulated, tiny,
     bundle, library = open_bundle(tiny.path), tensorrt_builder.library()
     model, config = (
         bundle.stages("fp32")[0],
-        tensorrt_builder.build_config(bundle.manifest, 0, None),
+        tensorrt_builder.build_config(bundle.manifest, 0, None, False),
     )
     middle = len(model) // 2
     variants = [

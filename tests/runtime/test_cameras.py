@@ -26,7 +26,9 @@ def scene():
     """Three textured planes, of which the nearest moves left."""
     rng = np.random.default_rng(0)
     textures = [
-        np.dstack([0.5 + noise(rng, 256, 1.5) / 12 + noise(rng, 256, 6) / 12] * 3) * rng.uniform(0.6, 1, 3) for _ in range(3)
+        np.dstack([0.5 + noise(rng, 256, 1.5) / 12 + noise(rng, 256, 6) / 12] * 3)
+        * rng.uniform(0.6, 1, 3)
+        for _ in range(3)
     ]
     masks = [np.ones((256, 256), bool), noise(rng, 256, 24) > 0.3, noise(rng, 256, 20) > 0.8]
     views = np.zeros((7, 7, 256, 256, 3))

@@ -84,7 +84,7 @@ FRAME = pixels(4, 5)
     [
         (pixels(4, 5, side=7), {}, "Got 7x7 views"),
         (FRAME[0, 0], {}, "Got shape"),
-        (pixels(4, 5, channels=4), {}, "drop alpha"),
+        (pixels(4, 5, channels=4), {}, "pixel_format"),
         (pixels(4, 5, "float64"), {}, "float64"),
         (pixels(0, 5), {}, "sides must be"),
         (np.broadcast_to(np.uint8(0), (2, 2, 1, 10**6)), {}, "sides must be"),

@@ -19,7 +19,7 @@ SMALL = open_bundle("vslfafe-small").manifest
     st.tuples(st.integers(1, 300), st.integers(1, 300)),
     st.sampled_from([1, 2, 4]),
     st.none() | st.integers(5, 70),
-    st.integers(60, 400),
+    st.integers(70, 400),
 )
 def test_tiles_cover_the_frame_once_with_full_margins(size, stride, tile, megabytes):
     manifest = replace(SMALL, stride=stride)

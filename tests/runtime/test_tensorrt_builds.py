@@ -78,16 +78,16 @@ def test_an_unknown_target_is_refused_with_the_known_ones():
 
 
 def test_an_operator_that_tensorrt_lacks_is_named_with_its_module(tmp_path):
-    network = Lambda(lambda x, fold: fold(x.repeat(1, 9, 1, 1).flatten(2), x.shape[2:]), Fold())
-    with pytest.raises(Error, match=r"Col2Im layers\.0"):
+    network = Lambda(lambda x, layer: x * layer(x), Determinant())
+    with pytest.raises(Error, match=r"Det layers\.0"):
         built(
             network, tmp_path / "b", Options("fp32", targets=["sm89"]), layout="stack", views_out=2
         )
 
 
-class Fold(torch.nn.Module):
-    def forward(self, patches, size):
-        return torch.nn.functional.fold(patches, size, 3, dilation=2, padding=2)
+class Determinant(torch.nn.Module):
+    def forward(self, x):
+        return torch.linalg.det(x.permute(0, 2, 3, 1).unflatten(3, (2, 2)))[:, None]
 
 
 def check_calls(module, environment=None):
@@ -141,7 +141,9 @@ def test_each_warp_is_parsed_in_its_own_mode_down_to_the_oldest_rtx(tmp_path, ve
         parts = [f"tensorrt-rtx-cu13{part}=={version}.*" for part in ("", "-bindings", "-libs")]
         subprocess.run([*pip, *parts], check=True)
     paths = os.pathsep.join(map(str, (tmp_path, CHECKOUT)))
-    printed = subprocess.check_output([sys.executable, "-c", SAMPLING_MODES], env={**os.environ, "PYTHONPATH": paths}, text=True)
+    printed = subprocess.check_output(
+        [sys.executable, "-c", SAMPLING_MODES], env={**os.environ, "PYTHONPATH": paths}, text=True
+    )
     found, *modes = printed.splitlines()
     assert found.startswith(version or "1.")
     assert modes == ["cubic linear", "linear nearest"]

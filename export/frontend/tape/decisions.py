@@ -93,7 +93,10 @@ def _binary(name: str, sign: str, swapped: bool) -> Callable[[Any, Any], Any]:
             return NotImplemented
         ours = getattr(other, "watcher", None) is own.watcher
         plain = getattr(other, "plain", other)
-        pair = [(own.plain, own.formula), (plain, other.formula if ours else f"({plain + 0:.17g})")]
+        pair = [
+            (own.plain, own.formula),
+            (plain, vars(other)["formula"] if ours else f"({plain + 0:.17g})"),
+        ]
         (left, first), (right, second) = pair[::-1] if swapped else pair
         value, formula = getattr(operator, name)(left, right), f"({first} {sign} {second})"
         if name in COMPARISONS:

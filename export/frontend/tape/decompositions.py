@@ -38,9 +38,22 @@ def _im2col(x: Tensor, kernel: Any, dilation: Any, padding: Any, stride: Any) ->
 
 def _col2im(x: Tensor, size: Any, kernel: Any, dilation: Any, padding: Any, stride: Any) -> Any:
     square = all(pair[0] == pair[1] for pair in (kernel, padding, stride))
-    if not (square and x.ndim == 3 and set(dilation) == {1} and kernel[0] % stride[0] == 0):
+    if x.ndim != 3:
         return NotImplemented
-    return forms.shifted_fold(x, size, kernel[0], padding[0], stride[0])
+    if square and set(dilation) == {1} and kernel[0] % stride[0] == 0:
+        return forms.shifted_fold(x, size, kernel[0], padding[0], stride[0])
+    # Any other fold is a transposed convolution that puts each tap back in its place.
+    spans = (
+        n + 2 * p - d * (k - 1) - 1
+        for n, p, d, k in zip(size, padding, dilation, kernel, strict=True)
+    )
+    counts, spare = zip(*map(divmod, spans, stride), strict=True)
+    taps, channels = kernel[0] * kernel[1], x.shape[1] // (kernel[0] * kernel[1])
+    weight = torch.eye(taps).view(taps, 1, *kernel).repeat(channels, 1, 1, 1)
+    cells = x.reshape(*x.shape[:2], counts[0] + 1, counts[1] + 1)
+    return functional.conv_transpose2d(
+        cells, weight, None, stride, padding, spare, channels, dilation
+    )
 
 
 def _bicubic(x: Tensor, size: Any, align_corners: bool, *scales: Any) -> Any:
@@ -140,7 +153,10 @@ def decomposed(func: Any) -> Callable[..., Any] | None:
     name = name_of(func)
     if func._opname.endswith("_"):
         return IN_PLACE.get(name)
-    return OWN.get(name) or (None if name in OPERATORS else _pytorchs().get(func))
+    if name in OWN or name in OPERATORS:
+        return OWN.get(name)
+    # Inside a decomposition, PyTorch no longer takes its composite operators apart by itself.
+    return _pytorchs().get(func) or func.decompose  # type: ignore[no-any-return]
 
 
 @cache

@@ -54,7 +54,9 @@ class Writer:
         self._side, self.number = cache(side), cache(self._number)
 
     def node(self, operator: str, *inputs: Value | str, **attributes: Any) -> str:
-        return self.graph.add(operator, *(getattr(i, "name", i) for i in inputs), **attributes)
+        return self.graph.add(
+            operator, *(i if isinstance(i, str) else i.name for i in inputs), **attributes
+        )
 
     def _number(self, fitted: Fit) -> str:
         """As a tensor of one element."""

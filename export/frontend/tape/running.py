@@ -53,7 +53,7 @@ def written(func: Any) -> bool:
 
 class _Mode(TorchDispatchMode):
     def __init__(self, sites: Sites, listener: Listener | None, budget: int, survey: bool) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.fake = FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
         self.calls: dict[Key, tuple[Any, ...]] = {}
         self._sites, self._listener, self._budget, self._survey = sites, listener, budget, survey

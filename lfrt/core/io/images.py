@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL.PngImagePlugin import PngImageFile
 
-from lfrt.core.colour import from_unit
+from lfrt.core.colour import from_unit, white_level
 from lfrt.core.errors import Error, brief
 from lfrt.core.io.tiff import read_tiff
 from lfrt.core.limits import MAX_IMAGE_PIXELS, check_bytes
@@ -48,7 +48,7 @@ def read_image(path: Path) -> NDArray[Any]:
     finally:
         cv2.utils.logging.setLogLevel(level)
     if header := PNM_HEADER.match(data):
-        white, full = int(header[2]), np.iinfo(image.dtype).max
+        white, full = int(header[2]), white_level(image.dtype)
         # OpenCV applies the stated white only to 8-bit text files.
         if white != full and (header[1] in b"56" or full > 255):
             image = from_unit(image / np.float32(white), image.dtype)

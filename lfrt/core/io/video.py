@@ -97,7 +97,7 @@ def read_frames(path: Path, index: Index, wanted: Sequence[int]) -> Iterator[NDA
             while reached < number:
                 reached, frame = next(frames, (len(index.seconds), None))
                 pixels = None
-            if reached != number or frame.is_corrupt:
+            if frame is None or reached != number or frame.is_corrupt:
                 raise Error(f"{path} is damaged at frame {number}. Copy it again.")
             yield (pixels := _rgb(frame) if pixels is None else pixels)
 
@@ -143,9 +143,10 @@ def _rgb(frame: Any) -> NDArray[Any]:
     if frame.colorspace == UNTAGGED and is_hd and not frame.format.is_rgb:
         frame.colorspace = BT709
     deep = frame.format.components[0].bits > 8
-    return np.rot90(
+    upright: NDArray[Any] = np.rot90(
         frame.to_ndarray(format="rgb48le" if deep else "rgb24"), round(frame.rotation / 90)
     )
+    return upright
 
 
 @contextmanager

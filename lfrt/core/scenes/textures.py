@@ -80,7 +80,7 @@ def texture(rng: np.random.Generator, size: int) -> Image:
 
 def photograph(rng: np.random.Generator, size: int, photos: Sequence[Image]) -> Image:
     """A random part of one of these 8-bit pictures, shrunk and exposed at random."""
-    photo = photos[rng.integers(len(photos))]
+    photo = photos[int(rng.integers(len(photos)))]
     side = min(int(size * rng.uniform(1, 2.2)), *photo.shape[:2])
     top, left = (rng.integers(length - side + 1) for length in photo.shape[:2])
     part = cv2.resize(

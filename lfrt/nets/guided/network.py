@@ -19,7 +19,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from lfrt.core.scenes.rig_samples import CORNERS, LAST
+from lfrt.core.scenes.rig_samples import CORNERS
+from lfrt.core.view_weights import LAST
 from lfrt.nets.descriptions import VIEWS_AT_POSITIONS
 from lfrt.nets.layers import SLOPE, Trunk, conv, relative_odds
 

@@ -34,7 +34,7 @@ class Rig(NamedTuple):
 def partners(x: Tensor) -> Tensor:
     """(4·N, ...) to (12·N, ...): each camera's three partners."""
     order = torch.tensor([[c ^ pair for pair in (1, 2, 3)] for c in range(CAMERAS)]).flatten()
-    scenes = x.unflatten(0, (-1, CAMERAS))
+    scenes = torch.unflatten(x, 0, (-1, CAMERAS))
     return scenes.index_select(1, order.to(x.device)).flatten(0, 1)
 
 

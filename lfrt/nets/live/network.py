@@ -89,7 +89,10 @@ class Live(nn.Module):
         near, unmatched = self.judge(half, misfit, half_places, unit)
         near = near.detach()
         surface, fine = self.describe(views, half, hints, places, unit, near, luma, half)
-        return (*self.draw(places, unit, near, surface, self.seed(surface), fine, positions), unmatched)
+        return (
+            *self.draw(places, unit, near, surface, self.seed(surface), fine, positions),
+            unmatched,
+        )
 
     def prepare(self, views: Tensor) -> tuple[Tensor, Tensor]:
         return views[:, :1].clone(), smoothed(views[:, :1])

@@ -94,11 +94,11 @@ def render(
     prior = (nearness + LEAST_NEARNESS) ** NEARNESS_POWER * scores.exp()
 
     def total(x: Tensor) -> Tensor:
-        return x.unflatten(0, (scenes, CAMERAS)).sum(1).sum(2, keepdim=True)
+        return torch.unflatten(x, 0, (scenes, CAMERAS)).sum(1).sum(2, keepdim=True)
 
     def off_the_blend(x: Tensor) -> Tensor:
         blend = total(prior * x) / total(prior)
-        return (x.unflatten(0, (scenes, CAMERAS)) - blend[:, None]).flatten(0, 1)
+        return (torch.unflatten(x, 0, (scenes, CAMERAS)) - blend[:, None]).flatten(0, 1)
 
     spread = off_the_blend(light) * (6 + 12 * strictness)
     ahead = off_the_blend(disparity).detach() * near[..., None]

@@ -24,6 +24,7 @@ from lfrt.nets.live.geometry import (
 )
 
 WIDEST = 0.14  # of the frame's longer side: the largest disparity that is looked for
+LEAST_RANGE = 20.0  # pixels, however small the frame
 SEARCH_PLANES = 49
 CENTRED = 9.0  # pixels: an estimate this close to the scene's centre is replaced by the centre
 # The ratio of the vertical baseline to the horizontal is looked for within these factors of 1.
@@ -93,7 +94,9 @@ def first_estimate(sweep: Sweep, luma: Tensor) -> tuple[Tensor, Tensor]:
     quarter = functional.avg_pool2d(half, 2)
     eighth = smoothed(functional.avg_pool2d(quarter, 2))
     eighth = eighth - _local_mean(eighth, 9)  # cameras differ in brightness
-    planes = _steps(SEARCH_PLANES, luma) * (2 * WIDEST / unit.amin(1, keepdim=True))
+    planes = _steps(SEARCH_PLANES, luma) * (2 * WIDEST / unit.amin(1, keepdim=True)).clamp(
+        min=LEAST_RANGE
+    )
     log_aspect, sure = _coarse_aspect(eighth, planes, unit)
 
     costs = box(_errors(eighth, planes, _stretched(unit, log_aspect)).clamp(max=0.04).mean(1), 7)

@@ -42,7 +42,12 @@ class OnCpu:
     def seconds(self, program: Program) -> float:
         """For one replay, at best."""
         replay = self.captured(program)
-        return min(timeit.repeat(lambda: (replay(), self.wait()), number=1, repeat=8))
+
+        def once() -> None:
+            replay()
+            self.wait()
+
+        return min(timeit.repeat(once, number=1, repeat=8))
 
 
 class OnGpu(OnCpu):
@@ -156,7 +161,7 @@ class Torch(Backend):
 def exact_float32(on_gpu: bool) -> Iterator[None]:
     """TF32 keeps ten bits of each factor, which would miss the FP32 gate."""
     # The older switches, since Inductor reads those and fails if the newer ones disagree.
-    switches = [torch.backends.cudnn, torch.backends.cuda.matmul] if on_gpu else []
+    switches: list[Any] = [torch.backends.cudnn, torch.backends.cuda.matmul] if on_gpu else []
     with ExitStack() as stack:
         for switch in switches:
             stack.callback(setattr, switch, "allow_tf32", switch.allow_tf32)

@@ -27,5 +27,7 @@ def traced(program: Specialised) -> GraphModule:
 
 def compiled(program: Specialised) -> Program:
     """Inductor caches the result on disk. The weights are arguments, so they are not in its key."""
-    function = torch.compile(traced(program).forward, fullgraph=True, dynamic=False, options=OPTIONS)
+    function = torch.compile(
+        traced(program).forward, fullgraph=True, dynamic=False, options=OPTIONS
+    )
     return partial(function, *program.arguments)

@@ -35,7 +35,7 @@ def fuse(graph: ir.Graph, tuning: fused.Tuning) -> int:
 
 def _private(value: ir.Value | None, *operators: str, readers: int = 1) -> ir.Node | None:
     """The node that makes a tensor, if nothing outside the pattern wants that tensor."""
-    node = value and value.producer()
+    node = None if value is None else value.producer()
     private = value and len(value.uses()) == readers and not value.is_graph_output()
     return node if node is not None and private and node.op_type in operators else None
 
@@ -91,7 +91,7 @@ def _summands(node: ir.Node, matrix: Tensor | None) -> tuple[list[Term], Any]:
     if found := _parameters(node, 1):
         own = found[0][:, :, 0, 0]
         bias, matrix = (found[1], own) if matrix is None else (matrix @ found[1], matrix @ own)
-    terms = []
+    terms: list[Any] = []
     for value in node.inputs[: 1 if found else 2]:
         assert value
         inner = _private(value, "Add", "Conv")

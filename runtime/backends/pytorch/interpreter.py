@@ -67,7 +67,9 @@ class Specialised:
         last_reader = {name_of(value): node for node in graph for value in node.inputs}
         known = {name: as_torch(value.const_value) for name, value in graph.initializers.items()}
         shapes_only = FakeTensorMode(allow_non_fake_inputs=True)
-        live = {n: shapes_only.from_tensor(t) for n, t in tensors.items() if n not in self.outputs}
+        live: dict[str, Any] = {
+            n: shapes_only.from_tensor(t) for n, t in tensors.items() if n not in self.outputs
+        }
         for node in graph:
             names = list(map(name_of, node.inputs))
             fixed = node.op_type == "Shape" or not live.keys() & names
@@ -118,7 +120,7 @@ class Specialised:
 
     def evaluate(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """The outputs for other tensors of the same shapes."""
-        live = {**self.constants, **tensors}
+        live: dict[str, Any] = {**self.constants, **tensors}
         for call in self._calls:
             first = name_of(call.node.outputs[0])
             in_place = call.node.domain == OWN_DOMAIN and first in tensors
