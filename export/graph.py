@@ -362,7 +362,7 @@ def from_proto(model: onnx.ModelProto) -> Graph:
     for node in source.node:
         scopes = {entry.key: entry.value for entry in node.metadata_props}.get("namespace", "")
         module = (["", *(scope.split(":")[0] for scope in scopes.split("/"))])[-2]
-        module = re.sub(r"^(module(\.|$))+", "", module)
+        module = re.sub(r"^((function|module)(\.|$))+", "", module)
         attributes = {a.name: helper.get_attribute_value(a) for a in node.attribute}
         if node.domain or any(isinstance(a, onnx.GraphProto) for a in attributes.values()):
             raise Error(

@@ -80,8 +80,13 @@ def with_images(views: NDArray[Any], description: Description) -> Arrays:
 
 @lru_cache(maxsize=8)
 def _cameras(side: int, steps: float, height: int, width: int) -> NDArray[Any]:
+    within = min(height, width) / 8 / max(1, side - 1)  # so that the cameras overlap
     scene = generate(
-        (SEED, height, width), max(height, 32), max(width, 32), side, MAX_DISPARITY * steps
+        (SEED, height, width),
+        max(height, 32),
+        max(width, 32),
+        side,
+        min(MAX_DISPARITY * steps, within),
     )
     return scene[:, :, :height, :width]
 

@@ -17,7 +17,7 @@ from lfrt.runtime.engine import Engine
 TILE = 24
 OTHER_FRAMES_DB = 3  # the floors were measured on the stored references
 REALISTIC_SIZE = (192, 256)
-AFFORDABLE_FLOPS = 1.5e11  # for one frame of a check
+AFFORDABLE_FLOPS = 4e10  # for one frame of a check
 AFFORDABLE_VALUES = 2e8  # alive at once
 
 Starter = Callable[[int | None], Engine]  # takes a tile's side

@@ -21,6 +21,7 @@ from lfrt.runtime.engine import Engine
 from lfrt.runtime.starting import start
 
 BACK_END_SPREAD_DB = 3  # each rounds in its own order
+TIED_SPREAD_DB = 12  # where that can tip a near-tie, and so change a pixel by much
 NO_FLOOR = -999.0
 CHECKING_MEMORY = 3 * 2**30
 
@@ -130,13 +131,14 @@ class Variants:
             checks.append(replace(check, gate="none", passed=True) if untrained else check)
         # The gate may have gone by ground truth, which a bundle does not hold. So another machine
         # must come as close to PyTorch as this one did.
-        reached = min(c.compare(run(c.reference.inputs), None).fidelity_db for c in self.stored)
-        floor = min(
-            fidelity_floor(precision, self.max_loss), round(reached - BACK_END_SPREAD_DB, 1)
-        )
+        floor = NO_FLOOR
+        if not untrained:
+            spread = TIED_SPREAD_DB if self.converted.fp32_floor else BACK_END_SPREAD_DB
+            reached = min(c.compare(run(c.reference.inputs), None).fidelity_db for c in self.stored)
+            floor = min(fidelity_floor(precision, self.max_loss), round(reached - spread, 1))
         self.checks[precision] = checks
         self.manifest = replace(
             self.manifest,
             precisions=[*self.manifest.precisions, precision],
-            floors={**self.manifest.floors, precision: NO_FLOOR if untrained else floor},
+            floors={**self.manifest.floors, precision: floor},
         )

@@ -1,11 +1,11 @@
 """How `live` weighs a view's candidates. Its module and its kernel both read these.
 
-They were learned beside the networks, and then fixed. Shipped bundles depend on them.
+They were learned beside the networks, then tuned on real scenes. Shipped bundles depend on them.
 """
 
-MISS_WEIGHT, MISS_KNEE = 1.7, 0.85
+MISS_WEIGHT, MISS_KNEE = 2.3, 0.85
 OUTSIDE_WEIGHT = 1.7
-LEAST_NEARNESS, NEARNESS_POWER = 0.0135, 0.67
-FRONT_WEIGHT = 0.3
+LEAST_NEARNESS, NEARNESS_POWER = 0.0135, 0.5
+FRONT_WEIGHT = 0.15
 SCORE_LIMIT = 25.0
 LAST = 6  # of the grid's rows and columns

@@ -92,7 +92,9 @@ def test_the_torch_back_end_never_reads_its_device(name):
         with torch.no_grad():
             program = interpreter.Specialised(interpreter.parse(model), tensors)
             program()
-        assert all(a.is_meta for _, args, _ in program._calls for a in args if torch.is_tensor(a))
+        assert all(
+            a.is_meta for call in program._calls for a in call.arguments if torch.is_tensor(a)
+        )
 
 
 def test_int8(load, small_int8):
