@@ -1,11 +1,11 @@
 """What crooked cameras cost on dense scenes, with and without a fitted rig.
 
 The faults are drawn at random, less their mean: a fault that every camera shares moves the whole
-picture, and no frame can show it.
+picture, and no frame can show it. Nor can it show shifts that only mimic another plane of focus,
+so the score is that of the central view, which they do not move.
 """
 
 import argparse
-import time
 from pathlib import Path
 
 import cv2
@@ -17,7 +17,6 @@ from lfrt.core.crops import truth_of
 from lfrt.core.io.files import open_views
 from lfrt.core.metrics import psnr
 
-VIEWS = [(3, 3), (1, 1), (0, 3), (2, 5), (5, 4), (4, 0), (6, 2), (1, 4)]
 INSIDE = np.s_[22:-22, 22:-22]
 # The most of each fault: two shifts in pixels, roll in degrees, gain, barrel, two tilts in degrees.
 FAULTS = {"shifted": (4, 4, 0.6, 0.08, 0, 0, 0), "bent": (4, 4, 0.6, 0.08, 0.03, 1, 1)}
@@ -47,13 +46,8 @@ def crooked(cameras, most, seed):
 
 
 def score(cameras, truth):
-    made = engine(cameras, select=VIEWS)
-    return np.mean(
-        [
-            psnr(luma(view[INSIDE]), luma(truth[at][INSIDE]))
-            for view, at in zip(made, VIEWS, strict=True)
-        ]
-    )
+    [made] = engine(cameras, select=[(3, 3)])
+    return psnr(luma(made[INSIDE]), luma(truth[3, 3][INSIDE]))
 
 
 parser = argparse.ArgumentParser(description=__doc__)
@@ -69,6 +63,3 @@ for seed, path in enumerate(options.scenes):
             f"  {name}: {score(cameras, truth):.2f}, and {score(mended, truth):.2f} with a rig",
             flush=True,
         )
-large = np.array([[cv2.resize(view, (1920, 1080)) for view in row] for row in truth[::6, ::6]])
-large, started = crooked(large, FAULTS["bent"], 0), time.perf_counter()
-print(f"{lfrt.Rig.fit(large)} At 1920x1080 that took {time.perf_counter() - started:.1f} s.")

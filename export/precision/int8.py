@@ -38,9 +38,16 @@ def add_int8(
     scenes = replace(scenes, source=made.source)
     calm = [] if made.source.random_weights else with_useful_truth(scenes.calm(CALM_SCENES, 2))
 
+    # The user's scenes may all be soft, or all be hard. These cover both ends.
+    sharp = (
+        with_useful_truth(replace(scenes, paths=[]).gate_cases(made.manifest.flops()))
+        if scenes.paths and calm
+        else []
+    )
+
     def holds(run: Callable[[Arrays], Arrays]) -> bool:
         budget = MARGIN * budget_db("int8", made.max_loss)
-        results = ((case, run(case.reference.inputs)) for case in (*calm, *made.gate_cases))
+        results = ((case, run(case.reference.inputs)) for case in (*calm, *sharp, *made.gate_cases))
         return made.source.random_weights or all(_quiet_enough(*pair, budget) for pair in results)
 
     found, manifest = _calibrated(made, scenes, steps, holds, progress), made.manifest
@@ -83,8 +90,11 @@ def _calibrated(
         steps = FINE_TUNING_STEPS if made.manifest.flops() <= FINE_TUNING_FLOPS else 0
     count = FINE_TUNING_CROPS if steps else OBSERVED_SAMPLES
     own, calm = scenes.crops(count), scenes.calm(count // 4, 3)
-    # Every fourth is a calm scene, whatever the user's own are like.
-    crops = with_useful_truth([calm[n // 4] if n % 4 == 3 else own[n] for n in range(count)])
+    sharp = replace(scenes, paths=[]).crops(count)
+    # Whatever the user's own scenes are like, a quarter of the crops are sharp and a quarter calm.
+    crops = with_useful_truth(
+        [(own[n], sharp[n], own[n], calm[n // 4])[n % 4] for n in range(count)]
+    )
     samples = [
         Sample(
             graph_inputs(case.reference.inputs, description, CALIBRATED_VIEWS),

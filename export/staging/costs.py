@@ -42,7 +42,8 @@ def _attention_values(
     growing = [
         many[name].size / large
         for name in graph.dependants(graph.inputs)
-        if many[name].size * small == few[name].size * large
+        # Roughly, since a search's chunks are rounded up.
+        if math.isclose(many[name].size * small, few[name].size * large, rel_tol=0.03)
     ]
     return 2 * max(growing, default=0)  # a product and its softmax
 

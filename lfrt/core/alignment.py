@@ -27,6 +27,7 @@ NOISE = 0.12  # of a tracked position, in pixels
 # How large each term usually is, as a share of half the frame's diagonal. The first three are
 # shift and roll. Then come zoom, two of shear, two of tilt, and barrel distortion.
 USUAL = np.array([0.02, 0.02, 0.02, 0.006, 0.002, 0.002, 0.008, 0.008, 0.02])
+SHARED = 0.0001  # the same, for the mean of a term over the four cameras
 SIMPLE_TERMS = 3
 WORTH_MORE_TERMS, WORTH_REORDERING = 0.85, 0.7  # of the error without them
 ALIGNED = (
@@ -146,12 +147,14 @@ def _solve(tracks: Tracks, orientation: str, count: int, aspect: float = 1) -> S
     moves = displacements(places, tracks.size)[..., :count] * USUAL[:count]
     design = np.einsum("kca,ncat->nkct", basis.reshape(5, 4, 2), moves).reshape(5 * len(places), -1)
     wrong, terms = (places.reshape(-1, 8) @ basis.T).ravel(), np.zeros(4 * count)
-    for _ in range(8 if count else 0):
+    # What all the cameras share shows only faintly, so without clear evidence it is left alone.
+    prior = np.eye(4 * count) + np.kron(np.ones((4, 4)) / 16, np.diag(USUAL[:count] / SHARED) ** 2)
+    for _ in range(8):
         errors = np.square(wrong + design @ terms).reshape(-1, 5).mean(1)
         weights = (1 / (1 + errors / max(NOISE**2, np.median(errors))) ** 2).repeat(5)
         # Tracks are not independent, so they count as a few hundred at most.
         weighted = design.T * weights * min(1, 300 / len(places)) / NOISE**2
-        terms = -np.linalg.solve(weighted @ design + np.eye(4 * count), weighted @ wrong)
+        terms = -np.linalg.solve(weighted @ design + prior, weighted @ wrong)
     errors = np.sqrt(np.square(wrong + design @ terms).reshape(-1, 5).mean(1))
     stored = np.zeros((4, len(USUAL)))
     stored[order, :count] = terms.reshape(4, count) * USUAL[:count]
@@ -217,7 +220,7 @@ def gains(tracks: Tracks) -> Floats:
         np.log(tracks.colours + 1e-6), ~np.broadcast_to(usable, tracks.colours.shape)
     )
     logs = np.ma.filled(np.ma.median(ratios.mean(1, keepdims=True) - ratios, 0), 0)  # type: ignore[no-untyped-call]
-    return np.asarray(np.exp(logs - logs.mean(0)))
+    return np.asarray(np.exp(logs) * np.exp(-logs).mean(0))
 
 
 def check_arrangement(tracks: Tracks, source: object) -> None:

@@ -39,7 +39,7 @@ def test_the_reference_is_encoded_once_and_the_search_is_in_chunks(slim):
     assert [operators(slim.path, i).count("MaxPool") for i in (1, 2)] == [4, 2]
     assert 9 * 32 in [manifest.tensors[name].channels for name in manifest.stages[1].outputs]
     assert operators(slim.path, 2).count("MatMul") == CHUNKS
-    assert manifest.stages[2].pair_values == 2 / CHUNKS
+    assert manifest.stages[2].pair_values == pytest.approx(2 / CHUNKS, 0.03)
     assert not {"Col2Im", "Resize"} & {op for i in range(4) for op in operators(slim.path, i)}
 
 

@@ -156,7 +156,7 @@ def decomposed(func: Any) -> Callable[..., Any] | None:
     if name in OWN or name in OPERATORS:
         return OWN.get(name)
     # Inside a decomposition, PyTorch no longer takes its composite operators apart by itself.
-    return _pytorchs().get(func) or func.decompose  # type: ignore[no-any-return]
+    return _pytorchs().get(func) or func.decompose
 
 
 @cache

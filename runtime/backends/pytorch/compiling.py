@@ -12,7 +12,11 @@ from lfrt.runtime.backends.base import Program
 from lfrt.runtime.backends.pytorch.interpreter import Specialised
 
 # A sampling grid is cheap to compute again and large to store, but Inductor would store it.
-OPTIONS: dict[str, Any] = {"realize_reads_threshold": 8}
+OPTIONS: dict[str, Any] = {
+    "realize_reads_threshold": 16,
+    "realize_acc_reads_threshold": 16,
+    "realize_opcount_threshold": 150,
+}
 
 
 def traced(program: Specialised) -> GraphModule:
