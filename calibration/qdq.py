@@ -69,25 +69,27 @@ def _become(node: ir.Node, operator: str, *inputs: ir.Value) -> None:
 def with_qdq(stage: bytes, layers: Mapping[str, Quantised]) -> bytes:
     """For TensorRT and OpenVINO: symmetric Q/DQ on the input only, and a float bias.
 
-    The stage may be FP32 or FP16; each convolution keeps its own type around the integers.
+    The stage may be FP32 or FP16. TensorRT wants FP32 scales, and fuses the casts around them.
     """
+    step, zero = np.array(1 / (LEVELS + 1), np.float32), np.zeros((), np.int8)
 
     def write(add: Add, node: Any, layer: Quantised) -> None:
-        name, source, dtype = (
-            node.outputs[0].name,
-            node.inputs[0],
-            node.inputs[1].const_value.dtype.numpy(),
-        )
-        # Values of order 1 keep every scale well inside the range of FP16.
-        step, zero = np.array(1 / (LEVELS + 1), dtype), np.zeros((), np.int8)
-        gains = (layer.gains * float(step)).astype(dtype).reshape(1, -1, 1, 1)
+        name, source, dtype = node.outputs[0].name, node.inputs[0], node.inputs[1].const_value.dtype
+        # Values of order 1 stay well inside the range of FP16.
+        gains = (layer.gains * step).astype(dtype.numpy()).reshape(1, -1, 1, 1)
         equalised = add("Mul", source.name + EQUALISED, source, gains)
+        if dtype != ir.DataType.FLOAT:
+            equalised = add("Cast", f"{source.name}.wide", equalised, to=ir.DataType.FLOAT)
         levels = add("QuantizeLinear", f"{source.name}.int8", equalised, step, zero)
         data = add("DequantizeLinear", f"{name}.data", levels, step, zero)
-        scales = (layer.scales / float(step)).astype(dtype)
-        zeros = np.zeros(len(layer.bias), np.int8)
+        scales, zeros = np.float32(layer.scales / step), np.zeros(len(layer.bias), np.int8)
         weight = add("DequantizeLinear", f"{name}.weight", layer.weight, scales, zeros, axis=0)
-        _become(node, "Conv", data, weight, add("", f"{name}.bias", layer.bias.astype(dtype)))
+        inputs = data, weight, add("", f"{name}.bias", np.float32(layer.bias))
+        if dtype == ir.DataType.FLOAT:
+            return _become(node, "Conv", *inputs)
+        geometry = {key: node.attributes.pop(key) for key in list(node.attributes)}
+        _become(node, "Cast", add("Conv", f"{name}.sums", *inputs, **geometry))
+        node.attributes.add(ir.AttrInt64("to", dtype))
 
     return _replaced(stage, layers, write)
 

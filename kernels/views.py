@@ -1,7 +1,8 @@
 """`live`'s views as one kernel, from the cameras' maps to the caller's pixels.
 
-`draw_pixel` is written once, and Numba compiles it for the CPU and for a GPU. It computes what
-`nets.live.rendering.render` does. Every constant is float32, since a double is slow on a GPU.
+`draw_pixel` is written once. Numba compiles it for a GPU thread, and for a CPU's `lanes`. It
+computes what `nets.live.rendering.render` does. Every constant is float32, since a double is slow
+on a GPU.
 """
 
 import math
@@ -14,60 +15,77 @@ from numpy import float32 as f32
 from numpy import uint32 as u32
 
 from lfrt.core import view_weights
+from lfrt.kernels import lanes
+from lfrt.kernels.lanes import exp, least, most, read, read_two, real, whole, write
 from lfrt.kernels.pixels import gain_for
 
 ZERO, HALF, ONE, TWO, FOUR = map(f32, (0, 0.5, 1, 2, 4))
 MISS_WEIGHT, MISS_KNEE = f32(view_weights.MISS_WEIGHT), f32(view_weights.MISS_KNEE)
 OUTSIDE_WEIGHT, FRONT_WEIGHT = f32(view_weights.OUTSIDE_WEIGHT), f32(view_weights.FRONT_WEIGHT)
 SCORE_LIMIT = f32(view_weights.SCORE_LIMIT)
-DISPARITY, BIAS, STRICTNESS, FALLOFF, BLUE, RED = range(6)  # planes of a map
+NEXT = u32(1)
+PLANES = 6  # of a map
+DISPARITY, BIAS, STRICTNESS, FALLOFF, BLUE, RED = range(PLANES)
 HIGH_SEED, LOW_SEED = range(2)
-# All but the assumption that numbers are finite, which would hide a NaN from the caller.
-FAST = {"arcp", "contract", "afn", "reassoc", "nsz"}
 BLOCK = (32, 8)
+# A hash of the code from other files. Numba's cache sees only changes to this one.
+INLINED = "fc4fd12c"
 
-device_function = register_jitable(fastmath=FAST, forceinline=True, error_model="numpy")
+device_function = register_jitable(**lanes.OPTIONS)
 device_function(gain_for)
 
 
 @device_function
 def clamp(value, low, high):
-    value = value if value > low else low  # a NaN becomes `low`, and so is safe as an index
-    return value if value < high else high
+    return least(most(value, low), high)  # a NaN becomes `low`, and so is safe as an index
 
 
 @device_function
 def nearest(maps, camera, y, x, plane):
-    row = u32(clamp(y, ZERO, f32(maps.shape[1] - 1)) + HALF)
-    column = u32(clamp(x, ZERO, f32(maps.shape[2] - 1)) + HALF)
-    return f32(maps[camera, row, column, plane])
+    row = whole(clamp(y, ZERO, f32(maps.shape[1] - 1)) + HALF)
+    column = whole(clamp(x, ZERO, f32(maps.shape[2] - 1)) + HALF)
+    return read(maps, camera, row, column, plane)
 
 
 @device_function
 def taps(place, size):
-    """The two pixels around a place, and the second one's share."""
+    """The first of the two pixels around a place, and the second one's share."""
     inside = clamp(place, ZERO, f32(size - 1))
-    first = u32(inside)
-    return first, u32(min(first + 1, size - 1)), inside - f32(first)
+    first = whole(least(inside, f32(size - 2)))
+    return first, inside - real(first)
 
 
 @device_function
 def between(a, b, c, d, down, right):
-    top, bottom = f32(a) + (f32(b) - f32(a)) * right, f32(c) + (f32(d) - f32(c)) * right
+    top, bottom = a + (b - a) * right, c + (d - c) * right
     return top + (bottom - top) * down
 
 
 @device_function
-def bilinear(maps, camera, rows, columns, plane):
-    (top, bottom, down), (left, right, across) = rows, columns
-    a, b = maps[camera, top, left, plane], maps[camera, top, right, plane]
-    c, d = maps[camera, bottom, left, plane], maps[camera, bottom, right, plane]
-    return between(a, b, c, d, down, across)
+def bilinear(around, plane):
+    top, bottom, down, right = around
+    return between(
+        top[plane], top[PLANES + plane], bottom[plane], bottom[PLANES + plane], down, right
+    )
 
 
 @device_function
 def quarter(fine, camera, y, x):
-    return fine[camera, y >> u32(1), x >> u32(1), u32((y & u32(1)) * u32(2) + (x & u32(1)))]
+    return read(fine, camera, y >> NEXT, x >> NEXT, ((y & NEXT) << NEXT) + (x & NEXT))
+
+
+@device_function
+def luma_at(fine, camera, y, x):
+    top, down = taps(TWO * y + HALF, 2 * fine.shape[1])
+    left, right = taps(TWO * x + HALF, 2 * fine.shape[2])
+    a, b = quarter(fine, camera, top, left), quarter(fine, camera, top, left + NEXT)
+    c, d = quarter(fine, camera, top + NEXT, left), quarter(fine, camera, top + NEXT, left + NEXT)
+    return between(a, b, c, d, down, right)
+
+
+@device_function
+def beyond(place, size):
+    return most(-HALF - place, place + HALF - f32(size))
 
 
 @device_function
@@ -76,28 +94,20 @@ def candidate(maps, fine, camera, y, x, disparity, aim, aspect):
     down, right, distance, nearness = aim
     height, width = maps.shape[1], maps.shape[2]
     y, x = y - disparity * down, x - disparity * right
-    rows, columns = taps(y, height), taps(x, width)
-    miss = min(abs(bilinear(maps, camera, rows, columns, DISPARITY) - disparity) * distance, FOUR)
-    outside = clamp(max(-HALF - y, y + HALF - f32(height)) / aspect, ZERO, FOUR) + clamp(
-        max(-HALF - x, x + HALF - f32(width)), ZERO, FOUR
-    )
-    liking = bilinear(maps, camera, rows, columns, BIAS) + distance * bilinear(
-        maps, camera, rows, columns, FALLOFF
-    )
+    (row, lower), (column, across) = taps(y, height), taps(x, width)
+    top, bottom = read_two(maps, camera, row, column), read_two(maps, camera, row + NEXT, column)
+    around = top, bottom, lower, across
+    miss = least(abs(bilinear(around, DISPARITY) - disparity) * distance, FOUR)
+    outside = clamp(beyond(y, height) / aspect, ZERO, FOUR) + clamp(beyond(x, width), ZERO, FOUR)
+    liking = bilinear(around, BIAS) + distance * bilinear(around, FALLOFF)
     score = TWO * liking - MISS_WEIGHT * miss / (ONE + MISS_KNEE * miss) - OUTSIDE_WEIGHT * outside
-    (top, bottom, lower), (left, right, across) = (
-        taps(TWO * y + HALF, 2 * height),
-        taps(TWO * x + HALF, 2 * width),
-    )
-    a, b = quarter(fine, camera, top, left), quarter(fine, camera, top, right)
-    c, d = quarter(fine, camera, bottom, left), quarter(fine, camera, bottom, right)
     return (
-        nearness * f32(math.exp(clamp(score, -SCORE_LIMIT, SCORE_LIMIT))),
-        between(a, b, c, d, lower, across),
-        bilinear(maps, camera, rows, columns, BLUE),
-        bilinear(maps, camera, rows, columns, RED),
+        nearness * exp(clamp(score, -SCORE_LIMIT, SCORE_LIMIT)),
+        luma_at(fine, camera, y, x),
+        bilinear(around, BLUE),
+        bilinear(around, RED),
         disparity,
-        f32(6) + f32(12) * bilinear(maps, camera, rows, columns, STRICTNESS),
+        f32(6) + f32(12) * bilinear(around, STRICTNESS),
     )
 
 
@@ -106,14 +116,14 @@ def candidates(maps, seeds, fine, camera, y, x, aims, aspect):
     """A camera's two. At most pixels they are the same one, which then counts twice."""
     down, right = aims[camera, 0] * aspect, aims[camera, 1]
     aim = down, right, aims[camera, 2], aims[camera, 3]
-    here = f32(maps[camera, u32(y), u32(x), DISPARITY])
+    here = read(maps, camera, whole(y), whole(x), DISPARITY)
     high = nearest(seeds, camera, y - here * down, x - here * right, HIGH_SEED)
     low = nearest(seeds, camera, y - here * down, x - here * right, LOW_SEED)
     high_found = nearest(maps, camera, y - high * down, x - high * right, DISPARITY)
-    low_found = nearest(maps, camera, y - low * down, x - low * right, DISPARITY)
     first = candidate(maps, fine, camera, y, x, high_found, aim, aspect)
-    if high_found == low_found:
+    if high == low:
         return first, first
+    low_found = nearest(maps, camera, y - low * down, x - low * right, DISPARITY)
     return first, candidate(maps, fine, camera, y, x, low_found, aim, aspect)
 
 
@@ -176,50 +186,31 @@ def frame_constants(maps, unit, near, peak, levels):
 
 
 @device_function
-def draw_pixel(
-    maps, seeds, fine, aims, mixing, constants, target, flag, top, left, view, row, column
-):
+def draw_pixel(scene, aims, mixing, constants, y, x, target, place, flag):
     """`mixing` has a row for each channel: the shares of luma, Cb, Cr and disparity, and an
     offset."""
+    (maps, seeds, fine), (view, row, column) = scene, place
     aspect, near, dimming, largest = constants
-    luma, blue, red, disparity = blend(
-        maps, seeds, fine, f32(top + row), f32(left + column), aims[view], aspect, near
-    )
-    if not abs(luma) < math.inf:
+    luma, blue, red, disparity = blend(maps, seeds, fine, y, x, aims[view], aspect, near)
+    if not abs(luma) < f32(math.inf):
         flag[0] = 1
     for channel in range(target.shape[3]):
         mix = mixing[channel]
-        value = (
-            mix[0] * luma + mix[1] * blue + mix[2] * red + mix[3] * disparity + mix[4]
-        ) * dimming
-        target[view, row, column, channel] = (
-            clamp(value, ZERO, largest) + HALF if largest else value
-        )
+        value = mix[0] * luma + mix[1] * blue + mix[2] * red + mix[3] * disparity + mix[4]
+        value = clamp(value * dimming, ZERO, largest) + HALF if largest else value * dimming
+        write(target, view, row, column, channel, value)
 
 
-@numba.njit(nogil=True, cache=True, fastmath=FAST, error_model="numpy", _nrt=False)
+@numba.njit(nogil=True, cache=True, fastmath=lanes.FAST, error_model="numpy", _nrt=False)
 def draw_rows(maps, seeds, fine, unit, near, peak, aims, mixing, levels, target, flag, top, left):
     """Row by row through all the views, so that the rows that they read stay in the cache."""
-    constants = frame_constants(maps, unit, near, peak, levels)
+    scene, constants = (maps, seeds, fine), frame_constants(maps, unit, near, peak, levels)
     for row in range(target.shape[1]):
+        y = real(lanes.lane_numbers() * 0 + (top + row))
         for view in range(target.shape[0]):
-            if aims[view, 0, 3] > 0:
-                for column in range(target.shape[2]):
-                    draw_pixel(
-                        maps,
-                        seeds,
-                        fine,
-                        aims,
-                        mixing,
-                        constants,
-                        target,
-                        flag,
-                        top,
-                        left,
-                        view,
-                        row,
-                        column,
-                    )
+            for column in range(0, target.shape[2] if aims[view, 0, 3] > 0 else 0, lanes.WIDTH):
+                x = real(least(lanes.lane_numbers() + (left + column), maps.shape[2] - 1))
+                draw_pixel(scene, aims, mixing, constants, y, x, target, (view, row, column), flag)
 
 
 @cache
@@ -233,22 +224,9 @@ def gpu_function():
         column = cuda.blockIdx.y * BLOCK[0] + cuda.threadIdx.x
         row = cuda.blockIdx.z * BLOCK[1] + cuda.threadIdx.y
         if row < target.shape[1] and column < target.shape[2] and aims[view, 0, 3] > 0:
-            constants = frame_constants(maps, unit, near, peak, levels)
-            draw_pixel(
-                maps,
-                seeds,
-                fine,
-                aims,
-                mixing,
-                constants,
-                target,
-                flag,
-                top,
-                left,
-                view,
-                row,
-                column,
-            )
+            scene, constants = (maps, seeds, fine), frame_constants(maps, unit, near, peak, levels)
+            y, x = f32(top + row), f32(left + column)
+            draw_pixel(scene, aims, mixing, constants, y, x, target, (view, row, column), flag)
 
     return draw
 

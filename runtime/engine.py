@@ -219,10 +219,11 @@ class Engine:
         with self._executor.last_workspace() as (_, workspace):
             return {name: self._device.read(array) for name, array in workspace.buffers.items()}
 
-    def layer_times(self) -> list[list[LayerTime]]:
-        """For `lfrt profile`: one run of each stage on the last frame's buffers."""
+    def layer_times(self) -> list[tuple[int, list[LayerTime]]]:
+        """For `lfrt profile`: how often each stage ran in the last frame, and one run's layers."""
         with self._executor.last_workspace() as (backends, workspace):
-            return backends.layer_times(workspace.stage_tensors)
+            layers = backends.layer_times(workspace.stage_tensors)
+            return list(zip(workspace.runs, layers, strict=False))
 
     @property
     def stats(self) -> Stats:

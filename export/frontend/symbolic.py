@@ -138,6 +138,10 @@ def _dims(varying: Varying) -> Any:
 @contextlib.contextmanager
 def _quiet() -> Iterator[None]:
     """The exporter reports on its own internals through three channels."""
+    before = logging.root.manager.disable
     logging.disable(logging.CRITICAL)
-    with warnings.catch_warnings(action="ignore"), contextlib.redirect_stdout(io.StringIO()):
-        yield
+    try:
+        with warnings.catch_warnings(action="ignore"), contextlib.redirect_stdout(io.StringIO()):
+            yield
+    finally:
+        logging.disable(before)

@@ -89,7 +89,7 @@ def counted(
 
 
 def _measured(bundle: Bundle, height: int, width: int, **settings: Any) -> dict[str, Any]:
-    """A stage that runs several times a frame is profiled once, and scaled to its own clock."""
+    """A stage that runs several times a frame is profiled once."""
     with load(bundle.path, **settings) as engine:
         frame, images = timing.noise_frame(bundle.manifest.description, height, width)
         engine.warm_up((height, width))
@@ -98,15 +98,9 @@ def _measured(bundle: Bundle, height: int, width: int, **settings: Any) -> dict[
         stages = {f"stage {i}": layers for i, layers in enumerate(engine.layer_times())}
     rows = []
     for phase in sorted(phases.keys() - {"frame"}):
-        inner = stages.get(phase) or [
-            LayerTime(
-                f"lfrt {({'in': 'gather', 'out': 'scatter'}).get(phase, 'views')}",
-                phases[phase],
-                None,
-            )
-        ]
-        spent = sum(layer[1] for layer in inner) or 1
-        runs = max(1, round(phases[phase] / spent))
+        runs, inner = stages.get(phase, (1, []))
+        kernel = {"in": "gather", "out": "scatter"}.get(phase, "views")
+        inner = inner or [LayerTime(f"lfrt {kernel}", phases[phase] / runs, None)]
         rows += [
             {
                 "stage": phase,

@@ -77,10 +77,7 @@ class ViewsKernel:
                 )
 
     def _maps(self, inputs: dict[str, Any], request: Request) -> list[Any]:
-        """With their planes last.
-
-        A CPU reads them faster from a copy that is really laid out so.
-        """
+        """With their planes last. On a CPU, they are copied if they are not laid out so."""
         maps = [
             inputs[self._whole[name]].transpose(0, 2, 3, 1) for name in ("surface", "seeds", "fine")
         ]

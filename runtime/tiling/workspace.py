@@ -34,6 +34,9 @@ class Workspace:
         self._one_tile, self._kernel = plan.window == plan.frame, backends.views_kernel
         stages = manifest.stages[:-1] if self._kernel else manifest.stages
         woven = channels_last_tensors(manifest) if backends.channels_last else set()
+        if self._kernel and backends.channels_last and not device.gpu:
+            woven |= set(manifest.stages[-1].whole.values())  # as the kernel reads them
+        self.runs = [1] * len(manifest.stages)  # of each stage, in the last frame
         with ExitStack() as resources:
 
             def allocate(shape: list[int], dtype: Any = np.float32) -> Any:
@@ -99,8 +102,12 @@ class Workspace:
         groups = [self._view_groups(stage, request) for stage in range(last + 1)]
         if self._kernel:
             groups[last] = [slice(0, 0)]
-        total = sum(len(p.tiles) * len(groups[s]) for p in self.plan.passes for s in p.stages)
-        done, positions = itertools.count(1), job.readable(request.selection.positions)
+        self.runs = [
+            sum(len(p.tiles) for p in self.plan.passes if stage in p.stages) * len(each)
+            for stage, each in enumerate(groups)
+        ]
+        total, done = sum(self.runs), itertools.count(1)
+        positions = job.readable(request.selection.positions)
         with phase(job, "in"):
             self._measure_peak(request)
         for number, (stages, tiles, target) in enumerate(self.plan.passes):

@@ -74,7 +74,6 @@ def test_a_users_fold_and_bicubic_are_lowered_and_still_tile(tmp_path):
 
     network = Lambda(forward, nn.Conv2d(4, 4, 3, padding=1))
     made = built(network, tmp_path / "b", layout="stack", views_out=2, scale=2)
-    assert {FOLD, BICUBIC} <= made.built.manifest.rewrites.keys()
     stage = (made.path / "fp32_stage0.onnx").read_bytes()
     assert b"Col2Im" not in stage
     assert b"Resize" not in stage

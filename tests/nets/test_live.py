@@ -1,5 +1,7 @@
 """The default model, and its views kernel against the module."""
 
+import hashlib
+import inspect
 import json
 from types import SimpleNamespace
 
@@ -81,6 +83,39 @@ def test_a_lost_object_is_reported(engine):
         cameras[u, v, 8 + 55 * u :, 20 + 55 * v :][:44, :40] = face
     engine(cameras, select=[(3, 3)])
     assert engine.stats.unmatched > 0.03
+
+
+def test_a_gpu_threads_plain_numbers_give_what_a_cpus_lanes_do():
+    import numba
+
+    from lfrt.kernels import views
+
+    @numba.njit
+    def one_by_one(scene, aims, mixing, constants, target, flag):
+        for view, row, column in np.ndindex(target.shape[:3]):
+            y, x, place = np.float32(row), np.float32(column), (view, row, column)
+            views.draw_pixel(scene, aims, mixing, constants, y, x, target, place, flag)
+
+    rng, one = np.random.default_rng(0), np.float32(1)
+    scene = tuple(rng.uniform(-1, 1, (4, 8, 24, planes)).astype("f4") for planes in (6, 2, 4))
+    scene[0][..., 0] *= 9  # disparities that leave the frame
+    aims, mixing = views.aims_at(np.array(BETWEEN[1:])), np.eye(4, 5, dtype="f4")[:3]
+    lanes, threads = np.zeros((2, 2, 8, 21, 3), "f4")
+    unit, near, peak = np.float32([1 / 24, 1 / 8]), np.ones(1, "f4"), np.zeros(1, "f4")
+    levels, flag = np.float32([1, 0, 1, 1, 0]), np.zeros(1, "i4")
+    views.draw_rows(*scene, unit, near, peak, aims, mixing, levels, lanes, flag, 0, 0)
+    one_by_one(scene, aims, mixing, (one, one, one, 0 * one), threads, flag)
+    assert threads.std() > 0.1
+    assert np.median(np.abs(lanes - threads)) < 1e-6
+    assert np.mean(np.abs(lanes - threads) > 1e-3) < 0.01  # a nearest pixel may tip either way
+
+
+def test_the_kernels_cache_is_renewed_with_what_it_inlines():
+    from lfrt.core import view_weights
+    from lfrt.kernels import lanes, pixels, views
+
+    sources = "".join(map(inspect.getsource, (lanes, view_weights, pixels.gain_for)))
+    assert hashlib.sha256(sources.encode()).hexdigest()[:8] == views.INLINED
 
 
 def test_the_same_function_compiles_for_a_gpu(monkeypatch):

@@ -11,7 +11,8 @@ from lfrt.runtime.bundle.manifest import SHARE
 
 def stage_tensors(manifest, stage, size, device="cpu"):
     names = [*manifest.stages[stage].inputs, *manifest.stages[stage].outputs]
-    described = {name: manifest.tensors[name] for name in names}
+    whole = manifest.stages[stage].whole
+    described = {name: manifest.tensors[whole.get(name, name)] for name in names}
     return {
         name: torch.rand(t.shape(1, size), device=device).to(torch.half if t.half else torch.float)
         / (size[0] * size[1] if name == SHARE else 1)

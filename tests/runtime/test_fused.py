@@ -154,7 +154,7 @@ def test_a_compiled_stage_gives_the_same_picture(tmp_path, caplog):
     )
     with lfrt.load(made.path, backend="torch", device="cpu") as engine:
         assert networks.error(engine(views), made.source(views)) < 1e-5
-        assert any("Compiled" in layer.name for layer in engine.layer_times()[0])
+        assert any("Compiled" in layer.name for layer in engine.layer_times()[0][1])
     assert "does without" not in caplog.text
 
 

@@ -23,9 +23,8 @@ SMALL = open_bundle("vslfafe-small").manifest
 )
 def test_tiles_cover_the_frame_once_with_full_margins(size, stride, tile, megabytes):
     manifest = replace(SMALL, stride=stride)
-    plan = plan_tiles(
-        manifest, Workload(*size, views=49, tile=tile), megabytes * 10**6 * (1 + bool(tile))
-    )
+    limit = 10**10 if tile else megabytes * 10**6  # a stated tile is not shrunk to fit
+    plan = plan_tiles(manifest, Workload(*size, views=49, tile=tile), limit)
     for stages, tiles, _ in plan.passes:
         reach, covered = sum(manifest.stages[i].reach for i in stages), np.zeros(size, int)
         for window, interior in tiles:

@@ -50,7 +50,11 @@ class SimulatedNumba:
 
             def work():
                 views.draw_rows(
-                    *(np.asarray(each, np.float32) for each in read), target, flag, top, left
+                    *(np.ascontiguousarray(each, np.float32) for each in read),
+                    target,
+                    flag,
+                    top,
+                    left,
                 )
 
             self.gpu.enqueue(stream, work)

@@ -6,6 +6,7 @@ point at x in one camera is at x + D·step in another, where `step` is that came
 pictures that are read.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -57,16 +58,43 @@ def seen_by_partners(images: Tensor, disparity: Tensor, rig: Rig) -> Tensor:
     return seen.reshape(-1, PAIRS, count, height, width)
 
 
+def seen_on_planes(images: Tensor, base: Tensor, planes: Tensor, rig: Rig) -> Tensor:
+    """`seen_by_partners` at `base` plus each of K `planes` (..., K, 1, 1), with less work."""
+    count, (height, width) = planes.shape[-3], base.shape[2:]
+    steps = (directions(images) * rig.unit.view(1, 1, 2))[:, :, None, None, None]
+    centres = base[:, None, ..., None] * steps + rig.places.permute(0, 2, 3, 1)
+    shifts = (planes[..., None] * steps).expand(-1, -1, -1, -1, width, -1)
+    # A sum over whole rows vectorises on a CPU, and one over pairs of x and y does not.
+    grids = centres.flatten(4) + shifts.flatten(4)
+    flat = grids.reshape(-1, count * height, width, 2)
+    seen = functional.grid_sample(partners(images), flat, "bilinear", "border", False)
+    return seen.reshape(-1, PAIRS, count, height, width)
+
+
+def as_channels(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    """A filter on each plane. A CPU pads the channels to 16, so few of them waste its time."""
+    made = function(x.reshape(1, -1, *x.shape[2:]))
+    return made.reshape(*x.shape[:2], *made.shape[2:])
+
+
 def box(x: Tensor, side: int) -> Tensor:
-    channels = x.shape[1]
-    weight = torch.full((channels, 1, side, side), 1 / side**2, device=x.device)
+    def mean(planes: Tensor) -> Tensor:
+        weight = torch.full((planes.shape[1], 1, side, side), 1 / side**2, device=x.device)
+        return functional.conv2d(planes, weight, padding=side // 2, groups=planes.shape[1])
+
     with in_float32(x):
-        return functional.conv2d(x, weight, padding=side // 2, groups=channels)
+        return as_channels(mean, x) if x.shape[1] <= CAMERAS else mean(x)
 
 
 def enlarged(x: Tensor, factor: int = 2) -> Tensor:
-    result: Tensor = functional.interpolate(x, scale_factor=factor, mode="bilinear")
-    return result
+    return as_channels(lambda x: functional.interpolate(x, None, factor, "bilinear"), x)
+
+
+def logarithm(x: Tensor) -> Tensor:
+    """Within 5e-5 from 0.002 to 500. OpenVINO's own takes one value at a time."""
+    root = x.sqrt().sqrt().sqrt().sqrt()
+    z = (root - 1) / (root + 1)
+    return z * (32 + z * z * (32 / 3 + z * z * 32 / 5))
 
 
 def squashed(x: Tensor, knee: float) -> Tensor:
@@ -81,7 +109,7 @@ def dilated(x: Tensor, side: int) -> Tensor:
 
 
 def extremes(x: Tensor, side: int) -> tuple[Tensor, Tensor]:
-    both = dilated(torch.cat([x, -x], 1), side)
+    both = as_channels(lambda planes: dilated(planes, side), torch.cat([x, -x], 1))
     return both[:, :1], -both[:, 1:]
 
 
@@ -123,22 +151,20 @@ class Sweep(nn.Module):
         """`own` is the luma being worked on, and `smooth` the whole frame's after `smoothed`."""
         places = rig.places.permute(0, 2, 3, 1).expand(own.shape[0], -1, -1, -1)
         centre = functional.grid_sample(smooth, places, "bilinear", "border", False)
-        errors = (seen_by_partners(smooth, base + self.planes, rig) - centre[:, None]).abs()
+        errors = (seen_on_planes(smooth, base, self.planes, rig) - centre[:, None]).abs()
         a, b, c = errors.unbind(1)
         costs = (a + b + c) / PAIRS
         # The best partner still matches where the others are occluded.
-        logs = (torch.cat([costs, a.minimum(b).minimum(c)], 1) + COST_FLOOR).log() + 4.5
-        nearby = box(logs[:, :PLANES] - 1, 3)
+        mean, best = (logarithm(x + COST_FLOOR) + 4.5 for x in (costs, a.minimum(b).minimum(c)))
+        nearby = box(mean - 1, 3)
         odds = relative_odds(-4 * nearby, 1)
         first = (odds * self.planes).sum(1, keepdim=True) / odds.sum(1, keepdim=True)
         detail = squashed(functional.pixel_unshuffle(own, 2) - centre, 0.05)
         slope = squashed(base - box(base, 3) / box(torch.ones_like(base), 3), 1)
-        features = self.trunk(torch.cat([logs, detail, centre * 4 - 2, first / 6, slope], 1))
+        features = self.trunk(torch.cat([mean, best, detail, centre * 4 - 2, first / 6, slope], 1))
         answer = self.scores_head(features).float()
         trust = (2 * answer[:, PLANES:]).sigmoid()
-        scores = (
-            3 * answer[:, :PLANES] - 5 * trust[:, :1] * nearby - trust[:, 1:] * logs[:, PLANES:]
-        )
+        scores = 3 * answer[:, :PLANES] - 5 * trust[:, :1] * nearby - trust[:, 1:] * best
         # Squaring the odds keeps a second surface from pulling the mean between the two.
         odds = relative_odds(2 * scores, 1)
         offset = (odds * self.planes).sum(1, keepdim=True) / odds.sum(1, keepdim=True)

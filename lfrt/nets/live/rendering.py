@@ -20,7 +20,7 @@ from lfrt.core.view_weights import (
     SCORE_LIMIT,
 )
 from lfrt.nets.autocast import in_float32
-from lfrt.nets.live.geometry import CAMERAS, Rig, dilated
+from lfrt.nets.live.geometry import CAMERAS, Rig, as_channels, dilated
 
 SEED_WINDOW = 13
 SEED_REACH = 72  # of all the windows in `seeds` together
@@ -32,13 +32,17 @@ def seeds_of(disparity: Tensor) -> Tensor:
 
     A higher step reaches further.
     """
-    own = torch.cat([disparity, -disparity], 1)
-    both = dilated(own, SEED_WINDOW)
-    coarse = functional.max_pool2d(both, 4)
-    for side, least_step in ((5, 10), (9, 24), (17, 56)):
-        coarse = dilated(coarse, side)
-        wider = functional.interpolate(coarse, scale_factor=4)
-        both = torch.where(wider - own > least_step, wider, both)
+
+    def largest(own: Tensor) -> Tensor:
+        found = dilated(own, SEED_WINDOW)
+        coarse = functional.max_pool2d(found, 4)
+        for side, least_step in ((5, 10), (9, 24), (17, 56)):
+            coarse = dilated(coarse, side)
+            wider = functional.interpolate(coarse, scale_factor=4)
+            found = torch.where(wider - own > least_step, wider, found)
+        return found
+
+    both = as_channels(largest, torch.cat([disparity, -disparity], 1))
     high, low = both[:, :1], -both[:, 1:]
     return torch.where(high - low < AGREEING, disparity, torch.cat([high, low], 1))
 
