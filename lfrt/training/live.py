@@ -11,6 +11,7 @@ from torch.nn import functional
 
 from lfrt.core.scenes.rig_samples import RigSample, rig_sample
 from lfrt.core.scenes.textures import Image
+from lfrt.nets.autocast import in_bfloat16
 from lfrt.nets.live.geometry import CAMERAS, PLANE_STEP, Rig, enlarged, places_of, smoothed, unit_of
 from lfrt.nets.live.network import Live
 from lfrt.nets.live.rendering import render
@@ -73,7 +74,7 @@ class TrueGeometry:
 
         luma = views[:, :1]
         places, unit = places_of(luma), unit_of(luma)
-        with torch.autocast(device.type, torch.bfloat16, recipe.bfloat16):
+        with in_bfloat16(device, recipe.bfloat16):
             swept = network.sweep(luma, smoothed(luma), base, Rig(places_of(base), unit))
             half, hints = swept.disparity, network.hints(swept.features)
             surface, fine = network.describe(views, half, hints, places, unit, near, luma, half)

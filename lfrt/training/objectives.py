@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from lfrt.core.layouts import captured_indices
+from lfrt.nets.autocast import in_bfloat16
 from lfrt.nets.distgasr.network import DistgASR
 from lfrt.nets.guided.network import Guided
 from lfrt.nets.lfttsr.blending import SIDE, VIEW_COUNT
@@ -44,7 +45,7 @@ class NewViews:
 
     def loss(self, step: int, device: torch.device) -> Tensor:
         truth = torch.from_numpy(self.patches.batch(step, self.recipe.batch)).to(device)
-        with torch.autocast(device.type, torch.bfloat16, self.recipe.bfloat16):
+        with in_bfloat16(device, self.recipe.bfloat16):
             error = self._error(truth, step)
         return penalty(error, self.recipe.loss)
 
@@ -75,7 +76,7 @@ class LargerViews:
         self._drafted: Patches | None = None
 
     def loss(self, step: int, device: torch.device) -> Tensor:
-        with torch.autocast(device.type, torch.bfloat16, self.recipe.bfloat16):
+        with in_bfloat16(device, self.recipe.bfloat16):
             if step in self.stages[2]:
                 return self._refinement(step, device)
             truth = _planar(self.patches.batch(step, self.recipe.batch), device)

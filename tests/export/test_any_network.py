@@ -1,6 +1,8 @@
 """Networks with the traits of published code. Each must match at a size, or refuse it."""
 
 import json
+import logging
+import signal
 import subprocess
 import sys
 
@@ -13,6 +15,7 @@ from torch import nn
 from torch.nn import functional as F  # noqa: N812
 
 import lfrt
+from lfrt.export.frontend import symbolic
 from lfrt.runtime.backends import tensorrt_builder as builder
 from tests.support.commands import run_lfrt
 from tests.support.networks import Lambda, error, lively, luma, pixels
@@ -248,10 +251,16 @@ def test_a_second_image_goes_in_and_a_map_is_never_clipped(capsys, tmp_path):
     assert (made.shape, made.dtype, np.ptp(made) > 2) == ((1, 1, 20, 24), np.float32, True)
 
 
-def test_a_crash_in_pytorchs_exporter_is_one_line(monkeypatch):
-    from lfrt.export.frontend import symbolic
+def test_warnings_are_still_logged_after_a_trace():
+    symbolic._warm_up.cache_clear()
+    symbolic.trace(nn.ReLU().eval(), [torch.zeros(1)], None)
+    assert logging.getLogger("lfrt").isEnabledFor(logging.WARNING)
 
+
+def test_a_crash_in_pytorchs_exporter_is_one_line(monkeypatch):
     symbolic._warm_up()
-    monkeypatch.setattr(torch.export, "export", lambda *_, **__: __import__("os").abort())
+    monkeypatch.setattr(
+        torch.export, "export", lambda *_, **__: signal.raise_signal(signal.SIGKILL)
+    )
     with pytest.raises(lfrt.Error, match="exporter crashed"):
         symbolic.trace(nn.ReLU(), [torch.zeros(1)], None)

@@ -8,6 +8,7 @@ from lfrt import catalogue
 from lfrt.core.colour import luma
 from lfrt.core.errors import Error
 from lfrt.core.scenes.generator import generate
+from lfrt.nets.autocast import in_bfloat16
 from lfrt.nets.guided import network as guided
 from lfrt.training.loop import Trainer
 from lfrt.training.patches import Patches
@@ -57,3 +58,11 @@ def test_another_runs_state_is_refused(tmp_path):
     trainer("paper").save(tmp_path / "state.pt")
     with pytest.raises(Error, match="differs in its recipe and seed"):
         trainer("paper", seed=1, batch=3).resume(tmp_path / "state.pt")
+
+
+@pytest.mark.parametrize("native", [False, True])
+def test_a_cpu_trains_in_bf16_only_with_its_instructions(monkeypatch, native):
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: native)
+    with in_bfloat16(torch.device("cpu"), wanted=True):
+        product = torch.ones(2, 2) @ torch.ones(2, 2)
+    assert product.dtype == (torch.bfloat16 if native else torch.float32)
