@@ -275,10 +275,12 @@ __device__ inline float series_at(const float* terms, float v, float u) {
     return sum;
 }
 
-// OpenCV's bicubic kernel, which is sharper than MATLAB's.
-__device__ inline float sharp_cubic(float distance) {
-    float t = fabsf(distance);
-    return t <= 1 ? (1.25f * t - 2.25f) * t * t + 1 : ((-0.75f * t + 3.75f) * t - 6) * t + 3;
+constexpr int LOBES = 4;
+
+// The kernel of OpenCV's Lanczos filter, up to a constant factor.
+__device__ inline float lanczos(float distance) {
+    float t = fmaxf(fabsf(distance), 1e-3f) * 3.14159265f;
+    return sinf(t) * sinf(t / LOBES) / (t * t);
 }
 
 // A camera's buffer to pixels, with its rig's correction.
@@ -289,16 +291,26 @@ __global__ void develop(const __grid_constant__ DevelopArguments a) {
     float sum[3] = {0, 0, 0};
     if (a.offsets) {
         float v = 2.0f * y / (a.height - 1) - 1, u = 2.0f * x / (a.width - 1) - 1;
-        float column = fminf(fmaxf(x + series_at(a.offsets, v, u), -2), a.width + 1);
-        float row = fminf(fmaxf(y + series_at(a.offsets + RIG_TERMS * RIG_TERMS, v, u), -2), a.height + 1);
-        int top = (int)floorf(row) - 1, left = (int)floorf(column) - 1;
-        for (int i = top; i < top + 4; ++i)
-            for (int j = left; j < left + 4; ++j) {
-                float tap[3], weight = sharp_cubic(row - i) * sharp_cubic(column - j);
-                samples_at<T>(a, max(0, min(i, a.height - 1)), max(0, min(j, a.width - 1)), tap);
+        float column = fminf(fmaxf(x + series_at(a.offsets, v, u), -LOBES), a.width + LOBES);
+        float row = fminf(fmaxf(y + series_at(a.offsets + RIG_TERMS * RIG_TERMS, v, u), -LOBES), a.height + LOBES);
+        int top = (int)floorf(row) - LOBES + 1, left = (int)floorf(column) - LOBES + 1;
+        float across[2 * LOBES], total = 0;
+#pragma unroll
+        for (int j = 0; j < 2 * LOBES; ++j) across[j] = lanczos(column - (left + j));
+#pragma unroll 1
+        for (int i = top; i < top + 2 * LOBES; ++i) {
+            float down = lanczos(row - i);
+#pragma unroll
+            for (int j = 0; j < 2 * LOBES; ++j) {
+                float tap[3], weight = down * across[j];
+                samples_at<T>(a, max(0, min(i, a.height - 1)), max(0, min(left + j, a.width - 1)), tap);
 #pragma unroll
                 for (int c = 0; c < 3; ++c) sum[c] += weight * tap[c];
+                total += weight;
             }
+        }
+#pragma unroll
+        for (int c = 0; c < 3; ++c) sum[c] /= total;
     } else {
         samples_at<T>(a, y, x, sum);
     }
