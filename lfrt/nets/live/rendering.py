@@ -20,7 +20,7 @@ from lfrt.core.view_weights import (
     SCORE_LIMIT,
 )
 from lfrt.nets.autocast import in_float32
-from lfrt.nets.live.geometry import CAMERAS, Rig, as_channels, dilated
+from lfrt.nets.live.geometry import CAMERAS, Rig, as_channels, dilated, unit_of
 
 SEED_WINDOW = 13
 SEED_REACH = 72  # of all the windows in `seeds` together
@@ -72,26 +72,30 @@ def render(
     rows, columns = offsets[:, :, None, :1, None], offsets[:, :, None, 1:, None]
     nearness = (1 - rows.abs()) * (1 - columns.abs())
     distance = rows.abs().maximum(columns.abs())
-    steps = torch.cat([columns, rows], 4)[:, :, :, :, None] * rig.unit.view(2)
-    places = rig.places.permute(0, 2, 3, 1)
+    # x and y are planes until they are read. ONNX Runtime is slow on a last axis of two.
+    unit = rig.unit[0]
+    steps = torch.cat([columns, rows], 3)[..., None] * unit
 
-    def read(image: Tensor, grids: Tensor, mode: str) -> Tensor:
+    def read(image: Tensor, grids: Tensor, mode: str, padding: str = "border") -> Tensor:
         """(4·N, C, V, seeds, H, W)"""
-        flat = grids.reshape(grids.shape[0], -1, width, 2)
-        seen = functional.grid_sample(image, flat, mode, "border", False)
+        flat = grids.flatten(4).transpose(3, 4).reshape(grids.shape[0], -1, width, 2)
+        seen = functional.grid_sample(image, flat, mode, padding, False)
         return seen.reshape(*image.shape[:2], -1, grids.shape[2], height, width)
 
     def towards(disparity: Tensor) -> Tensor:
-        return places - disparity[..., None] * steps
+        return rig.places - disparity[:, :, :, None] * steps
 
     own = maps[:, :1]
-    here = read(own.detach(), places.expand(maps.shape[0], 1, 1, -1, -1, -1), "nearest")[:, 0]
+    here = read(own.detach(), rig.places.expand(maps.shape[0], 1, 1, -1, -1, -1), "nearest")[:, 0]
     starts = read(seeds, towards(here), "nearest")[:, :, :, 0].transpose(1, 2)
     disparity = read(own, towards(starts), "nearest")[:, 0]
     grids = towards(disparity)
-    found, bias, strictness, falloff, blue, red = read(maps, grids, "bilinear").unbind(1)
+    # Clamping first gives the border's values, and ONNX Runtime reads three times as fast.
+    edge = 1 - unit_of(maps)[0] / 2
+    seen = read(maps, grids.minimum(edge).maximum(-edge), "bilinear", "zeros")
+    found, bias, strictness, falloff, blue, red = seen.unbind(1)
     light = read(functional.pixel_shuffle(luma, 2), grids, "bilinear")[:, 0]
-    outside = ((grids.abs() - 1) / rig.unit.view(2)).clamp(0, 4).sum(5)
+    outside = ((grids.abs() - 1) / unit).clamp(0, 4).sum(3)
     miss = ((found - disparity).abs() * distance).clamp(max=4)
     scores = 2 * (bias + falloff * distance) - MISS_WEIGHT * miss / (1 + MISS_KNEE * miss)
     scores = (scores - OUTSIDE_WEIGHT * outside).clamp(-SCORE_LIMIT, SCORE_LIMIT)
