@@ -148,7 +148,8 @@ class Graph:
             1 if len(self.nodes) < 8 else 0,
         )
         options.add_session_config_entry("session.force_spinning_stop", "1")
-        options.enable_cpu_mem_arena = False
+        # Each of these would hold on to finished tensors, and one attention map can take 1 GB.
+        options.enable_cpu_mem_arena = options.enable_mem_reuse = options.enable_mem_pattern = False
         # In the graph's own order, or a tensor would stay alive until a late reader of it has run.
         options.execution_order = ort.ExecutionOrder.PRIORITY_BASED
         try:
@@ -168,10 +169,13 @@ class Graph:
         made = [name for node in self.nodes for name in node.outputs if name]
         return self.constants | inputs | self.run(inputs, made)
 
-    def outline(self, inputs: Values, pictures: Iterable[str]) -> Values:
-        """Like `probe`, but what depends on the pictures gets only its shape, with no
-        arithmetic."""
+    def outline(self, inputs: Values, pictures: Iterable[str], *, forget: bool = False) -> Values:
+        """Like `probe`, but what depends on the pictures gets only its shape, with no arithmetic.
+
+        With `forget`, so does every other tensor once it has been used, which saves memory.
+        """
         values, heavy = self.constants | inputs, self.dependants(pictures)
+        last_reader = {name: node for node in self.nodes for name in node.inputs if name and forget}
         for node in self.nodes:
             arguments = [values[name] if name else None for name in node.inputs]
             results = _inferred(node, arguments, heavy) if node.output in heavy else None
@@ -181,6 +185,9 @@ class Graph:
                     [blank(r.shape, r.dtype) for r in results] if node.output in heavy else results
                 )
             values.update(zip(node.outputs, results, strict=True))
+            for name in node.inputs:
+                if last_reader.get(name) is node:
+                    values[name] = blank(values[name].shape, values[name].dtype)
         return values
 
     def with_constants_folded(self) -> "Graph":
@@ -283,6 +290,10 @@ def _in_numpy(node: Node, arguments: Sequence[Any]) -> list[NDArray[Any]] | None
             result = x.transpose(attributes.get("perm"))
         case "Reshape" if not attributes.get("allowzero"):
             result = x.reshape([n or x.shape[axis] for axis, n in enumerate(arguments[1].tolist())])
+        case "DepthToSpace" if attributes.get("mode") == "CRD":
+            (batch, _, height, width), side = x.shape, attributes["blocksize"]
+            blocks = x.reshape(batch, -1, side, side, height, width).transpose(0, 1, 4, 2, 5, 3)
+            result = blocks.reshape(batch, -1, height * side, width * side)
         case "Expand":
             result = np.broadcast_to(x, np.broadcast_shapes(x.shape, tuple(arguments[1])))
         case "Unsqueeze":

@@ -83,7 +83,9 @@ def _irregular(
             {
                 name: value.shape
                 for name, value in traced.outline(
-                    inputs_at((size[0] + rows * step, size[1] + columns * step)), traced.inputs
+                    inputs_at((size[0] + rows * step, size[1] + columns * step)),
+                    traced.inputs,
+                    forget=True,
                 ).items()
             }
             for rows, columns in OUTLINED_STEPS

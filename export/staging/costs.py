@@ -10,7 +10,7 @@ from lfrt.model import VIEWS
 CHANNEL_BLOCK = 16  # CPU convolutions pad their channels to the width of a vector
 SAMPLING_TAPS = {"nearest": 1, "linear": 4, "cubic": 16}
 PASS_COST = 50  # multiply-adds that take as long as one value's trip through memory
-FUSED_OR_FREE = ("Identity", "LeakyRelu", "PRelu", "Relu", "Squeeze", "Unsqueeze")
+FUSED_OR_FREE = ("Identity", "LeakyRelu", "PRelu", "Relu", "Reshape", "Squeeze", "Unsqueeze")
 
 
 def time_estimate(graph: Graph, values: Values) -> float:
