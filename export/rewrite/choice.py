@@ -15,7 +15,8 @@ Size = tuple[int, int]
 LARGEST_PROBE = 48 * 48  # the rewrites hold an index for every value of a tensor
 # Outlines at these sizes, in steps of the sides' multiple, show which shapes are affine in H and W.
 OUTLINED_STEPS = ((0, 0), (1, 0), (0, 1), (1, 1), (2, 3), (290, 4), (5, 3001))
-SLOWER = f"{AS_TRACED}the whole graph, because its rewritten form would copy more than it saves"
+WORTH_REWRITING = 0.96  # of the traced graph's cost: a closer estimate is as often wrong as right
+SLOWER = f"{AS_TRACED}the whole graph, because its rewritten form would copy as much as it saves"
 
 
 def cheaper_graph(
@@ -35,9 +36,8 @@ def cheaper_graph(
         values = traced.outline(inputs_at(size), [first])
         irregular = set() if fixed else _irregular(traced, inputs_at, size, step, values, unfitted)
         rewritten, rules = rewrite(traced, values, irregular)
-        cheaper = time_estimate(
-            rewritten, rewritten.outline(inputs_at(size), [first])
-        ) <= time_estimate(traced, values)
+        estimate = time_estimate(rewritten, rewritten.outline(inputs_at(size), [first]))
+        cheaper = estimate <= WORTH_REWRITING * time_estimate(traced, values)
         candidates = (
             [(rewritten, rules), *candidates]
             if cheaper

@@ -268,4 +268,4 @@ def test_a_probe_for_shapes_holds_no_picture():
 def test_a_rewrite_that_would_only_add_copies_is_not_used():
     network = Lambda(lambda x, conv: conv(x), nn.Conv2d(1, 1, 3, padding=1))
     [converted] = convert(source_of(network, views_out=2))
-    assert "copy more than it saves" in kept(converted)[0]
+    assert "copy as much as it saves" in kept(converted)[0]
