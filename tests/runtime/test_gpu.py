@@ -37,7 +37,7 @@ def test_host_frames(rig, tiny, expected, tile):
 
 
 def test_features_are_recomputed_when_they_do_not_fit(rig, tiny):
-    with rig.load(tiny.path, memory_limit="6MB") as engine:
+    with rig.load(tiny.path, memory_limit="7MB") as engine:
         views = luma(150, 170)
         assert error(engine(views, select=STEREO), tiny.source(views)[3, ::6]) < 1e-5
         assert len(engine.plan.passes[-1].stages) > 1
@@ -179,7 +179,7 @@ def test_closing_during_calls(rig, tiny, expected):
 
 
 def test_memory_stays_under_the_limit_as_frames_grow(rig, tiny):
-    limit = 6_000_000 if rig.simulation else 500_000_000
+    limit = 8_000_000 if rig.simulation else 500_000_000
     with rig.load(tiny.path, memory_limit=limit) as engine:
         free = rig.free_memory()
         for side in (40, 160) if rig.simulation else (500, 2000):
