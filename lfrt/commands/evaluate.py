@@ -13,6 +13,7 @@ from lfrt.core import terminal
 from lfrt.core.colour import normalised
 from lfrt.core.crops import truth_of
 from lfrt.core.intake import in_order
+from lfrt.core.io.files import scenes_in
 from lfrt.core.units import parse_bytes
 from lfrt.evaluation.diagonal_figure import check_figure, draw_diagonals
 from lfrt.evaluation.scoring import Trial
@@ -32,7 +33,7 @@ COLUMNS = {
 
 
 def evaluate(
-    scenes: Annotated[list[Path], typer.Argument(help="Dense light fields.")],
+    scenes: Annotated[list[Path], typer.Argument(help="Dense light fields, or folders of them.")],
     model: options.Models = None,
     backend: options.Backend = "auto",
     device: options.Device = None,
@@ -61,7 +62,7 @@ def evaluate(
     reading = InputOptions(layout, grid, key, orientation)
     if figure:
         check_figure(figure)
-    stored = [reading.open(path) for path in scenes]
+    stored = [reading.open(path) for given in scenes for path in _scenes_named(given)]
     with ExitStack() as engines:
         engine = engines.enter_context(replace(running, bits=None).load(model))
         description, unrefined = engine.manifest.description, None
@@ -91,6 +92,12 @@ def evaluate(
     )
     if description.scale > 1:
         _print_diagonal([row["diagonal"] for row in rows], description.views_out)
+
+
+def _scenes_named(path: Path) -> list[Path]:
+    """A scene's own folder may also hold its depth maps, which are not scenes."""
+    found = scenes_in(path)
+    return [path] if path in found else found
 
 
 def _unrefined(model: str, like: Engine, running: EngineOptions) -> Engine:

@@ -99,6 +99,14 @@ def test_eval_beats_the_blend_and_keeps_names_as_text(command, scene):
     assert scene.name in command("eval", scene, *SMALL).out
 
 
+def test_eval_scores_each_scene_in_a_folder(command, tmp_path):
+    (tmp_path / "set").mkdir()
+    for seed, name in enumerate(("a", "b.npy")):
+        lfrt.write(tmp_path / "set" / name, generate(seed, 64, 64))
+    report = json.loads(command("eval", "set", "--json", *SMALL).out)
+    assert [row["scene"] for row in report["scenes"]] == ["a", "b.npy"]
+
+
 def test_eval_agrees_with_an_independent_scorer(command, shared):
     found = importlib.util.spec_from_file_location("baselines", shared / "tools/baselines.py")
     baselines = importlib.util.module_from_spec(found)
