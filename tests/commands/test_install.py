@@ -4,6 +4,7 @@ import shutil
 import subprocess
 import sys
 import zipfile
+from importlib.metadata import distributions
 
 import pytest
 
@@ -97,3 +98,10 @@ def test_a_wheel_and_a_git_url_install_outside_the_checkout(tmp_path, version):
         run(f"venv/bin/python -m export.build_engine {model} -o {name}-bundle")
         run(f"venv/bin/lfrt verify {name}-bundle")
     shutil.rmtree(tmp_path / "venv")
+
+
+@pytest.mark.skipif(not any(distributions(name="lfrt")), reason="needs lfrt to be installed")
+def test_this_install_builds_from_any_folder(tmp_path):
+    """The development install is editable, which maps folders in a way of its own."""
+    command = [sys.executable, "-I", "-m", "export.build_engine", "--help"]
+    assert "--precision" in subprocess.check_output(command, cwd=tmp_path, text=True)
