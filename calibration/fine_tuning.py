@@ -9,6 +9,7 @@ from lfrt.calibration.simulator import Simulator
 
 WEIGHT_RATE = 1e-3  # of a layer's typical weight
 GAIN_RATE = 5e-3
+REPORT_EVERY = 50  # steps
 BATCH = 2
 SOFTENING = 0.1  # the logarithm keeps one hard crop from swamping the others
 
@@ -31,7 +32,8 @@ def fine_tune(
         optimiser, lambda n: min((n + 1) / 10, 1 - n / steps)
     )
     for step in range(steps):
-        progress(f"Fine-tuning in INT8, step {step + 1} of {steps}")
+        if step % REPORT_EVERY == 0:
+            progress(f"Fine-tuning in INT8, step {step + 1} of {steps}")
         for index in range(step * BATCH, (step + 1) * BATCH):
             (relative_error(simulator, samples[index % len(samples)]) + SOFTENING).log().backward()
         optimiser.step()

@@ -16,7 +16,7 @@ from lfrt.core.io.animation import write_animation
 from lfrt.core.io.atomic import refuse_existing, staged
 from lfrt.core.io.writing import write
 from lfrt.evaluation import timing
-from lfrt.evaluation.contenders import every_engine
+from lfrt.evaluation.contenders import usual_engines
 from lfrt.evaluation.scoring import Trial, plain_result
 from lfrt.report.findings import examine
 from lfrt.report.page import render
@@ -52,7 +52,7 @@ def demo(
         cameras = from_unit(Trial.of(scene, description, "The scene").cameras, scene.dtype)
         bundle, engine = open_bundle(folder / "bundle"), load(folder / "bundle")
         dense = engine(cameras)
-        others = every_engine(bundle, None, engine.device, None)
+        others = usual_engines(bundle, engine.device)
         findings = examine(engine, scene, "A generated scene", others, source, announce)
         (folder / "report.html").write_text(render(findings), "utf-8")
         write(folder / "scene", scene)

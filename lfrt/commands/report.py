@@ -12,7 +12,7 @@ from lfrt.core.colour import normalised
 from lfrt.core.crops import cameras_of, truth_of
 from lfrt.core.intake import in_order
 from lfrt.core.io.atomic import refuse_existing, staged
-from lfrt.evaluation.contenders import every_engine, own_source, source_of
+from lfrt.evaluation.contenders import own_source, source_of, usual_engines
 from lfrt.reconstruction import check_match
 from lfrt.report.findings import examine
 from lfrt.report.page import render
@@ -65,7 +65,7 @@ def report(
         replace(running, bits=None).load(model) as engine,
         terminal.steps() as announce,
     ):
-        others = every_engine(bundle, None, engine.device, None) if compare else []
+        others = usual_engines(bundle, engine.device) if compare else []
         name = scene.resolve().name
         findings = examine(engine, views, name, others, module, announce)
         check_match(scene, engine, engine.stats.unmatched, force=True)

@@ -2,7 +2,7 @@
 
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
@@ -52,6 +52,14 @@ def every_engine(
             yield engine
     if not started:
         yield load(bundle.path, backend=backend or "auto", device=device, precision=precision)
+
+
+def usual_engines(bundle: Bundle, device: str) -> Iterator[Engine]:
+    """Those that `auto` may pick. On a CPU, `torch` would compile for minutes and then lose."""
+    for name, row in BACKENDS.items():
+        if device != "cpu" or row.auto_on_cpu:
+            with suppress(Error):
+                yield from every_engine(bundle, name, device, None)
 
 
 def source_of(
