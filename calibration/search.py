@@ -50,6 +50,7 @@ def calibrate(
     samples: Sequence[Sample],
     holds: Callable[[], bool],
     *,
+    barely_holds: Callable[[], bool],
     extremes: Sequence[Inputs] = (),
     steps: int,
     seed: int,
@@ -57,6 +58,7 @@ def calibrate(
 ) -> Calibration:
     """`holds` says whether the simulator, as it stands, keeps the budget on held-back frames.
 
+    `barely_holds` leaves less to spare, and is asked only if too little runs in INT8 otherwise.
     No range clips what the `extremes` reach, so dim scenes do not make a bright frame darken.
     """
     _enable(simulator.layers)
@@ -91,6 +93,8 @@ def calibrate(
             base = replace(base, fine_tuning_steps=steps)
             tuned = _searched(simulator, _worst_first(simulator, ranked), holds, base)
             best = max(best, tuned, key=lambda each: each.share)
+        if best.share < LEAST_SHARE:
+            best = _searched(simulator, _worst_first(simulator, ranked), barely_holds, base)
     if best.share < LEAST_SHARE:
         raise Error(
             f"Only {best.share:.0%} of the multiply-adds can run in INT8 within the budget, which "

@@ -31,6 +31,8 @@ FINE_TUNING_CROPS = 64
 FINE_TUNING_STEPS = 300
 FINE_TUNING_FLOPS = 1e6  # for a pixel position; for a dearer network, the user must ask
 
+Run = Callable[[Arrays], Arrays]
+
 
 def add_int8(
     made: Variants, scenes: Scenes, steps: int | None, progress: Callable[[str], object]
@@ -45,10 +47,12 @@ def add_int8(
         else []
     )
 
-    def holds(run: Callable[[Arrays], Arrays]) -> bool:
-        budget = MARGIN * budget_db("int8", made.max_loss)
+    def holds(run: Run, margin: float) -> bool:
+        budget = budget_db("int8", made.max_loss)
         results = ((case, run(case.reference.inputs)) for case in (*calm, *sharp, *made.gate_cases))
-        return made.source.random_weights or all(_quiet_enough(*pair, budget) for pair in results)
+        return made.source.random_weights or all(
+            _quiet_enough(*pair, budget, margin) for pair in results
+        )
 
     found, manifest = _calibrated(made, scenes, steps, holds, progress), made.manifest
     for on_gpu, around in ((False, "fp32"), (True, manifest.precisions[-1])):
@@ -66,15 +70,18 @@ def add_int8(
     return found
 
 
-def _quiet_enough(case: Case, results: Arrays, budget: float) -> bool:
-    """Noise may happen to help one scene's score, so its own size must fit the budget too."""
+def _quiet_enough(case: Case, results: Arrays, budget: float, margin: float) -> bool:
+    """Noise may happen to help one scene's score, so its own size must fit the budget too.
+
+    `margin` is the share of the budget that the score may lose. The noise always gets `MARGIN`.
+    """
     score = case.score()
     if score is None:
-        return case.gate(results, "int8", budget).passed
+        return case.gate(results, "int8", MARGIN * budget).passed
     noise = psnr(luma_in(results[DENSE]), luma_in(case.reference.dense))
     expected = 10 * math.log10(1 + 10 ** ((min(score, BEST_SCORE_DB) - noise) / 10))
-    return expected <= budget and (
-        score > BEST_SCORE_DB or case.gate(results, "int8", budget).passed
+    return expected <= MARGIN * budget and (
+        score > BEST_SCORE_DB or case.gate(results, "int8", margin * budget).passed
     )
 
 
@@ -82,7 +89,7 @@ def _calibrated(
     made: Variants,
     scenes: Scenes,
     steps: int | None,
-    holds: Callable[[Callable[[Arrays], Arrays]], bool],
+    holds: Callable[[Run, float], bool],
     progress: Callable[[str], object],
 ) -> Calibration:
     description, graph = made.converted.description, made.converted.graph
@@ -121,7 +128,8 @@ def _calibrated(
     return calibrate(
         simulator,
         samples,
-        lambda: holds(simulated),
+        lambda: holds(simulated, MARGIN),
+        barely_holds=lambda: holds(simulated, 1),
         extremes=extremes,
         steps=steps,
         seed=scenes.seed,
@@ -132,7 +140,7 @@ def _calibrated(
 def _add_unsigned(
     made: Variants,
     layers: Mapping[str, Quantised],
-    holds: Callable[[Callable[[Arrays], Arrays]], bool],
+    holds: Callable[[Run, float], bool],
 ) -> None:
     """It rounds more than the other INT8 stages, so it passes the same gate or is left out."""
     manifest = made.manifest
@@ -145,7 +153,7 @@ def _add_unsigned(
     made.files |= stages
     with made.trial("int8") as starter, starter(None) as engine:
         floor = manifest.floors["int8"]
-        passed = holds(lambda inputs: engine.raw(inputs, 0)) and all(
+        passed = holds(lambda inputs: engine.raw(inputs, 0), MARGIN) and all(
             case.compare(engine.raw(case.reference.inputs, 0), floor).passed for case in made.stored
         )
     if passed:
