@@ -39,9 +39,11 @@ def _attention_values(
     graph: Graph, few: Values, many: Values, pairs: Callable[[int, int], int]
 ) -> float:
     small, large = (pairs(*values[VIEWS].shape[2:]) for values in (few, many))
+    # Only scores count. A padded or per-view tensor may grow by the same factor by chance.
+    scores = {node.output for node in graph.nodes if node.operator in ("MatMul", "Softmax")}
     growing = [
         many[name].size / large
-        for name in graph.dependants(graph.inputs)
+        for name in scores & graph.dependants(graph.inputs)
         # Roughly, since a search's chunks are rounded up.
         if math.isclose(many[name].size * small, few[name].size * large, rel_tol=0.03)
     ]
