@@ -105,11 +105,8 @@ def test_a_wrong_search_is_refused(model, search, message):
 @pytest.mark.slow
 def test_the_shipped_model_in_int8(tmp_path):
     built = build_source(open_source(Spec("lfttsr-small")), tmp_path / "b", Options("int8"))
-    assert {name.split(".")[0] for name in built.calibration.layers} == {
-        "reference",
-        "draft",
-        "dense",
-    }
+    quantised = {row.module.split(".")[0] for row in built.calibration.ranking if row.int8}
+    assert quantised == {"ahqrg", "ttsr", "lfrefine"}
     assert all(check.passed for check in built.checks["int8"])
 
 
