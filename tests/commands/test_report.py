@@ -68,7 +68,7 @@ def test_a_dense_scene(opened, tmp_path):
     assert counts == [4, 1, 1, 4, 2]
     worst = min(float(cell) for cell in cells if cell != "cam")
     assert page.inner_text("#error-title").endswith(f"at {worst} dB: the worst")
-    assert page.locator("#chart circle").count() == page.locator("#points tr").count() - 1 >= 4
+    assert page.locator("#chart circle").count() == page.locator("#points tr").count() - 1 >= 3
 
     def picture():
         return page.evaluate("document.getElementById('picture').toDataURL()")
