@@ -26,7 +26,7 @@ test: lint
 full-check: test rehearsal
 	$(BIN)/pytest --quiet -m 'slow and not gpu'
 
-GPU_CHECKS = correctness speed sanitizer
+GPU_CHECKS = first correctness speed peers sanitizer
 
 gpu-check:
 	failed=0; for name in $(GPU_CHECKS); do $(GPU_PYTHON) -m tests.gpu_checks $$name || failed=1; done; exit $$failed
@@ -39,6 +39,7 @@ gpu-check:
 
 rehearsal: .venv-rehearsal/.ready
 	for name in $(GPU_CHECKS); do .venv-rehearsal/bin/python -m tests.gpu_checks $$name --simulated || exit; done
+	.venv-rehearsal/bin/python -m pytest --quiet -m slow tests/runtime/test_fused.py -k machine_code
 
 # The ready bundles, from the shipped weights.
 bundles: .venv/.ready

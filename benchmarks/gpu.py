@@ -1,7 +1,10 @@
 """Device-to-device times on a GPU, each beside what a user would pick without lfrt."""
 
 import argparse
+import itertools
+import logging
 import tempfile
+import time
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -10,16 +13,20 @@ import numpy as np
 
 import lfrt
 from lfrt.catalogue import Spec, open_source
+from lfrt.core.io.images import write_image
+from lfrt.core.rig import TERMS
 from lfrt.core.scenes.generator import generate
 from lfrt.evaluation.stock import stock_time
 from lfrt.evaluation.timing import milliseconds
 from lfrt.export.build import Options, build_source
 from lfrt.kernels import layouts
 from lfrt.kernels.arrays import array_at
+from lfrt.kernels.buffers import PixelFormat
 from lfrt.runtime.backends.table import ON_GPU
 from lfrt.runtime.devices.cuda import Cuda
 
 STEREO = [(3, 1), (3, 5)]
+SMALL = (64, 72)  # just large enough for a GPU to compile its stages
 BURST = 10  # frames that are in flight together, so that Python's own time is hidden
 
 
@@ -54,32 +61,71 @@ def timed(call):
     )
 
 
-def engines(model, size, selections=(None,), backends=ON_GPU):
+def cameras(size):
     """A picture with real parallax, since the views kernel does less where the cameras agree."""
-    height, width = (24, 32) if options.small else size
+    height, width = SMALL if options.small else size
     scene = generate((1, 7), 270, 480, 2, max_disparity=12)
-    frame, times = on_gpu(np.tile(scene, (1, 1, 4, 4, 1))[:, :, :height, :width]), {}
-    for backend in backends:
+    return np.tile(scene, (1, 1, 4, 4, 1))[:, :, :height, :width]
+
+
+def time_engine(engine, frame, select=None):
+    height, width = frame.shape[2:4]
+    out = device.empty((*([len(select)] if select else (7, 7)), height, width, 3), np.uint8)
+    call = partial(engine, frame, select=select, out=out, stream=device.stream)
+    started = time.perf_counter()
+    call()
+    device.wait()
+    first_seconds = time.perf_counter() - started
+    engine.reset_stats()
+    spent = timed(call)
+    phases = {name: round(each.p50, 2) for name, each in engine.stats.times.items()}
+    shared = ", beside another process" if options.shared else ""
+    say(
+        f"{engine}, {width}x{height}, {len(select or range(49))} views{shared}: {spent:.2f} ms, "
+        f"and {first_seconds:.1f} s for the first frame; {phases}"
+    )
+    return spent
+
+
+def engines(model, size, selections=(None,)):
+    frame, times = on_gpu(cameras(size)), {}
+    for backend in ON_GPU:
         try:
             with lfrt.load(model, backend=backend, device="cuda", precision="fp16") as engine:
                 for select in selections:
-                    out = device.empty(
-                        (*([len(select)] if select else (7, 7)), height, width, 3), np.uint8
-                    )
-                    times[backend] = timed(
-                        partial(engine, frame, select=select, out=out, stream=device.stream)
-                    )
-                    phases = {name: round(each.p50, 2) for name, each in engine.stats.times.items()}
-                    say(
-                        f"{engine}, {width}x{height}, {len(select or range(49))} views: "
-                        f"{times[backend]:.2f} ms; {phases}"
-                    )
-                    engine.reset_stats()
+                    times[backend] = time_engine(engine, frame, select)
         except lfrt.Error as error:
             say(f"{backend}: not timed. {error}")
     if not times:
         raise SystemExit("No back end ran.")
     return times
+
+
+def first():
+    """A picture and a time with nothing compiled. The last stage's time is the views kernel's."""
+    frame = cameras((1080, 1920))
+    with lfrt.load(device="cuda", compile=False) as engine:
+        centre = engine(frame, select=[(3, 3)])[0]
+        options.picture.parent.mkdir(exist_ok=True)
+        write_image(options.picture, centre)
+        say(f"The central view is in {options.picture}.")
+        time_engine(engine, on_gpu(frame))
+
+
+def input_kernels():
+    """Four cameras' buffers to pixels, with a rig and without."""
+    height, width = SMALL if options.small else (1080, 1920)
+    series = np.zeros((4, 2, TERMS, TERMS), np.float32)
+    series[:, :, :3, :3] = 1
+    rig = lfrt.Rig((height, width), series, np.ones((4, 3)))
+    for name, correction in itertools.product(("nv12", "rggb"), (None, rig)):
+        shape = PixelFormat(name).shape(height, width)
+        frame = on_gpu(np.random.default_rng(0).integers(0, 256, (2, 2, *shape), np.uint8))
+        with lfrt.load(device="cuda", compile=False, pixel_format=name, rig=correction) as engine:
+            for _ in range(3):
+                engine(frame, select=[(3, 3)])
+            spent = engine.stats.times["in"].p50
+        say(f"{name}, {'with' if correction else 'without'} a rig: {spent:.2f} ms")
 
 
 @contextmanager
@@ -99,7 +145,7 @@ def peers():
     with paper_network() as (source, bundle):
         for backend, ours in engines(bundle, (512, 512)).items():
             place = (
-                ((24, 32), backend, "cpu", "fp32")
+                (SMALL, backend, "cpu", "fp32")
                 if options.small
                 else ((512, 512), backend, device.name, "fp16")
             )
@@ -129,6 +175,8 @@ def layout_kernels():
 
 
 BENCHMARKS = {
+    "first": first,
+    "input": input_kernels,
     "live": partial(engines, "live", (1080, 1920), (None, STEREO)),
     "paper": paper,
     "layouts": layout_kernels,
@@ -141,6 +189,10 @@ parser.add_argument("name", choices=BENCHMARKS)
 parser.add_argument(
     "--small", action="store_true", help="tiny frames, which only show that it runs"
 )
+parser.add_argument("--shared", action="store_true", help="say that the GPU has other work")
+parser.add_argument("--picture", type=Path, default=Path("out/first.png"), help="of `first`")
+logging.basicConfig(format="%(message)s")
+logging.getLogger("lfrt").setLevel(logging.INFO)  # which says what form each stage takes
 options, device = parser.parse_args(), Cuda(0)
 say(device.gpu.name)
 with device.current():

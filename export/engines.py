@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator, Sequence
 
+from lfrt.core import cache
 from lfrt.core.errors import Error
 from lfrt.kernels.driver import gpu_count, open_gpu
-from lfrt.runtime import cache
 from lfrt.runtime.backends import tensorrt_builder as builder
 from lfrt.runtime.backends.table import ON_ANY_GPU
 from lfrt.runtime.bundle.folder import ENGINES, Bundle

@@ -83,6 +83,13 @@ class DeviceArray:
         return f"DeviceArray(shape={self.shape}, dtype={self.dtype})"
 
 
+Array = NDArray[Any] | DeviceArray
+
+
+def address_of(array: Array) -> int:
+    return array.pointer if isinstance(array, DeviceArray) else array.ctypes.data
+
+
 def array_at(
     pointer: int,
     shape: Sequence[int],

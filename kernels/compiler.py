@@ -1,10 +1,13 @@
 """The CUDA sources, compiled by NVRTC. It needs no GPU."""
 
+import importlib
+import re
 from functools import cache
 from importlib import resources
 from typing import Any, NamedTuple
 
 from lfrt.core.errors import Error, brief, require
+from lfrt.kernels.translation import translated
 
 
 class Compiled(NamedTuple):
@@ -12,8 +15,13 @@ class Compiled(NamedTuple):
     symbol: bytes
 
 
+@cache
 def source_text(source: str) -> str:
-    return resources.files("lfrt.kernels").joinpath("cuda", source).read_text("utf-8")
+    """A file of `cuda/` with its includes in place. An included Python module is translated."""
+    if source.endswith(".py"):
+        return translated(importlib.import_module(f"lfrt.kernels.{source.removesuffix('.py')}"))
+    text = resources.files("lfrt.kernels").joinpath("cuda", source).read_text("utf-8")
+    return re.sub(r'(?m)^#include "(.+)"$', lambda include: source_text(include[1]), text)
 
 
 @cache

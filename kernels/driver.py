@@ -165,7 +165,7 @@ class Gpu:
         function = self._functions[launch.kernel]
         self.call("cuLaunchKernel", function, *shape, 0, stream, pointers.ctypes.data, 0)
 
-    def capture(self, stream: int, enqueue: Callable[[], None]) -> Any:
+    def capture(self, stream: int, enqueue: Callable[[], object]) -> Any:
         """Record what `enqueue` puts on the stream as a graph, for cuGraphLaunch."""
         # Relaxed, so that other threads and the garbage collector may go on using CUDA.
         mode = self.api.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED

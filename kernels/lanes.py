@@ -1,7 +1,7 @@
 """Sixteen neighbouring pixels as one Numba value, so that one pixel's code runs as SIMD on a CPU.
 
 LLVM does not vectorise a loop whose reads depend on its data. So `Lanes` gets the arithmetic
-operators, and each function under "Either kind" takes `Lanes` or, as on a GPU, plain numbers.
+operators here, and each function of `primitives.py` gets a form that takes `Lanes`.
 """
 
 import math
@@ -12,12 +12,13 @@ from numba import types
 from numba.core import cgutils
 from numba.core.typing import signature
 from numba.extending import intrinsic, models, overload, register_model
-from numpy import float32, uint32
+from numpy import float32
+
+from lfrt.kernels import primitives
+from lfrt.kernels.cpu_compiler import FAST_MATH, INLINED
+from lfrt.kernels.primitives import SURFACE_PLANES, LumaPair, Seeds, Surface, SurfacePair
 
 WIDTH = 16
-# All but the assumption that numbers are finite, which would hide a NaN from the caller.
-FAST = {"arcp", "contract", "afn", "reassoc", "nsz"}
-OPTIONS = {"fastmath": FAST, "forceinline": True, "error_model": "numpy"}
 INT, FLOAT = ir.IntType(32), ir.FloatType()
 _FLOATS, _INTEGERS = ir.VectorType(FLOAT, WIDTH), ir.VectorType(INT, WIDTH)
 
@@ -83,7 +84,7 @@ def _unary(result, emit):
 
 
 def _fast(name):
-    return lambda builder, a, b: getattr(builder, name)(a, b, flags=sorted(FAST))
+    return lambda builder, a, b: getattr(builder, name)(a, b, flags=sorted(FAST_MATH))
 
 
 def _choice(sign):
@@ -103,7 +104,7 @@ def _every(sign):
 
 
 def _register(function, operation):
-    @overload(function, jit_options=OPTIONS)
+    @overload(function, jit_options=INLINED)
     def on_lanes(a, b):
         if isinstance(a, Lanes) or isinstance(b, Lanes):
             return lambda a, b: operation(a, b)
@@ -114,9 +115,7 @@ for _function, _operation in {
     operator.sub: _binary(_fast("fsub"), ir.IRBuilder.sub),
     operator.mul: _binary(_fast("fmul"), ir.IRBuilder.mul),
     operator.truediv: _binary(_fast("fdiv")),
-    operator.and_: _binary(None, ir.IRBuilder.and_),
     operator.lshift: _binary(None, ir.IRBuilder.shl),
-    operator.rshift: _binary(None, ir.IRBuilder.lshr),
     # A comparison holds if it does in every lane.
     operator.eq: _every("=="),
     operator.lt: _every("<"),
@@ -136,7 +135,7 @@ def lane_numbers(_):
 
 
 @intrinsic
-def _lane(_, x, index):
+def lane(_, x, index):
     return signature(x.dtype, x, index), lambda _, builder, __, v: builder.extract_element(*v)
 
 
@@ -160,20 +159,49 @@ def _gather(_, array, camera, offsets):
     return signature(FLOATS, array, types.intp, offsets), emit
 
 
+def _load_runs(context, builder, call, values, count):
+    """`count` consecutive values for each lane, as one vector each."""
+    run = ir.VectorType(FLOAT, count)
+    return [
+        builder.load(builder.bitcast(address, run.as_pointer()), align=4)
+        for address in _addresses(context, builder, call.args[0], *values)
+    ]
+
+
 @intrinsic
-def _runs(_, array, camera, offsets):
-    """Twelve consecutive values for each lane. One load a lane and a transposition are several
-    times as fast as twelve gathers."""
+def _gather_two(_, array, camera, offsets):
+    """Two consecutive values for each lane, with one load a lane."""
+    result = types.UniTuple(FLOATS, 2)
+
+    def emit(context, builder, call, values):
+        parts = _load_runs(context, builder, call, values, 2)
+        while len(parts) > 2:
+            length = 2 * parts[0].type.count
+            order = ir.VectorType(INT, length)(list(range(length)))
+            parts = [
+                builder.shuffle_vector(a, b, order)
+                for a, b in zip(parts[::2], parts[1::2], strict=True)
+            ]
+        planes = [
+            builder.shuffle_vector(*parts, _constants(range(n, 2 * WIDTH, 2))) for n in (0, 1)
+        ]
+        return context.make_tuple(builder, result, planes)
+
+    return signature(result, array, types.intp, offsets), emit
+
+
+@intrinsic
+def _gather_twelve(_, array, camera, offsets):
+    """One load a lane and a transposition are several times as fast as twelve gathers."""
     count = 12
     result = types.UniTuple(FLOATS, count)
 
     def emit(context, builder, call, values):
-        run, widened = ir.VectorType(FLOAT, count), _constants(n % count for n in range(WIDTH))
+        widened = _constants(n % count for n in range(WIDTH))
         rows = [
-            builder.load(builder.bitcast(address, run.as_pointer()), align=4)
-            for address in _addresses(context, builder, call.args[0], *values)
+            builder.shuffle_vector(row, row, widened)
+            for row in _load_runs(context, builder, call, values, count)
         ]
-        rows = [builder.shuffle_vector(row, row, widened) for row in rows]
         half = WIDTH // 2
         zips = [_constants(s + n // 2 + n % 2 * WIDTH for n in range(WIDTH)) for s in (0, half)]
         for _ in range(4):
@@ -187,83 +215,70 @@ def _runs(_, array, camera, offsets):
     return signature(result, array, types.intp, offsets), emit
 
 
-@overload(abs, jit_options=OPTIONS)
+def _form_of(function):
+    """Decorates what Numba compiles in place of `function`."""
+
+    def register(on_lanes):
+        overload(function, jit_options=INLINED, strict=False)(lambda *_: on_lanes)
+        return on_lanes
+
+    return register
+
+
+@overload(abs, jit_options=INLINED)
 def _abs(x):
     if isinstance(x, Lanes):
         return lambda x: _absolute(x)
 
 
-# Either kind
-
-
-def _either(plain):
-    """Decorates the form for lanes, which is used when any argument is `Lanes`."""
-
-    def decorate(on_lanes):
-        @overload(on_lanes, jit_options=OPTIONS, strict=False)
-        def choose(*kinds):
-            return on_lanes if any(isinstance(kind, Lanes) for kind in kinds) else plain
-
-        return on_lanes
-
-    return decorate
-
-
-@_either(lambda a, b: a if a < b else b)
-def least(a, b):
+@_form_of(primitives.minimum)
+def _minimum(a, b):
     return _smaller(a, b)
 
 
-@_either(lambda a, b: a if a > b else b)
-def most(a, b):
+@_form_of(primitives.maximum)
+def _maximum(a, b):
     return _larger(a, b)
 
 
-@_either(lambda x: uint32(x))
-def whole(x):
-    """Of a number that is not negative."""
-    return _truncated(x)
+@_form_of(primitives.to_int)
+def _to_int(value):
+    return _truncated(value)
 
 
-@_either(lambda x: float32(x))
-def real(x):
-    return _converted(x)
+@_form_of(primitives.to_float)
+def _to_float(index):
+    return _converted(index)
 
 
-@_either(lambda x: float32(math.exp(x)))
-def exp(x):
+@_form_of(primitives.exp)
+def _exp(value):
     """Within 3e-7 of the result, for sizes under 80."""
-    twos = x * float32(1 / math.log(2))
+    twos = value * float32(1 / math.log(2))
     biased = _truncated(twos + float32(127.5))
     r = (twos - _converted(biased - 127)) * float32(math.log(2))
     series = 1 + r * (1 + r * (1 / 2 + r * (1 / 6 + r * (1 / 24 + r * (1 / 120 + r * (1 / 720))))))
     return series * _same_bits(biased << 23)
 
 
-@_either(lambda maps, camera, row, column, plane: float32(maps[camera, row, column, plane]))
-def read(maps, camera, row, column, plane):
-    """From contiguous float32 (cameras, rows, columns, planes)."""
-    return _gather(maps, camera, (row * maps.shape[2] + column) * maps.shape[3] + plane)
+@_form_of(primitives.read_disparity)
+def _read_disparity(scene, camera, row, column):
+    pixel = row * scene.surface.shape[2] + column
+    return _gather(scene.surface, camera, pixel * SURFACE_PLANES)
 
 
-def _read_two(maps, camera, row, column):
-    a, b, f = maps[camera, row, column], maps[camera, row, column + uint32(1)], float32
-    first = f(a[0]), f(a[1]), f(a[2]), f(a[3]), f(a[4]), f(a[5])
-    return *first, f(b[0]), f(b[1]), f(b[2]), f(b[3]), f(b[4]), f(b[5])
+@_form_of(primitives.read_seeds)
+def _read_seeds(scene, camera, row, column):
+    return Seeds(*_gather_two(scene.seeds, camera, (row * scene.seeds.shape[2] + column) * 2))
 
 
-@_either(_read_two)
-def read_two(maps, camera, row, column):
-    """The six planes of a pixel, and then those of the pixel on its right."""
-    return _runs(maps, camera, (row * maps.shape[2] + column) * 6)
+@_form_of(primitives.read_surface)
+def _read_surface(scene, camera, row, column):
+    pixel = row * scene.surface.shape[2] + column
+    both = _gather_twelve(scene.surface, camera, pixel * SURFACE_PLANES)
+    return SurfacePair(Surface(*both[:SURFACE_PLANES]), Surface(*both[SURFACE_PLANES:]))
 
 
-def _write(target, view, row, column, channel, value):
-    target[view, row, column, channel] = value
-
-
-@_either(_write)
-def write(target, view, row, column, channel, value):
-    """From this column on, leaving out any lanes past the row's end."""
-    for lane in range(min(WIDTH, target.shape[2] - column)):
-        target[view, row, column + lane, channel] = _lane(value, lane)
+@_form_of(primitives.read_luma)
+def _read_luma(scene, camera, row, column):
+    return LumaPair(*_gather_two(scene.luma, camera, row * scene.luma.shape[2] + column))

@@ -11,49 +11,59 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from lfrt.kernels.arrays import DeviceArray
-from lfrt.kernels.buffers import Development
-from lfrt.kernels.pixels import SLOT, Frame
+from lfrt.kernels.arrays import Array, DeviceArray, address_of
+from lfrt.kernels.buffers import Correction, Development
+from lfrt.kernels.pixels import SLOT, Colour, Frame
 
 BLOCK = 256
 VECTOR_BYTES = 16
 SLOTS_PER_LAUNCH = 49
 PEAK_ROWS = 16
+RESAMPLING_TAPS = 8  # along each axis
 PIXEL_TYPES = {"u1": "unsigned char", "u2": "unsigned short", "f2": "Half", "f4": "float"}
 WORD_TYPES = {1: "unsigned char", 2: "unsigned short", 4: "unsigned", 8: "unsigned long long"}
 
 
-def _struct(**fields: Any) -> np.dtype[Any]:
+def struct(**fields: Any) -> np.dtype[Any]:
     return np.dtype(list(fields.items()), align=True)
 
 
-STRIDED = _struct(data="u8", strides=("i8", 4))
-CAMERA = _struct(data="u8", strides=("i8", 3))
-COLOUR = _struct(
-    to_planes=("f4", (3, 4)), to_pixels=("f4", (3, 4)), channels="i4", levels=("f4", 4)
-)
-COPY = _struct(source=STRIDED, target=STRIDED, shape=("i4", 4), value="f4")
-PLANE = _struct(data="u8", strides=("i8", 2), shifts=("i4", 2))
-DEVELOP = _struct(
+STRIDED = struct(data="u8", strides=("i8", 4))
+CAMERA = struct(data="u8", strides=("i8", 3))
+COLOUR = struct(to_planes=("f4", (3, 4)), to_pixels=("f4", (3, 4)), channels="i4", levels=("f4", 4))
+COPY = struct(source=STRIDED, target=STRIDED, shape=("i4", 4), value="f4")
+PLANE = struct(data="u8", strides=("i8", 2), shifts=("i4", 2))
+INPUT = struct(
     planes=(PLANE, (3,)),
     target=STRIDED,
+    samples="u8",
     offsets="u8",
     matrix=("f4", (3, 4)),
     white="f4",
     sizes=("i4", 4),
 )
-SHUFFLE = _struct(planes=STRIDED, image=STRIDED, sizes=("i4", 3))
+SHUFFLE = struct(planes=STRIDED, image=STRIDED, sizes=("i4", 3))
 
 
 @cache
-def _frame_structs(cameras: int) -> tuple[np.dtype[Any], np.dtype[Any]]:
-    frame = _struct(cameras=(CAMERA, (cameras,)), colour=COLOUR, geometry=("i4", 4), peak="u8")
-    tail = {"non_finite": "u8", "sizes": ("i4", 3)}
-    return (
-        _struct(frame=frame, planes=STRIDED, **tail),
-        _struct(
-            frame=frame, planes=STRIDED, target=STRIDED, **tail, slots=(SLOT, SLOTS_PER_LAUNCH)
-        ),
+def frame_struct(cameras: int) -> np.dtype[Any]:
+    return struct(cameras=(CAMERA, (cameras,)), colour=COLOUR, geometry=("i4", 4), peak="u8")
+
+
+@cache
+def _gather_struct(cameras: int) -> np.dtype[Any]:
+    return struct(frame=frame_struct(cameras), planes=STRIDED, non_finite="u8", sizes=("i4", 3))
+
+
+@cache
+def _scatter_struct(cameras: int) -> np.dtype[Any]:
+    return struct(
+        frame=frame_struct(cameras),
+        planes=STRIDED,
+        target=STRIDED,
+        non_finite="u8",
+        sizes=("i4", 3),
+        slots=(SLOT, SLOTS_PER_LAUNCH),
     )
 
 
@@ -62,11 +72,15 @@ class Launch(NamedTuple):
     kernel: str  # a C++ name, with its template arguments
     grid: tuple[int, int, int]  # blocks of BLOCK threads
     arguments: NDArray[Any]  # the kernel's one struct
+    # The rest is for `lfrt profile`.
+    bytes: int  # each value that it reads or writes, once
+    l2_bytes: int | None = None  # where blocks read the same values again
+    threads: int | None = None  # where not all of the grid's do any work
 
 
 class Launcher:
     def __init__(self, submit: Callable[[Launch], None]) -> None:
-        self._submit = submit
+        self.submit = submit
 
     def copy(self, source: DeviceArray, target: DeviceArray) -> None:
         """Copy between arrays of one shape and dtype, with any strides."""
@@ -97,20 +111,22 @@ class Launcher:
         value: float = 0,
     ) -> None:
         arrays = (source.pointer, strides[0]), (target.pointer, strides[1])
-        grid = (math.prod(shape[:3]), _blocks(shape[3]), 1)
-        self._submit(Launch("layout.cu", kernel, grid, np.array((*arrays, shape, value), COPY)))
+        arguments = np.array((*arrays, shape, value), COPY)
+        grid = (math.prod(shape[:3]), blocks_for(shape[3]), 1)
+        moved = target.nbytes if source is target else 2 * target.nbytes
+        self.submit(Launch("layout.cu", kernel, grid, arguments, moved))
 
     def shuffle(self, planes: DeviceArray, image: DeviceArray) -> None:
-        self._weave(planes, image, "true")
+        self._shuffle(planes, image, to_image=True)
 
     def unshuffle(self, image: DeviceArray, planes: DeviceArray) -> None:
-        self._weave(planes, image, "false")
+        self._shuffle(planes, image, to_image=False)
 
-    def _weave(self, planes: DeviceArray, image: DeviceArray, to_image: str) -> None:
+    def _shuffle(self, planes: DeviceArray, image: DeviceArray, to_image: bool) -> None:
         n, u, v, h, w, c = planes.shape
         size = planes.dtype.itemsize
-        planes, image = planes.reshape(n, u, v, h, w * c), image.reshape(n, h, u, 1, w * v * c)
-        image = image.transpose(0, 2, 3, 1, 4)
+        planes = planes.reshape(n, u, v, h, w * c)
+        image = image.reshape(n, h, u, 1, w * v * c).transpose(0, 2, 3, 1, 4)
         if any(array.shape[4] > 1 and array.strides[4] != size for array in (planes, image)):
             raise ValueError("A shuffle needs dense rows.")
         places = [planes.pointer, image.pointer, *planes.strides[:4], *image.strides[:4]]
@@ -120,51 +136,58 @@ class Launcher:
             (image.pointer, image.strides[:4]),
             (h, u, w // run),
         )
-        kernel = f"shuffle<{WORD_TYPES[size]}, {v}, {c}, {run}, {to_image}>"
-        grid = (n * h * u, _blocks(w // run), 1)
-        self._submit(Launch("layout.cu", kernel, grid, np.array(arguments, SHUFFLE)))
+        kernel = f"shuffle<{WORD_TYPES[size]}, {v}, {c}, {run}, {_boolean(to_image)}>"
+        grid = (n * h * u, blocks_for(w // run), 1)
+        moved = 2 * planes.nbytes
+        self.submit(Launch("layout.cu", kernel, grid, np.array(arguments, SHUFFLE), moved))
 
     def brightest(self, frame: Frame) -> None:
-        cameras, (rows, columns) = len(frame.cameras), frame.cameras[0].shape[:2]
+        cameras, first = len(frame.cameras), frame.cameras[0]
+        rows, columns = first.shape[:2]
         self.fill(frame.peak, 0)
-        kernel = f"brightest<{PIXEL_TYPES[frame.cameras[0].dtype.str[1:]]}, {cameras}>"
-        struct = np.array(_frame(frame), _frame_structs(cameras)[0]["frame"])
-        grid = (_blocks(columns), -(-rows // PEAK_ROWS), cameras)
-        self._submit(Launch("frame.cu", kernel, grid, struct))
+        kernel = f"brightest<{pixel_type(first.dtype)}, {cameras}>"
+        arguments = np.array(frame_fields(frame), frame_struct(cameras))
+        grid = (blocks_for(columns), -(-rows // PEAK_ROWS), cameras)
+        self.submit(Launch("frame.cu", kernel, grid, arguments, cameras * first.nbytes))
 
     def develop(
-        self,
-        source: Development,
-        _: object,
-        camera: int,
-        offsets: DeviceArray | None,
-        target: DeviceArray,
+        self, source: Development, correction: Correction | None, target: DeviceArray
     ) -> None:
         height, width, channels = target.shape
         planes = [
             (p.pointer, p.strides, (p.shape[0] < height, p.shape[1] < width))
             for p in (source.planes * 3)[:3]
         ]
-        series = 0 if offsets is None else offsets[camera].pointer
-        arguments = (
+        fields = (
             planes,
             (target.pointer, (*target.strides, 0)),
-            series,
+            correction.samples.pointer if correction else 0,
+            correction.offsets.pointer if correction else 0,
             source.matrix,
             source.white,
             (height, width, channels, source.bayer),
         )
-        kernel = f"develop<{PIXEL_TYPES[target.dtype.str[1:]]}>"
-        self._submit(
-            Launch("frame.cu", kernel, (_blocks(width), height, 1), np.array(arguments, DEVELOP))
-        )
+        arguments = np.array(fields, INPUT)
+        grid = (blocks_for(width), height, 1)
+        kind = pixel_type(target.dtype)
+        unpack = f"unpack<{kind}, {_boolean(source.bayer >= 0)}, {_boolean(bool(correction))}>"
+        unpacked = correction.samples if correction else target
+        moved = sum(plane.nbytes for plane in source.planes) + unpacked.nbytes
+        self.submit(Launch("input.cu", unpack, grid, arguments, moved))
+        if correction:
+            moved = unpacked.nbytes + target.nbytes
+            rows_read = RESAMPLING_TAPS * unpacked.nbytes
+            self.submit(Launch("input.cu", f"resample<{kind}>", grid, arguments, moved, rows_read))
 
     def gather(self, frame: Frame, planes: DeviceArray, non_finite: DeviceArray) -> None:
         cameras, count, rows, columns = planes.shape
-        arguments = (_frame(frame), _strided(planes), non_finite.pointer, (count, rows, columns))
-        kernel = f"gather<{PIXEL_TYPES[frame.cameras[0].dtype.str[1:]]}, {cameras}>"
-        struct = np.array(arguments, _frame_structs(cameras)[0])
-        self._submit(Launch("frame.cu", kernel, (_blocks(columns), rows, cameras), struct))
+        first = frame.cameras[0]
+        fields = (frame_fields(frame), strided(planes), non_finite.pointer, (count, rows, columns))
+        arguments = np.array(fields, _gather_struct(cameras))
+        kernel = f"gather<{pixel_type(first.dtype)}, {cameras}>"
+        grid = (blocks_for(columns), rows, cameras)
+        moved = cameras * first[:rows, :columns].nbytes + planes.nbytes
+        self.submit(Launch("frame.cu", kernel, grid, arguments, moved))
 
     def scatter(
         self,
@@ -174,33 +197,50 @@ class Launcher:
         target: DeviceArray,
         non_finite: DeviceArray,
     ) -> None:
-        cameras, (rows, columns) = len(frame.cameras), target.shape[1:3]
+        cameras = len(frame.cameras)
+        rows, columns = target.shape[1:3]
         scale = rows // planes.shape[2]
-        kernel = f"scatter<{PIXEL_TYPES[target.dtype.str[1:]]}, {cameras}, {SLOTS_PER_LAUNCH}>"
+        enlarges = _boolean(scale > 1)
+        kernel = f"scatter<{pixel_type(target.dtype)}, {cameras}, {SLOTS_PER_LAUNCH}, {enlarges}>"
         for first in range(0, len(slots), SLOTS_PER_LAUNCH):
             chosen = slots[first : first + SLOTS_PER_LAUNCH]
-            struct = np.zeros((), _frame_structs(cameras)[1])
-            struct["frame"], struct["planes"] = _frame(frame), _strided(planes)
-            struct["target"], struct["non_finite"] = _strided(target[first:]), non_finite.pointer
-            struct["sizes"] = (planes.shape[1] // scale**2, scale, columns)
-            struct["slots"][: len(chosen)] = chosen
-            self._submit(Launch("frame.cu", kernel, (_blocks(columns), rows, len(chosen)), struct))
+            arguments = np.zeros((), _scatter_struct(cameras))
+            arguments["frame"] = frame_fields(frame)
+            arguments["planes"] = strided(planes)
+            arguments["target"] = strided(target[first:])
+            arguments["non_finite"] = non_finite.pointer
+            arguments["sizes"] = (planes.shape[1] // scale**2, scale, columns)
+            arguments["slots"][: len(chosen)] = chosen
+            grid = (blocks_for(columns), rows, len(chosen))
+            moved = len(chosen) * (planes[0].nbytes + target[0].nbytes)
+            self.submit(Launch("frame.cu", kernel, grid, arguments, moved))
 
 
-def _blocks(threads: int) -> int:
+def blocks_for(threads: int) -> int:
     return -(-threads // BLOCK)
 
 
-def _strided(array: DeviceArray) -> tuple[int, Sequence[int]]:
-    return array.pointer, array.strides
+def pixel_type(dtype: np.dtype[Any]) -> str:
+    return PIXEL_TYPES[dtype.str[1:]]
 
 
-def _frame(frame: Frame) -> tuple[Any, ...]:
-    colour = frame.colour
+def _boolean(value: bool) -> str:
+    return "true" if value else "false"
+
+
+def strided(array: Array) -> tuple[int, Sequence[int]]:
+    return address_of(array), array.strides
+
+
+def colour_fields(colour: Colour) -> tuple[Any, ...]:
     levels = colour.white, *colour.usual, colour.most_gain
+    return colour.to_planes, colour.to_pixels, colour.channels, levels
+
+
+def frame_fields(frame: Frame) -> tuple[Any, ...]:
     return (
-        [_strided(camera) for camera in frame.cameras],
-        (colour.to_planes, colour.to_pixels, colour.channels, levels),
+        [strided(camera) for camera in frame.cameras],
+        colour_fields(frame.colour),
         (*frame.cameras[0].shape[:2], frame.top, frame.left),
         0 if frame.peak is None else frame.peak.pointer,
     )
@@ -214,7 +254,7 @@ def _four_axes(source: DeviceArray, target: DeviceArray) -> tuple[list[int], lis
     axes = sorted((axis for axis in described if axis[0] > 1), key=lambda axis: -abs(axis[2]))
     while len(axes) > 1:
         (outer, *outer_strides), (inner, *strides) = axes[-2:]
-        if outer_strides != [inner * s for s in strides] or _blocks(outer * inner) > 65535:
+        if outer_strides != [inner * s for s in strides] or blocks_for(outer * inner) > 65535:
             break
         axes[-2:] = [(outer * inner, strides[0], strides[1])]
     if len(axes) > 4:

@@ -39,14 +39,10 @@ class Colour:
         return self.usual != (0, math.inf)
 
     def gain(self, peak: float) -> float:
-        return gain_for(peak, self.white, *self.usual, self.most_gain)
-
-
-def gain_for(peak: float, white: float, lowest: float, highest: float, most: float) -> float:
-    """Plain arithmetic, so that the views kernel can compile it too."""
-    if lowest <= peak <= highest or not 0 < peak < math.inf:
-        return 1.0
-    return min(2.0 ** math.floor(math.log2(np.float32(white / peak))), most)
+        lowest, highest = self.usual
+        if lowest <= peak <= highest or not 0 < peak < math.inf:
+            return 1.0
+        return min(2.0 ** math.floor(math.log2(np.float32(self.white / peak))), self.most_gain)
 
 
 class Frame(NamedTuple):

@@ -1,6 +1,7 @@
 """Fused tensor-core kernels. Features are float16 and channels-last; sums are float32.
 
-Weights are packed as (inputs, outputs) blocks of WIDTH x WIDTH, zero beyond the C real channels.
+Weights are packed as (inputs, outputs) blocks with sides of a power of two, which are zero beyond
+the real channels.
 """
 
 import triton
@@ -8,9 +9,14 @@ import triton.language as tl
 
 
 @triton.jit
+def _matrix(weights, index, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+    places = tl.arange(0, ROWS)[:, None] * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    return tl.load(weights + index * ROWS * COLUMNS + places)
+
+
+@triton.jit
 def _block(weights, index, WIDTH: tl.constexpr):
-    lanes = tl.arange(0, WIDTH)
-    return tl.load(weights + index * WIDTH * WIDTH + lanes[:, None] * WIDTH + lanes[None, :])
+    return _matrix(weights, index, WIDTH, WIDTH)
 
 
 @triton.jit
@@ -59,81 +65,82 @@ def view_chain(
 
 
 @triton.jit
-def _convolve(
-    image, weights, biases, which, y, x, height, width,
-    C: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
-):  # fmt: skip
-    """A zero-padded 3x3 at the pixels (y, x), as nine matrix products."""
-    channel = tl.arange(0, WIDTH)[None, :]
-    total = tl.zeros((BLOCK, WIDTH), tl.float32)
-    for tap in range(9):
-        row, column = y + (tap // 3 - 1), x + (tap % 3 - 1)
-        inside = (row >= 0) & (row < height) & (column >= 0) & (column < width) & (channel < C)
-        seen = tl.load(image + (row * width + column) * C + channel, inside, 0.0)
-        total = tl.dot(seen, _block(weights, 9 * which + tap, WIDTH), total)
-    return total + _row(biases, which, WIDTH)
+def _three_taps(left, centre, right, taps, total):
+    return tl.dot(right, taps[2], tl.dot(centre, taps[1], tl.dot(left, taps[0], total)))
 
 
 @triton.jit
-def conv_pair(
-    source, weights, biases, slope, terms, share, scratch, target, sums,
-    height, width, tiles_down, tiles_across, tiles,
-    C: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr, PROJECTED: tl.constexpr, ADDED: tl.constexpr, POOL: tl.constexpr,
-):  # fmt: skip
-    """3x3, LeakyRelu, 3x3, plus the terms, and each tile's sum weighted by `share`.
+def _row_of_taps(taps, row, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+    return (
+        _matrix(taps, 3 * row, ROWS, COLUMNS),
+        _matrix(taps, 3 * row + 1, ROWS, COLUMNS),
+        _matrix(taps, 3 * row + 2, ROWS, COLUMNS),
+    )
 
-    The first PROJECTED terms each pass through a 1x1, whose matrices follow the 18 taps.
-    A program keeps a ROWS x COLUMNS tile of the middle features in its own small scratch, which
-    stays in the L2 cache, and makes the result for all of that tile but its rim.
+
+@triton.jit(do_not_specialize=["dilation", "height", "width", "rows", "down", "across"])
+def conv3x3(
+    source, taps, projections, biases, terms, share, target, sums,
+    slope, dilation, height, width, rows, down, across,
+    INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, IN_WIDTH: tl.constexpr, OUT_WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr, PROJECTED: tl.constexpr, ADDED: tl.constexpr, POOL: tl.constexpr,
+):  # fmt: skip
+    """A zero-padded 3x3 and a LeakyRelu, plus the terms, and each strip's sum weighted by `share`.
+
+    The first PROJECTED terms each pass through a 1x1. A program walks down a strip that is BLOCK
+    pixels wide. The weights stay in shared memory, and each row that it loads adds to the three
+    results that need it. So a pixel passes through L2 three times, and not nine.
     """
-    tl.static_assert(ROWS * COLUMNS % BLOCK == 0)
-    own = scratch + tl.program_id(0) * (ROWS * COLUMNS * C)
-    channel = tl.arange(0, WIDTH)[None, :]
-    tile = tl.program_id(0)
-    while tile < tiles:
-        image = tile // (tiles_down * tiles_across) * height * width * C
-        top = tile // tiles_across % tiles_down * (ROWS - 2) - 1
-        left = tile % tiles_across * (COLUMNS - 2) - 1
-        for start in range(0, ROWS * COLUMNS, BLOCK):
-            place = start + tl.arange(0, BLOCK)[:, None]
-            y, x = top + place // COLUMNS, left + place % COLUMNS
-            middle = _convolve(
-                source + image, weights, biases, 0, y, x, height, width, C, WIDTH, BLOCK
-            )
-            # The second convolution pads with zeros, not with the first one's bias.
-            in_frame = (y >= 0) & (y < height) & (x >= 0) & (x < width)
-            tl.store(
-                own + place * C + channel,
-                _leaky(tl.where(in_frame, middle, 0.0), slope),
-                channel < C,
-            )
-        tl.debug_barrier()
-        pooled = tl.zeros((WIDTH,), tl.float32)
-        for start in range(COLUMNS, (ROWS - 1) * COLUMNS, BLOCK):
-            place = start + tl.arange(0, BLOCK)[:, None]
-            row, column = place // COLUMNS, place % COLUMNS
-            result = _convolve(own, weights, biases, 1, row, column, ROWS, COLUMNS, C, WIDTH, BLOCK)
-            y, x = top + row, left + column
-            inner = (
-                (row < ROWS - 1)
-                & (column > 0)
-                & (column < COLUMNS - 1)
-                & (y < height)
-                & (x < width)
-            )
-            at, real = image + (y * width + x) * C + channel, inner & (channel < C)
-            for term in tl.static_range(PROJECTED):
-                seen = tl.load(terms[term] + at, real, 0.0)
-                result = tl.dot(seen, _block(weights, 18 + term, WIDTH), result)
-            for term in tl.static_range(PROJECTED, PROJECTED + ADDED):
-                result += tl.load(terms[term] + at, real, 0.0)
-            tl.store(target + at, result.to(tl.float16), real)
-            if POOL:
-                pooled += tl.sum(
-                    tl.where(real, result * tl.load(share + y * width + x, inner, 0.0), 0.0), 0
-                )
+    strip = tl.program_id(0)
+    image = strip // (down * across) * height
+    band = strip // across % down
+    top = band // dilation * (rows * dilation) + band % dilation
+    x = strip % across * BLOCK + tl.arange(0, BLOCK)[:, None]
+    in_channel = tl.arange(0, IN_WIDTH)[None, :]
+    out_channel = tl.arange(0, OUT_WIDTH)[None, :]
+    upper_taps = _row_of_taps(taps, 0, IN_WIDTH, OUT_WIDTH)
+    middle_taps = _row_of_taps(taps, 1, IN_WIDTH, OUT_WIDTH)
+    lower_taps = _row_of_taps(taps, 2, IN_WIDTH, OUT_WIDTH)
+    bias = _row(biases, 0, OUT_WIDTH)
+    sum_bias = _row(biases, 1, OUT_WIDTH)
+
+    above = tl.zeros((BLOCK, OUT_WIDTH), tl.float32)
+    level = tl.zeros((BLOCK, OUT_WIDTH), tl.float32)
+    pooled = tl.zeros((BLOCK, OUT_WIDTH), tl.float32)
+    for step in range(rows + 2):
+        y = top + (step - 1) * dilation
+        pixels = source + (((image + y) * width + x) * INPUTS + in_channel)
+        end = tl.where(y < 0, 0, tl.where(y < height, width, 0))  # a row of padding has no pixels
+        is_channel = in_channel < INPUTS
+        shift = dilation * INPUTS
+        left = tl.load(pixels - shift, is_channel & (x >= dilation) & (x < end), 0.0)
+        centre = tl.load(pixels, is_channel & (x < end), 0.0)
+        right = tl.load(pixels + shift, is_channel & (x + dilation < end), 0.0)
+
+        y -= dilation  # of the row that this step finishes
+        is_pixel = x < tl.where(y < top, 0, tl.where(y < height, width, 0))
+        is_real = is_pixel & (out_channel < OUTPUTS)
+        at = ((image + y) * width + x) * OUTPUTS + out_channel
+        if ADDED:  # asked for early, so that it arrives while the products run
+            residual = tl.load(terms[PROJECTED] + at, is_real, 0.0)
+        # `level` moves on by an addition. As one product's result and the next one's start, it
+        # would make ptxas wait after every tensor-core instruction.
+        result = _three_taps(left, centre, right, lower_taps, above)
+        above = _three_taps(left, centre, right, middle_taps, None) + level
+        level = _three_taps(left, centre, right, upper_taps, tl.broadcast_to(bias, level.shape))
+
+        result = tl.where(result < 0, result * slope, result)
+        if ADDED:
+            result += residual
+        if PROJECTED:
+            result += sum_bias
+        for term in tl.static_range(PROJECTED):
+            seen = tl.load(terms[term] + at, is_real, 0.0)
+            result = tl.dot(seen, _block(projections, term, OUT_WIDTH), result)
+        for term in tl.static_range(PROJECTED + 1, PROJECTED + ADDED):
+            result += tl.load(terms[term] + at, is_real, 0.0)
+        tl.store(target + at, result.to(tl.float16), is_real)
         if POOL:
-            tl.store(sums + tile * WIDTH + tl.arange(0, WIDTH), pooled)
-        tl.debug_barrier()
-        tile += tl.num_programs(0)
+            pooled += tl.where(is_real, result * tl.load(share + y * width + x, is_pixel, 0.0), 0.0)
+    if POOL:
+        tl.store(sums + strip * OUT_WIDTH + tl.arange(0, OUT_WIDTH), tl.sum(pooled, 0))

@@ -1,18 +1,16 @@
 """The NumPy twin of each kernel: what a CPU back end runs, and what the CUDA source must match."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from lfrt.core.resizing import enlarging_taps
-from lfrt.kernels.buffers import Development
+from lfrt.kernels.buffers import Correction, Development
 from lfrt.kernels.pixels import Frame
 
-if TYPE_CHECKING:
-    from lfrt.core.rig import Rig
-
+LARGEST_HALF = float(np.finfo(np.float16).max)
 STRIP_PIXELS = 16384  # keeps a strip's temporaries in the cache
 
 
@@ -43,6 +41,15 @@ def _pixels(array: NDArray[Any]) -> NDArray[Any]:
     if array.shape[-1] == 1:
         return array[..., 0]
     return array.view(f"V{array.shape[-1] * array.itemsize}")[..., 0]
+
+
+def store(values: NDArray[np.float32], target: NDArray[Any], white: float = 0) -> None:
+    """Integers round and saturate at `white`, and float16 at its largest. `values` is spent."""
+    if target.dtype.kind == "u":
+        np.rint(values.clip(0, white, out=values), out=values)
+    elif target.dtype == np.float16:
+        values.clip(-LARGEST_HALF, LARGEST_HALF, out=values)
+    np.copyto(target, values, "unsafe")
 
 
 def peak_of(cameras: Sequence[NDArray[Any]]) -> float:
@@ -110,10 +117,7 @@ def _scatter_strip(
             near = slice(*np.flatnonzero(blend)[[0, -1]] + (0, 1))  # one camera of 49, in 4x
             np.dot(blend[near], chroma[near], out=ycbcr[1:3].reshape(-1))
         with np.errstate(invalid="ignore", over="ignore"):
-            pixels = ycbcr.T @ to_pixels
-            if view.dtype.kind == "u":
-                np.rint(pixels.clip(0, white, out=pixels), out=pixels)
-            np.copyto(view, pixels.reshape(view.shape), "unsafe")
+            store((ycbcr.T @ to_pixels).reshape(view.shape), view, white)
     return finite
 
 
@@ -158,11 +162,8 @@ def _enlarge_last(padded: NDArray[Any], scale: int) -> NDArray[Any]:
     return enlarged.reshape(*padded.shape[:-1], -1)
 
 
-def develop(
-    source: Development, rig: "Rig | None", camera: int, _: Any, target: NDArray[Any]
-) -> None:
-    """One camera's buffer to the pixels (H, W, C), with its correction. The CUDA kernel gets the
-    rig's series on the device as well."""
+def develop(source: Development, correction: Correction | None, target: NDArray[Any]) -> None:
+    """One camera's buffer to the pixels (H, W, C)."""
     import cv2  # slow to import, and a plain frame does not need it
 
     height, width, channels = target.shape
@@ -174,13 +175,13 @@ def develop(
         else cv2.resize(p, (width, height), interpolation=cv2.INTER_NEAREST)
         for p in planes
     ]
-    pixels: Any = rig.corrected(camera, cv2.merge(full)) if rig else cv2.merge(full)
+    pixels: Any = cv2.merge(full)
+    if correction:
+        pixels = correction.rig.corrected(correction.camera, pixels)
     pixels = cv2.transform(pixels, source.matrix[:channels, [*range(channels), 3]]).reshape(
         target.shape
     )
-    if target.dtype.kind == "u":
-        np.rint(pixels.clip(0, source.white, out=pixels), out=pixels)
-    np.copyto(target, pixels, "unsafe")
+    store(pixels, target, source.white)
 
 
 def _demosaiced(mosaic: NDArray[Any], order: int) -> list[NDArray[Any]]:

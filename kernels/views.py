@@ -1,247 +1,253 @@
-"""`live`'s views as one kernel, from the cameras' maps to the caller's pixels.
+"""One pixel of one of `live`'s views. It computes what `nets.live.rendering.render` does.
 
-`draw_pixel` is written once. Numba compiles it for a GPU thread, and for a CPU's `lanes`. It
-computes what `nets.live.rendering.render` does. Every constant is float32, since a double is slow
-on a GPU.
+This is the kernel's only statement of that logic. Numba compiles it for a CPU (`views_cpu.py`),
+where each `float` is sixteen neighbouring pixels, and `translation.py` turns it into CUDA C
+(`cuda/views.cu`). So it keeps to the small part of Python that both take.
 """
 
-import math
-from functools import cache
+from typing import NamedTuple
 
-import numba
-import numpy as np
-from numba.extending import register_jitable
-from numpy import float32 as f32
-from numpy import uint32 as u32
+from lfrt.core.view_weights import FRONT_WEIGHT, MISS_KNEE, MISS_WEIGHT, OUTSIDE_WEIGHT, SCORE_LIMIT
+from lfrt.kernels.primitives import (
+    Axis,
+    Scene,
+    exp,
+    maximum,
+    minimum,
+    nearest,
+    read_disparity,
+    read_luma,
+    read_seeds,
+    read_surface,
+    saturate,
+    to_float,
+    to_int,
+)
 
-from lfrt.core import view_weights
-from lfrt.kernels import lanes
-from lfrt.kernels.lanes import exp, least, most, read, read_two, real, whole, write
-from lfrt.kernels.pixels import gain_for
-
-ZERO, HALF, ONE, TWO, FOUR = map(f32, (0, 0.5, 1, 2, 4))
-MISS_WEIGHT, MISS_KNEE = f32(view_weights.MISS_WEIGHT), f32(view_weights.MISS_KNEE)
-OUTSIDE_WEIGHT, FRONT_WEIGHT = f32(view_weights.OUTSIDE_WEIGHT), f32(view_weights.FRONT_WEIGHT)
-SCORE_LIMIT = f32(view_weights.SCORE_LIMIT)
-NEXT = u32(1)
-PLANES = 6  # of a map
-DISPARITY, BIAS, STRICTNESS, FALLOFF, BLUE, RED = range(PLANES)
-HIGH_SEED, LOW_SEED = range(2)
-BLOCK = (32, 8)
-# A hash of the code from other files. Numba's cache sees only changes to this one.
-INLINED = "fc4fd12c"
-
-device_function = register_jitable(**lanes.OPTIONS)
-device_function(gain_for)
+FAR = 4.0  # pixels: a larger miss counts no more
+PER_FAR = 1 / FAR
 
 
-@device_function
-def clamp(value, low, high):
-    return least(most(value, low), high)  # a NaN becomes `low`, and so is safe as an index
+class Aim(NamedTuple):
+    """From one camera to the view, in baselines."""
+
+    down: float
+    right: float
+    distance: float
+    nearness: float  # the camera's weight
 
 
-@device_function
-def nearest(maps, camera, y, x, plane):
-    row = whole(clamp(y, ZERO, f32(maps.shape[1] - 1)) + HALF)
-    column = whole(clamp(x, ZERO, f32(maps.shape[2] - 1)) + HALF)
-    return read(maps, camera, row, column, plane)
+class Aims(NamedTuple):
+    top_left: Aim
+    top_right: Aim
+    bottom_left: Aim
+    bottom_right: Aim
 
 
-@device_function
-def taps(place, size):
-    """The first of the two pixels around a place, and the second one's share."""
-    inside = clamp(place, ZERO, f32(size - 1))
-    first = whole(least(inside, f32(size - 2)))
-    return first, inside - real(first)
+class Tap(NamedTuple):
+    """Where a bilinear read falls along one axis."""
+
+    first: int  # of the two pixels around it
+    share: float  # of the second
 
 
-@device_function
-def between(a, b, c, d, down, right):
-    top, bottom = a + (b - a) * right, c + (d - c) * right
-    return top + (bottom - top) * down
+class Shares(NamedTuple):
+    """Of the four pixels of a bilinear read."""
+
+    top_left: float
+    top_right: float
+    bottom_left: float
+    bottom_right: float
 
 
-@device_function
-def bilinear(around, plane):
-    top, bottom, down, right = around
-    return between(
-        top[plane], top[PLANES + plane], bottom[plane], bottom[PLANES + plane], down, right
-    )
+class Candidate(NamedTuple):
+    """What one camera shows at one disparity."""
+
+    weight: float
+    luma: float
+    blue: float
+    red: float
+    disparity: float
+    strictness: float
 
 
-@device_function
-def quarter(fine, camera, y, x):
-    return read(fine, camera, y >> NEXT, x >> NEXT, ((y & NEXT) << NEXT) + (x & NEXT))
+class Offer(NamedTuple):
+    """A camera's candidates, from the highest and the lowest disparity nearby."""
+
+    high: Candidate
+    low: Candidate
 
 
-@device_function
-def luma_at(fine, camera, y, x):
-    top, down = taps(TWO * y + HALF, 2 * fine.shape[1])
-    left, right = taps(TWO * x + HALF, 2 * fine.shape[2])
-    a, b = quarter(fine, camera, top, left), quarter(fine, camera, top, left + NEXT)
-    c, d = quarter(fine, camera, top + NEXT, left), quarter(fine, camera, top + NEXT, left + NEXT)
-    return between(a, b, c, d, down, right)
+class Blend(NamedTuple):
+    """A weighted sum of candidates. With a weight of 1, it is a finished pixel."""
+
+    weight: float
+    luma: float
+    blue: float
+    red: float
+    disparity: float
 
 
-@device_function
-def beyond(place, size):
-    return most(-HALF - place, place + HALF - f32(size))
+def clamp(value: float, low: float, high: float) -> float:
+    """A NaN becomes `low`, and so is safe as an index."""
+    return minimum(maximum(value, low), high)
 
 
-@device_function
-def candidate(maps, fine, camera, y, x, disparity, aim, aspect):
-    """What one camera shows at this disparity: weight, luma, Cb, Cr, disparity and strictness."""
-    down, right, distance, nearness = aim
-    height, width = maps.shape[1], maps.shape[2]
-    y, x = y - disparity * down, x - disparity * right
-    (row, lower), (column, across) = taps(y, height), taps(x, width)
-    top, bottom = read_two(maps, camera, row, column), read_two(maps, camera, row + NEXT, column)
-    around = top, bottom, lower, across
-    miss = least(abs(bilinear(around, DISPARITY) - disparity) * distance, FOUR)
-    outside = clamp(beyond(y, height) / aspect, ZERO, FOUR) + clamp(beyond(x, width), ZERO, FOUR)
-    liking = bilinear(around, BIAS) + distance * bilinear(around, FALLOFF)
-    score = TWO * liking - MISS_WEIGHT * miss / (ONE + MISS_KNEE * miss) - OUTSIDE_WEIGHT * outside
+def tap_at(place: float, axis: Axis) -> Tap:
+    inside = clamp(place, 0.0, axis.before_last)
+    first = to_int(inside)
+    return Tap(first, inside - to_float(first))
+
+
+def shares_of(row: Tap, column: Tap) -> Shares:
+    bottom_right = row.share * column.share
+    top_right = column.share - bottom_right
+    return Shares(1.0 - row.share - top_right, top_right, row.share - bottom_right, bottom_right)
+
+
+def mixed(shares: Shares, a: float, b: float, c: float, d: float) -> float:
     return (
-        nearness * exp(clamp(score, -SCORE_LIMIT, SCORE_LIMIT)),
-        luma_at(fine, camera, y, x),
-        bilinear(around, BLUE),
-        bilinear(around, RED),
+        shares.top_left * a
+        + shares.top_right * b
+        + shares.bottom_left * c
+        + shares.bottom_right * d
+    )
+
+
+def luma_at(scene: Scene, camera: int, y: float, x: float) -> float:
+    """Luma is stored at twice the size."""
+    row = tap_at(2.0 * y + 0.5, scene.fine_rows)
+    column = tap_at(2.0 * x + 0.5, scene.fine_columns)
+    top = read_luma(scene, camera, row.first, column.first)
+    bottom = read_luma(scene, camera, row.first + 1, column.first)
+    return mixed(shares_of(row, column), top.left, top.right, bottom.left, bottom.right)
+
+
+def outside(place: float, axis: Axis, scale: float) -> float:
+    """How far a place lies outside the frame: from 0 at its edge, to 1 at FAR / `scale` pixels."""
+    distance = abs(place - clamp(place, 0.0, axis.before_last))
+    return saturate(distance * (scale * PER_FAR) - 0.5 * scale * PER_FAR)
+
+
+def candidate(
+    scene: Scene, camera: int, view_y: float, view_x: float, seed: float, aim: Aim
+) -> Candidate:
+    """The disparity that the camera has where `seed` points, and what it shows at that."""
+    found_row = nearest(view_y - seed * aim.down, scene.rows)
+    found_column = nearest(view_x - seed * aim.right, scene.columns)
+    disparity = read_disparity(scene, camera, found_row, found_column)
+
+    y = view_y - disparity * aim.down
+    x = view_x - disparity * aim.right
+    row = tap_at(y, scene.rows)
+    column = tap_at(x, scene.columns)
+    shares = shares_of(row, column)
+    top = read_surface(scene, camera, row.first, column.first)
+    bottom = read_surface(scene, camera, row.first + 1, column.first)
+    a = top.left
+    b = top.right
+    c = bottom.left
+    d = bottom.right
+
+    landed = mixed(shares, a.disparity, b.disparity, c.disparity, d.disparity)
+    miss = FAR * saturate(abs(landed - disparity) * (aim.distance * PER_FAR))
+    beyond = outside(y, scene.rows, scene.inverse_aspect) + outside(x, scene.columns, 1.0)
+    bias = mixed(shares, a.bias, b.bias, c.bias, d.bias)
+    falloff = mixed(shares, a.falloff, b.falloff, c.falloff, d.falloff)
+    score = (
+        2.0 * (bias + aim.distance * falloff)
+        - MISS_WEIGHT * miss / (1.0 + MISS_KNEE * miss)
+        - OUTSIDE_WEIGHT * FAR * beyond
+    )
+    return Candidate(
+        aim.nearness * exp(clamp(score, -SCORE_LIMIT, SCORE_LIMIT)),
+        luma_at(scene, camera, y, x),
+        mixed(shares, a.blue, b.blue, c.blue, d.blue),
+        mixed(shares, a.red, b.red, c.red, d.red),
         disparity,
-        f32(6) + f32(12) * bilinear(around, STRICTNESS),
+        6.0 + 12.0 * mixed(shares, a.strictness, b.strictness, c.strictness, d.strictness),
     )
 
 
-@device_function
-def candidates(maps, seeds, fine, camera, y, x, aims, aspect):
-    """A camera's two. At most pixels they are the same one, which then counts twice."""
-    down, right = aims[camera, 0] * aspect, aims[camera, 1]
-    aim = down, right, aims[camera, 2], aims[camera, 3]
-    here = read(maps, camera, whole(y), whole(x), DISPARITY)
-    high = nearest(seeds, camera, y - here * down, x - here * right, HIGH_SEED)
-    low = nearest(seeds, camera, y - here * down, x - here * right, LOW_SEED)
-    high_found = nearest(maps, camera, y - high * down, x - high * right, DISPARITY)
-    first = candidate(maps, fine, camera, y, x, high_found, aim, aspect)
-    if high == low:
-        return first, first
-    low_found = nearest(maps, camera, y - low * down, x - low * right, DISPARITY)
-    return first, candidate(maps, fine, camera, y, x, low_found, aim, aspect)
-
-
-@device_function
-def weighed(one, luma, disparity, near):
-    """Weight, then weighted luma, Cb, Cr and disparity, after comparing with the first blend."""
-    spread, ahead = (one[1] - luma) * one[5], (one[4] - disparity) * near
-    in_front = ONE + FRONT_WEIGHT * (clamp(ahead, f32(-2.5), f32(2.5)) - clamp(ahead, -HALF, HALF))
-    penalty = ONE + spread * spread
-    return scaled(one, one[0] * in_front / (penalty * penalty))
-
-
-@device_function
-def scaled(one, weight):
-    return weight, weight * one[1], weight * one[2], weight * one[3], weight * one[4]
-
-
-@device_function
-def plus(a, b):
-    return a[0] + b[0], a[1] + b[1], a[2] + b[2], a[3] + b[3], a[4] + b[4]
-
-
-@device_function
-def first_sums(pair):
-    return plus(scaled(pair[0], pair[0][0]), scaled(pair[1], pair[1][0]))
-
-
-@device_function
-def second_sums(pair, luma, disparity, near):
-    return plus(weighed(pair[0], luma, disparity, near), weighed(pair[1], luma, disparity, near))
-
-
-@device_function
-def blend(maps, seeds, fine, y, x, aims, aspect, near):
-    """Luma, Cb, Cr and disparity of one pixel of one view."""
-    a, b = (
-        candidates(maps, seeds, fine, 0, y, x, aims, aspect),
-        candidates(maps, seeds, fine, 1, y, x, aims, aspect),
+def offer(scene: Scene, camera: int, y: float, x: float, square_aim: Aim) -> Offer:
+    """At most pixels the two candidates are the same one, which then counts twice."""
+    aim = Aim(
+        square_aim.down * scene.aspect, square_aim.right, square_aim.distance, square_aim.nearness
     )
-    c, d = (
-        candidates(maps, seeds, fine, 2, y, x, aims, aspect),
-        candidates(maps, seeds, fine, 3, y, x, aims, aspect),
+    here = read_disparity(scene, camera, to_int(y), to_int(x))
+    row = nearest(y - here * aim.down, scene.rows)
+    column = nearest(x - here * aim.right, scene.columns)
+    seeds = read_seeds(scene, camera, row, column)
+    high = candidate(scene, camera, y, x, seeds.high, aim)
+    if seeds.high == seeds.low:
+        return Offer(high, high)
+    return Offer(high, candidate(scene, camera, y, x, seeds.low, aim))
+
+
+def weighted(one: Candidate, weight: float) -> Blend:
+    return Blend(
+        weight, weight * one.luma, weight * one.blue, weight * one.red, weight * one.disparity
     )
-    sums = plus(plus(first_sums(a), first_sums(b)), plus(first_sums(c), first_sums(d)))
-    luma, disparity = sums[1] / sums[0], sums[4] / sums[0]
-    sums = plus(
-        plus(second_sums(a, luma, disparity, near), second_sums(b, luma, disparity, near)),
-        plus(second_sums(c, luma, disparity, near), second_sums(d, luma, disparity, near)),
+
+
+def plus(sums: Blend, one: Candidate, weight: float) -> Blend:
+    return Blend(
+        sums.weight + weight,
+        sums.luma + weight * one.luma,
+        sums.blue + weight * one.blue,
+        sums.red + weight * one.red,
+        sums.disparity + weight * one.disparity,
     )
-    share = ONE / sums[0]
-    return sums[1] * share, sums[2] * share, sums[3] * share, sums[4] * share
 
 
-@device_function
-def frame_constants(maps, unit, near, peak, levels):
-    """The ratio of the baselines, the near sign, one over the gain, and the largest integer."""
-    aspect = f32(unit[1]) * f32(maps.shape[1]) / (f32(unit[0]) * f32(maps.shape[2]))
-    gain = f32(gain_for(peak[0], levels[0], levels[1], levels[2], levels[3]))
-    return aspect, f32(near[0]), ONE / gain, f32(math.floor(levels[4] / max(gain, ONE)))
+def finished(sums: Blend) -> Blend:
+    share = 1.0 / sums.weight
+    return Blend(
+        sums.weight * share,
+        sums.luma * share,
+        sums.blue * share,
+        sums.red * share,
+        sums.disparity * share,
+    )
 
 
-@device_function
-def draw_pixel(scene, aims, mixing, constants, y, x, target, place, flag):
-    """`mixing` has a row for each channel: the shares of luma, Cb, Cr and disparity, and an
-    offset."""
-    (maps, seeds, fine), (view, row, column) = scene, place
-    aspect, near, dimming, largest = constants
-    luma, blue, red, disparity = blend(maps, seeds, fine, y, x, aims[view], aspect, near)
-    if not abs(luma) < f32(math.inf):
-        flag[0] = 1
-    for channel in range(target.shape[3]):
-        mix = mixing[channel]
-        value = mix[0] * luma + mix[1] * blue + mix[2] * red + mix[3] * disparity + mix[4]
-        value = clamp(value * dimming, ZERO, largest) + HALF if largest else value * dimming
-        write(target, view, row, column, channel, value)
+def plus_offer(sums: Blend, both: Offer) -> Blend:
+    return plus(plus(sums, both.high, both.high.weight), both.low, both.low.weight)
 
 
-@numba.njit(nogil=True, cache=True, fastmath=lanes.FAST, error_model="numpy", _nrt=False)
-def draw_rows(maps, seeds, fine, unit, near, peak, aims, mixing, levels, target, flag, top, left):
-    """Row by row through all the views, so that the rows that they read stay in the cache."""
-    scene, constants = (maps, seeds, fine), frame_constants(maps, unit, near, peak, levels)
-    for row in range(target.shape[1]):
-        y = real(lanes.lane_numbers() * 0 + (top + row))
-        for view in range(target.shape[0]):
-            for column in range(0, target.shape[2] if aims[view, 0, 3] > 0 else 0, lanes.WIDTH):
-                x = real(least(lanes.lane_numbers() + (left + column), maps.shape[2] - 1))
-                draw_pixel(scene, aims, mixing, constants, y, x, target, (view, row, column), flag)
+def final_weight(one: Candidate, draft: Blend, near: float) -> float:
+    """A candidate gains if it lies in front of the draft, and loses if it looks otherwise."""
+    spread = (one.luma - draft.luma) * one.strictness
+    ahead = (one.disparity - draft.disparity) * near
+    # Nothing within half a pixel, and the most from two and a half on.
+    lead = saturate(0.5 * ahead - 0.25) - saturate(-0.5 * ahead - 0.25)
+    in_front = 1.0 + 2.0 * FRONT_WEIGHT * lead
+    penalty = 1.0 + spread * spread
+    return one.weight * in_front / (penalty * penalty)
 
 
-@cache
-def gpu_function():
-    """Blocks that follow each other make the same pixels of other views, and so share their
-    reads."""
-    from numba import cuda
-
-    def draw(maps, seeds, fine, unit, near, peak, aims, mixing, levels, target, flag, top, left):
-        view = cuda.blockIdx.x
-        column = cuda.blockIdx.y * BLOCK[0] + cuda.threadIdx.x
-        row = cuda.blockIdx.z * BLOCK[1] + cuda.threadIdx.y
-        if row < target.shape[1] and column < target.shape[2] and aims[view, 0, 3] > 0:
-            scene, constants = (maps, seeds, fine), frame_constants(maps, unit, near, peak, levels)
-            y, x = f32(top + row), f32(left + column)
-            draw_pixel(scene, aims, mixing, constants, y, x, target, (view, row, column), flag)
-
-    return draw
+def plus_reweighted(sums: Blend, both: Offer, draft: Blend, near: float) -> Blend:
+    with_high = plus(sums, both.high, final_weight(both.high, draft, near))
+    return plus(with_high, both.low, final_weight(both.low, draft, near))
 
 
-@cache
-def gpu_kernel():
-    from numba import cuda
+def view_pixel(scene: Scene, aims: Aims, y: float, x: float) -> Blend:
+    a = offer(scene, 0, y, x, aims.top_left)
+    b = offer(scene, 1, y, x, aims.top_right)
+    c = offer(scene, 2, y, x, aims.bottom_left)
+    d = offer(scene, 3, y, x, aims.bottom_right)
 
-    return cuda.jit(gpu_function(), fastmath=True, cache=True)
+    sums = plus(weighted(a.high, a.high.weight), a.low, a.low.weight)
+    draft = finished(plus_offer(plus_offer(plus_offer(sums, b), c), d))
+
+    sums = weighted(a.high, final_weight(a.high, draft, scene.near))
+    sums = plus(sums, a.low, final_weight(a.low, draft, scene.near))
+    sums = plus_reweighted(sums, b, draft, scene.near)
+    sums = plus_reweighted(sums, c, draft, scene.near)
+    sums = plus_reweighted(sums, d, draft, scene.near)
+    return finished(sums)
 
 
-def aims_at(positions: np.ndarray) -> np.ndarray:
-    """(views, 4, 4): from each camera, the step down and right, the distance, and its weight."""
-    offsets = positions[:, None] / view_weights.LAST - np.array([(0, 0), (0, 1), (1, 0), (1, 1)])
-    nearness = (
-        np.prod(1 - np.abs(offsets), -1) + view_weights.LEAST_NEARNESS
-    ) ** view_weights.NEARNESS_POWER
-    return np.dstack([offsets, np.abs(offsets).max(-1), nearness]).astype(np.float32)
+def aspect_of(unit_across: float, unit_down: float, rows: Axis, columns: Axis) -> float:
+    """The vertical baseline over the horizontal one, from the model's sampling `unit`."""
+    return unit_down * (rows.last + 1.0) / (unit_across * (columns.last + 1.0))

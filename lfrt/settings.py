@@ -22,8 +22,9 @@ class EngineOptions:
     accept_tiling_error: bool = False
     bits: int | None = None
 
-    def load(self, model: Model | Sequence[Model]) -> Engine:
-        return load(model, **asdict(self))
+    def load(self, model: Model | Sequence[Model], *, many_frames: bool = False) -> Engine:
+        """Only many frames repay the torch back end's compilation."""
+        return load(model, **asdict(self), compile=many_frames)
 
 
 @dataclass(frozen=True)

@@ -1,19 +1,12 @@
 """What `auto` means: the fastest back end and precision that start, and why others did not."""
 
-import json
 import logging
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
-from functools import partial
-from importlib import metadata
 from typing import Any
-
-import numpy as np
 
 from lfrt.core.errors import AbsentError, Error
 from lfrt.kernels import driver
-from lfrt.runtime import cache
 from lfrt.runtime.backends.base import StageError
 from lfrt.runtime.backends.table import BACKENDS, ON_CPU, ON_GPU
 from lfrt.runtime.bundle.folder import Bundle
@@ -21,9 +14,6 @@ from lfrt.runtime.engine import Engine
 from lfrt.runtime.starting import start
 
 log = logging.getLogger("lfrt")
-
-TIMED_SIDE, TIMED_FRAMES = 512, 5  # the side is that of the result
-TIMED_LIBRARIES = ("tensorrt", "torch", "triton", "onnxruntime", "lfrt")
 
 
 def choose_engine(
@@ -50,7 +40,7 @@ def choose_engine(
         elif gpu is None:
             engine = search.first([[n] for n in ON_CPU if BACKENDS[n].auto_on_cpu], gpu)
         else:
-            engine = search.fastest(gpu)
+            engine = search.first_on_gpu(gpu)
         if engine:
             left_the_gpu = gpu is None and places[0] is not None
             if left_the_gpu:
@@ -129,75 +119,9 @@ class _Search:
             self.failures |= {f"{own} for stage {each.stage}": each for each in refusals}
             return engine
 
-    def fastest(self, gpu: int) -> Engine | None:
-        """Where several start, they are timed once on this GPU, and the times are cached."""
-
-        def started(name: str) -> Engine | None:
-            return self.first([[name]], gpu, ON_GPU[ON_GPU.index(name) + 1 :])
-
-        try:
-            key = self._key(gpu)
-        except Error as error:
-            self.failures[f"cuda:{gpu}"] = error
-            return None
-        if known := cache.lookup(cache.cache_folder(), key, ".times"):
-            times = json.loads(known)
-            for name in sorted(ON_GPU, key=lambda name: times.get(name, 0)):
-                # One that did not start then is tried again. If it starts now, all are timed anew.
-                if (engine := started(name)) and name in times:
-                    return engine
-                if engine:
-                    engine.close()
-                    break
-        with ExitStack() as others:
-            engines = {n: others.enter_context(e) for n in ON_GPU if (e := started(n))}
-            if len(engines) < 2:
-                others.pop_all()
-                return next(iter(engines.values()), None)
-            log.warning("Timing %s on this GPU, once.", " and ".join(engines))
-            times = {name: self._milliseconds(name, engine) for name, engine in engines.items()}
-        cache.replace(key, ".times", json.dumps(times).encode())
-        return next(filter(None, map(started, sorted(times, key=times.__getitem__))), None)
-
-    def _key(self, gpu: int) -> cache.Key:
-        versions = {
-            found.name: found.version
-            for found in metadata.distributions()
-            if (found.name or "").startswith(TIMED_LIBRARIES)
-        }
-        return {
-            "bundle": self.bundle.manifest.files,
-            "gpu": driver.open_gpu(gpu).name,
-            "precision": self.precision,
-            "versions": versions,
-        }
-
-    def _milliseconds(self, name: str, engine: Engine) -> float:
-        """In the network alone, since every back end shares the rest of a frame."""
-        manifest = engine.manifest
-        side = TIMED_SIDE // manifest.description.scale
-        height, width = manifest.size or (side, side)
-        stored = self.bundle.references()[0].inputs
-        run = partial(
-            engine.raw, {n: _tiled_up(a, stored, height, width) for n, a in stored.items()}, 0
-        )
-        with engine:
-            try:
-                run()
-                engine.reset_stats()
-                for _ in range(TIMED_FRAMES):
-                    run()
-            except Error as error:
-                self.failures[f"{name} at {width}x{height}"] = error
-                return float("inf")
-            return sum(t.p50 for phase, t in engine.stats.times.items() if "stage" in phase)
-
-
-def _tiled_up(array: Any, inputs: dict[str, Any], height: int, width: int) -> Any:
-    """A stored input, repeated to a frame of this size. A further image has no view axes."""
-    views = next(iter(inputs.values()))
-    first = 2 if array is views else 0
-    scale = array.shape[first] // views.shape[2]
-    for axis, side in enumerate((height, width), first):
-        array = np.take(array, np.arange(side * scale), axis, mode="wrap")
-    return array
+    def first_on_gpu(self, gpu: int) -> Engine | None:
+        """They are not timed against each other, since that would compile each of them."""
+        for index, name in enumerate(ON_GPU):
+            if engine := self.first([[name]], gpu, spares=ON_GPU[index + 1 :]):
+                return engine
+        return None

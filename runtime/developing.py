@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from lfrt.kernels.buffers import Correction
 from lfrt.runtime.devices.base import Device, Job, phase
 from lfrt.runtime.request import Request
 
@@ -17,6 +18,7 @@ class Developer:
         self._device = device
         self.pixels: Any = None  # (cameras, H, W, C) of the last frame, as they are stored
         self._offsets: Any = None
+        self._samples: Any = None
 
     def prepared(self, request: Request) -> Request:
         first = request.cameras[0]
@@ -39,7 +41,8 @@ class Developer:
     def run(self, request: Request, job: Job) -> None:
         ops = self._device.ops
         with phase(job, "in"):
-            if request.rig and self._offsets is None:
+            if request.rig and self._device.gpu and self._offsets is None:
+                self._samples = self._device.empty([*request.size, 4], np.float32)
                 self._offsets = self._device.empty(request.rig.offsets.shape, np.float32)
                 ops.copy(job.on_device("rig", request.rig.offsets), self._offsets)
             for camera, raw in enumerate(request.raws):
@@ -47,16 +50,15 @@ class Developer:
                     job.on_device(f"plane {camera} {n}", plane)
                     for n, plane in enumerate(raw.planes)
                 ]
-                ops.develop(
-                    raw._replace(planes=planes),
-                    request.rig,
-                    camera,
-                    self._offsets,
-                    self.pixels[camera],
-                )
+                correction = Correction(request.rig, camera) if request.rig else None
+                if correction and self._device.gpu:
+                    correction = correction._replace(
+                        offsets=self._offsets[camera], samples=self._samples
+                    )
+                ops.develop(raw._replace(planes=planes), correction, self.pixels[camera])
 
     def close(self) -> None:
-        for array in (self.pixels, self._offsets):
+        for array in (self.pixels, self._offsets, self._samples):
             if array is not None:
                 self._device.free(array)
-        self.pixels = self._offsets = None
+        self.pixels = self._offsets = self._samples = None

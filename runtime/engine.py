@@ -35,6 +35,7 @@ class Engine:
         tile: int | None = None,
         memory_limit: int | None = None,
         form: FrameFormat = PLAIN,
+        compile: bool = True,
     ) -> None:
         first = graphs[0]
         self.manifest, self._device, gpu = first.manifest, first.device, first.device.gpu
@@ -43,7 +44,7 @@ class Engine:
         self.gpu_name: str | None = gpu.name if gpu else None
         self.precision: str = first.precision
         self._recorder = Recorder(self.manifest.description.watches)
-        self._executor = Executor(graphs, tile, memory_limit, self._recorder)
+        self._executor = Executor(graphs, tile, memory_limit, compile, self._recorder)
         self._requests = RequestMaker(self.manifest, form, gpu.empty if gpu else None)
         self._before: Engine | None = None
         weakref.finalize(self, self._executor.close).atexit = False
@@ -213,6 +214,10 @@ class Engine:
         assert report
         watched = {n: np.full((1, 1, 1, 1), v, np.float32) for n, v in report.watched.items()}
         return {p.name: o.result for p, o in zip(ports, request.outputs, strict=True)} | watched
+
+    def drop_kernels(self) -> bool:
+        """For the gates: run every stage as its graph. Returns whether that is a change."""
+        return self._executor.drop_kernels()
 
     def inner_tensors(self) -> dict[str, NDArray[Any]]:
         """For `lfrt verify`: the stages' buffers after the last frame."""

@@ -4,18 +4,28 @@ import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 from lfrt.core.errors import Error, OutOfMemoryError, brief
 from lfrt.runtime.backends.stages import StageBackends
 from lfrt.runtime.developing import Developer
 from lfrt.runtime.devices.base import Job, Report
+from lfrt.runtime.fallbacks import Fallbacks, KernelError
 from lfrt.runtime.request import Request
+from lfrt.runtime.sample import sample_request
 from lfrt.runtime.stats import Recorder
-from lfrt.runtime.tiling.planner import Plan, Workload, plan_tiles, smaller_plan
+from lfrt.runtime.tiling.planner import Plan, Workload, plan_tiles, smaller_plan, still_serves
 from lfrt.runtime.tiling.workspace import Workspace
 
+KERNEL = "its own kernel for the last stage"
+
 _INHERITED: list["Executor"] = []
+
+
+class _Prepared(NamedTuple):
+    graph: StageBackends
+    workload: Workload
+    workspace: Workspace
 
 
 class Executor:
@@ -24,17 +34,22 @@ class Executor:
         graphs: Sequence[StageBackends],
         tile: int | None,
         memory_limit: int | None,
+        compile: bool,
         recorder: Recorder,
     ) -> None:
-        self._graphs, self._device, self._process = graphs, graphs[0].device, os.getpid()
-        self._tile, self._recorder = tile, recorder
+        self._graphs = list(graphs)
+        self._device = graphs[0].device
+        self._process = os.getpid()
+        self._tile = tile
+        self._compile = compile
+        self._recorder = recorder
         with self._device.current():
             self._limit = memory_limit or self._device.default_memory_limit()
         self._lock, self._developer = threading.Lock(), Developer(self._device)
         self._closed = False
-        self._ready: tuple[StageBackends, Workload, Workspace] | None = None
+        self._ready: _Prepared | None = None
         self.plan: Plan | None = None
-        self.progress: Callable[[float], object] = float
+        self.progress: Callable[[float], object] = _ignore
 
     def run(self, request: Request, submitted: Callable[[], None] | None = None) -> Report | None:
         if os.getpid() != self._process:  # the back ends' threads did not survive the fork
@@ -63,31 +78,61 @@ class Executor:
         )
 
     def _submit(self, request: Request) -> Job:
+        try:
+            return self._submit_in_any_tiles(request)
+        except KernelError as error:
+            cause = str(error)
+        self._drop_kernels()
+        Fallbacks().warn(KERNEL, cause)
+        return self._submit_in_any_tiles(request)
+
+    def drop_kernels(self) -> bool:
+        """From now on, every stage runs as its graph. Returns whether that is a change."""
+        with self._lock, self._device.current():
+            had_kernels = any(graph.kernel for graph in self._graphs)
+            self._drop_kernels()
+            return had_kernels
+
+    def _drop_kernels(self) -> None:
+        self._release()
+        for index, graph in enumerate(self._graphs):
+            if graph.kernel:
+                self._graphs[index] = graph.without_kernel()
+                graph.close()
+
+    def _submit_in_any_tiles(self, request: Request) -> Job:
         graph = self._graph_for(request)
         workload = Workload(
             *request.size,
             views=len(request.selection.positions),
             group_pixels=self._device.group_pixels,
             half=graph.half,
-            fused_views=graph.views_kernel is not None,
-            staging=request.pixel_bytes() * self._device.staged_copies,
+            kernel_bytes=graph.kernel.bytes_a_pixel if graph.kernel else None,
+            staging=request.transferred_bytes() * self._device.staged_copies,
             held=request.relayed_bytes,
             tile=self._tile,
             memory_use=graph.memory_use,
         )
-        if self._ready and self._ready[:2] == (graph, workload):
-            plan = self._ready[2].plan
-        else:
+        plan = self._prepared_plan(graph, workload)
+        if plan is None:
             plan = plan_tiles(graph.manifest, workload, self._limit)
             self._release()
         while True:
             try:
-                return self._attempt(request, graph, workload, plan)
+                if self._ready is None:
+                    self._prepare(request, graph, workload, plan)
+                return self._begin(request, self._recorder.record, self.progress)
             except (OutOfMemoryError, MemoryError) as error:
                 cause = brief(error)  # leaving the handler lets go of the failed attempt's buffers
             self._release()
             plan = self._smaller(graph, plan, workload, cause)
             self._recorder.count("retries")
+
+    def _prepared_plan(self, graph: StageBackends, workload: Workload) -> Plan | None:
+        if self._ready is None or self._ready.graph is not graph:
+            return None
+        plan = self._ready.workspace.plan
+        return plan if still_serves(plan, self._ready.workload, workload, self._limit) else None
 
     def _smaller(self, graph: StageBackends, plan: Plan, workload: Workload, cause: str) -> Plan:
         if smaller := smaller_plan(graph.manifest, workload, plan):
@@ -98,18 +143,35 @@ class Executor:
             f"{remedy}, or select fewer views."
         )
 
-    def _attempt(
+    def _prepare(
         self, request: Request, graph: StageBackends, workload: Workload, plan: Plan
+    ) -> None:
+        self._ready = _Prepared(graph, workload, Workspace(graph, plan))
+        self.plan = plan
+        try:
+            compiling = self._compile and graph.would_compile()
+            if compiling:
+                self._begin(sample_request(graph.bundle, request), _ignore, _ignore).finish()
+                self._device.release()
+            graph.speed_up(compiling)
+        except BaseException:
+            self._release()
+            raise
+
+    def _begin(
+        self,
+        request: Request,
+        record: Callable[[Report], None],
+        progress: Callable[[float], object],
     ) -> Job:
-        if self._ready is None:
-            self._ready = graph, workload, Workspace(graph, plan)
-            self.plan = plan
+        assert self._ready
+        workspace = self._ready.workspace
         request = self._developer.prepared(request) if request.raws else request
-        job = self._device.begin(request, plan.window, self._recorder.record)
+        job = self._device.begin(request, workspace.plan.window, record)
         try:
             if request.raws:
                 self._developer.run(request, job)
-            self._ready[2].run(request, job, self.progress)
+            workspace.run(request, job, progress)
             job.submit()
         except BaseException:
             job.abandon()
@@ -121,13 +183,13 @@ class Executor:
         self._developer.close()
         ready, self._ready = self._ready, None
         if ready:
-            ready[2].close()
+            ready.workspace.close()
 
     @contextmanager
     def last_workspace(self) -> Iterator[tuple[StageBackends, Workspace]]:
         with self._lock, self._device.current():
             assert self._ready
-            yield self._ready[0], self._ready[2]
+            yield self._ready.graph, self._ready.workspace
 
     def last_cameras(self) -> Any:
         """(cameras, H, W, C) on the host, if the last frame had a pixel format or a rig."""
@@ -158,3 +220,7 @@ class Executor:
                 for graph in self._graphs:
                     graph.close()
                 self._device.close()
+
+
+def _ignore(_: object) -> None:
+    pass

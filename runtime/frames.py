@@ -10,11 +10,10 @@ from lfrt.core.colour import PIXEL_DTYPES, check_bits, white_level
 from lfrt.core.errors import Error
 from lfrt.core.layouts import captured_indices, checked_grid
 from lfrt.core.limits import MAX_SIDE
-from lfrt.kernels.arrays import DeviceArray
+from lfrt.kernels.arrays import Array, DeviceArray
 from lfrt.kernels.buffers import Development, PixelFormat
 from lfrt.kernels.pixels import Space
 from lfrt.runtime.bundle.manifest import Manifest
-from lfrt.runtime.interop import Array
 
 if TYPE_CHECKING:
     from lfrt.core.rig import Rig
@@ -35,6 +34,9 @@ class FrameFormat:
     @property
     def develops(self) -> bool:
         return bool(self.pixel_format or self.rig)
+
+    def depth(self, dtype: np.dtype[Any]) -> int | None:
+        return self.pixel_format.depth(dtype, self.bits) if self.pixel_format else self.bits
 
     def __post_init__(self) -> None:
         check_bits(self.bits)
@@ -71,7 +73,7 @@ def developments(
             pixels.bayer,
         )
     first, is_bgr = planes[0][0], form.channel_order == "bgr"
-    white = white_level(first.dtype, form.bits)
+    white = white_level(first.dtype, form.depth(first.dtype))
     matrix = pixels.to_rgb(white)[:: -1 if is_bgr else 1] if pixels else np.eye(3, 4)
     gains = np.ones((len(planes), 1), np.float32)
     if form.rig:
@@ -95,28 +97,23 @@ def _planes_in_buffers(
     pixels: PixelFormat,
     view: Callable[[Any], Array],
 ) -> tuple[Any, list[list[Array]]]:
+    def parts_of(frame: Any) -> list[Array]:
+        return [view(part) for part in (frame if isinstance(frame, list | tuple) else [frame])]
+
     if form.layout:
-        whole = pixels.planes(view(frames))
-        if pixels.bayer >= 0 and any(
-            side % 2 for side in _cameras_in_image(whole[0], manifest, form)[0].shape
-        ):
+        model = frames
+        by_plane = [_cameras_in_image(p, manifest, form) for p in pixels.planes(parts_of(frames))]
+        if pixels.bayer >= 0 and any(side % 2 for side in by_plane[0][0].shape):
             raise Error("Each camera's part of a Bayer frame must have even sides. Crop the frame.")
-        model, planes = (
-            frames,
-            list(
-                map(
-                    list,
-                    zip(
-                        *(_cameras_in_image(plane, manifest, form) for plane in whole), strict=True
-                    ),
-                )
-            ),
-        )
+        planes = [list(camera) for camera in zip(*by_plane, strict=True)]
+    elif isinstance(frames, list | tuple):
+        model, buffers = _listed(frames, manifest, parts_of)
+        planes = list(map(pixels.planes, buffers))
     else:
         model, buffers = _listed(frames, manifest, view)
-        planes = list(map(pixels.planes, buffers))
-    _check_cameras([own[0] for own in planes])
-    return model, planes
+        planes = [pixels.planes([buffer]) for buffer in buffers]
+    _check_cameras([camera[0] for camera in planes])
+    return model[0] if isinstance(model, list | tuple) else model, planes
 
 
 def cameras_of(
@@ -136,9 +133,7 @@ def cameras_of(
     return model, cameras + _further_images(images, manifest, cameras[0], view)
 
 
-def _listed(
-    frames: Any, manifest: Manifest, view: Callable[[Any], Array]
-) -> tuple[Any, list[Array]]:
+def _listed(frames: Any, manifest: Manifest, view: Callable[[Any], Any]) -> tuple[Any, list[Any]]:
     side = manifest.description.views_in
     takes = f"{manifest.name} takes {side}x{side}"
     if isinstance(frames, list | tuple):

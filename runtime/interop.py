@@ -6,12 +6,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from lfrt.core.errors import Error, OutOfMemoryError, brief
-from lfrt.kernels.arrays import DeviceArray
-
-Array = NDArray[Any] | DeviceArray
+from lfrt.kernels.arrays import Array, DeviceArray
 
 LEGACY_STREAM = 1  # CUDA's default stream, as both exchange protocols number it
 DLPACK_ON_GPU = (2, 13)  # kDLCUDA, kDLCUDAManaged

@@ -40,6 +40,7 @@ def load(
     full_range: bool = False,
     rig: "Rig | str | os.PathLike[str] | None" = None,
     accept_tiling_error: bool = False,
+    compile: bool = True,
 ) -> Engine:
     """Start a bundle, a shipped model or the default one. `str(engine)` says what was chosen.
 
@@ -48,6 +49,7 @@ def load(
     `bits` is the pixels' depth. With a `layout`, a frame is one mosaic or MacPI of `grid` views.
     `pixel_format` names a camera's own buffers, and YUV ones have a `matrix` and a range.
     A `rig`, or its file, corrects each camera.
+    Without `compile`, the torch back end gives a first frame sooner, and later ones more slowly.
     """
     if tile is not None and (not isinstance(tile, Integral) or tile < 1):
         raise Error(f"A tile's side is a positive number of pixels, not {tile!r}.")
@@ -78,7 +80,7 @@ def load(
             )
     # A chain's engines all keep their buffers, so they share the limit.
     limit = None if memory_limit is None else max(1, parse_bytes(memory_limit) // len(bundles))
-    settings = {"tile": tile, "memory_limit": limit}
+    settings = {"tile": tile, "memory_limit": limit, "compile": compile}
     engine = choose_engine(bundles[0], backend, device, precision, form=form, **settings)
     with ExitStack() as unfinished:
         for bundle in bundles[1:]:

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lfrt.core.errors import Error
-from lfrt.kernels.arrays import DeviceArray
+from lfrt.kernels.arrays import Array, DeviceArray
 from lfrt.kernels.buffers import Development
 from lfrt.kernels.pixels import Colour, Space, adapting_colour, colour_for
 from lfrt.model import Port
@@ -21,7 +21,7 @@ from lfrt.runtime.frames import (
     describe,
     developments,
 )
-from lfrt.runtime.interop import Array, empty_like, stream_handle, view_of
+from lfrt.runtime.interop import empty_like, stream_handle, view_of
 from lfrt.runtime.selection import Selection, select_views
 
 
@@ -93,10 +93,11 @@ class Request:
             )
         return replace(self, cameras=list(map(np.array, self.cameras)))
 
-    def pixel_bytes(self) -> int:
-        """Of the input and the results together, for each pixel position."""
+    def transferred_bytes(self) -> int:
+        """Of the input and the results that are on the host, for each pixel position."""
         arrays = [*self.cameras, *(part for output in self.outputs for _, part in output.parts)]
-        return sum(array.nbytes for array in arrays) // (self.size[0] * self.size[1])
+        on_host = sum(array.nbytes for array in arrays if isinstance(array, np.ndarray))
+        return on_host // (self.size[0] * self.size[1])
 
 
 @dataclass(frozen=True)
@@ -189,7 +190,7 @@ class RequestMaker:
             return colour_for("ycbcr", camera.dtype)
         # Luma has black at 16, so scaling it is not a change of exposure. Only its depth is found.
         brightens = self.manifest.description.scales_with_exposure and space != "luma"
-        return adapting_colour(space, camera.dtype, form.bits, brightens)
+        return adapting_colour(space, camera.dtype, form.depth(camera.dtype), brightens)
 
     def _port(self, name: str) -> Port:
         others = {port.name: port for port in self.manifest.description.outputs[1:]}

@@ -5,14 +5,16 @@ from contextlib import ExitStack
 from typing import Any
 
 from lfrt.core.errors import Error
-from lfrt.runtime.backends.stages import KERNEL, StageBackends
-from lfrt.runtime.backends.views_kernel import kernel_is_installed
+from lfrt.runtime.backends.stages import StageBackends
+from lfrt.runtime.backends.table import BACKENDS
 from lfrt.runtime.bundle.folder import Bundle
 from lfrt.runtime.bundle.gates import Check, judge
 from lfrt.runtime.devices.base import Device
 from lfrt.runtime.devices.cuda import Cuda
 from lfrt.runtime.devices.host import Host
 from lfrt.runtime.engine import Engine
+from lfrt.runtime.executor import KERNEL
+from lfrt.runtime.fallbacks import Fallbacks
 
 
 def start(
@@ -38,9 +40,8 @@ def start(
             stages = graph.manifest.stages
             given = [backends] if isinstance(backends, str) else list(backends)
             names = (given + given[-1:] * len(stages))[: len(stages)]
-            if kernels and stages[-1].kernel and kernel_is_installed(device):
-                names[-1] = KERNEL
-            graphs.append(StageBackends(graph, names, precision, device))
+            kinds = [BACKENDS[name].load() for name in names]
+            graphs.append(StageBackends(graph, kinds, precision, device, kernels))
             unfinished.callback(graphs[-1].close)
         unfinished.pop_all()
     engine = Engine(graphs, **settings)
@@ -66,11 +67,19 @@ def reference_checks(engine: Engine, bundle: Bundle) -> list[Check]:
 
 
 def _verify(engine: Engine, bundle: Bundle) -> None:
+    miss = _first_miss(engine, bundle)
+    if miss and engine.drop_kernels() and not _first_miss(engine, bundle):
+        Fallbacks().warn(KERNEL, f"it does not reproduce PyTorch ({miss})")
+    elif miss:
+        raise Error(
+            f"{engine} does not reproduce PyTorch: {miss}. Choose another precision or back end."
+        )
+    engine.reset_stats()
+
+
+def _first_miss(engine: Engine, bundle: Bundle) -> str | None:
     for check in reference_checks(engine, bundle):
         if not check.passed:
-            raise Error(
-                f"{engine} does not reproduce PyTorch: error {check.error:.1e} and "
-                f"{check.fidelity_db:.1f} dB, for a gate of {check.gate}. "
-                "Choose another precision or back end."
-            )
-    engine.reset_stats()
+            measured = f"error {check.error:.1e} and {check.fidelity_db:.1f} dB"
+            return f"{measured}, for a gate of {check.gate}"
+    return None

@@ -1,87 +1,140 @@
 """The checks for a machine with a GPU, from a bare checkout: python -m tests.gpu_checks NAME
 
-Each ends within eight minutes. The most valuable steps come first, every line is written as it
-comes, and a failure stops nothing. With --simulated, the same steps run on the simulated device.
+`first` ends within a minute, and the others within eight. The most valuable steps come first,
+every line is written as it comes, and a failure stops nothing. With --simulated, the same steps
+run on the simulated device, within the same limits.
 """
 
 import argparse
 import os
+import shutil
 import subprocess
 import sys
+import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import NamedTuple
 
-SECONDS = 465
 PYTEST = "-m pytest --verbose --tb=short -p no:cacheprovider -m"
 SANITIZER = "compute-sanitizer --error-exitcode 1 --report-api-errors no --target-processes all"
+CACHES = ("LFRT_CACHE", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
+# On an interrupt, pytest still reports the failures so far, and Python says where it was.
+STOP = ["timeout", "--signal=INT", "--kill-after=5"]
+SHORTEST_STEP = 5
 
 
-def pytest(files, only=""):
-    return [*PYTEST.split(), "gpu and not latency and not slow", *files.split(), "-k", only]
+class Step(NamedTuple):
+    seconds: int
+    commands: list[list[str]]  # Python's arguments. They run side by side.
 
 
-def benchmark(name):
-    return ["-m", "benchmarks.gpu", name]
+def pytest(seconds, files, only=""):
+    arguments = [*PYTEST.split(), "gpu and not latency and not slow", *files.split(), "-k", only]
+    return Step(seconds, [arguments])
 
 
-# Each step, and the most seconds that it may take.
+def benchmark(seconds, *names, options=()):
+    return Step(seconds, [["-m", "benchmarks.gpu", name, *options] for name in names])
+
+
+# Each check's limit in seconds, and its steps.
 CHECKS = {
-    "correctness": [
-        (pytest("tests/nets/test_live.py"), 100),
-        (pytest("tests/parity/test_accuracy.py", "shipped"), 150),
-        (pytest("tests/kernels tests/runtime/test_cameras.py"), 80),
-        (pytest("tests/runtime/test_gpu.py tests/runtime/test_fused.py"), 200),
-        (pytest("tests/parity/test_accuracy.py", "not shipped and not int8"), 150),
-        (pytest("tests/export/test_pipeline.py tests/commands/test_examples.py"), 200),
-    ],
-    "speed": [
-        (benchmark(name), most)
-        for name, most in (
-            ("live", 150),
-            ("paper", 220),
-            ("layouts", 40),
-            ("peers", 200),
-            ("guided", 150),
-        )
-    ],
-    "sanitizer": [
-        (pytest("tests/kernels"), 200),
-        (pytest("tests/nets/test_live.py", "None"), 150),
-        (pytest("tests/runtime/test_fused.py"), 200),
-    ],
+    "first": (60, [benchmark(45, "first"), Step(30, [["-m", "lfrt", "doctor"]])]),
+    "correctness": (
+        465,
+        [
+            pytest(80, "tests/kernels tests/nets/test_live.py"),
+            pytest(100, "tests/parity/test_accuracy.py", "shipped"),
+            pytest(200, "tests/runtime/test_gpu.py tests/runtime/test_cameras.py"),
+            pytest(150, "tests/runtime/test_fused.py tests/runtime/test_compiled.py"),
+            pytest(100, "tests/parity/test_accuracy.py", "not shipped and not int8"),
+            pytest(150, "tests/export/test_pipeline.py tests/commands/test_examples.py"),
+        ],
+    ),
+    # Scheduling takes one core for each model, so both compile at once and fill the caches. They
+    # are then timed one at a time.
+    "speed": (
+        465,
+        [
+            benchmark(465, "live", "paper", options=["--shared"]),
+            benchmark(100, "live"),
+            benchmark(100, "paper"),
+            benchmark(30, "layouts"),
+            benchmark(30, "input"),
+        ],
+    ),
+    "peers": (465, [benchmark(330, "peers"), benchmark(300, "guided")]),
+    "sanitizer": (
+        465,
+        [
+            pytest(200, "tests/kernels"),
+            pytest(150, "tests/nets/test_live.py", "None"),
+            pytest(200, "tests/runtime/test_fused.py"),
+        ],
+    ),
 }
+
+
+def run_command(command, environment, say):
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    with subprocess.Popen(command, env=environment, text=True, **pipes) as process:
+        for line in process.stdout:
+            say(line)
+    return process.returncode
+
+
+def run_steps(steps, seconds, python, environment, say):
+    """Returns how many failed."""
+    deadline, failures = time.monotonic() + seconds, 0
+    for step in steps:
+        started = time.monotonic()
+        limit = int(min(step.seconds, deadline - started))
+        say(f"\n== {' & '.join(' '.join(command[-3:]) for command in step.commands)}\n")
+        statuses = ["no time was left"]
+        if limit > SHORTEST_STEP:
+            commands = [[*STOP, str(limit), *python, *command] for command in step.commands]
+            with ThreadPoolExecutor() as pool:
+                statuses = list(pool.map(lambda c: run_command(c, environment, say), commands))
+        failures += any(statuses)
+        verdict = f"FAILED {statuses}" if any(statuses) else "passed"
+        say(f"== {verdict}, in {time.monotonic() - started:.0f} of {limit} s\n")
+    return failures
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("name", choices=CHECKS)
     parser.add_argument("--simulated", action="store_true")
+    parser.add_argument("--log", type=Path, default=os.devnull, help="append every line to this")
     parser.add_argument(
-        "--log", type=Path, default=os.devnull, help="also append every line to this file"
+        "--caches",
+        type=Path,
+        help="a .tar.gz of the compilers' caches, which is read if it exists and then written",
     )
-    options, deadline, failures = parser.parse_args(), time.monotonic() + SECONDS, 0
-    python = [sys.executable, "-u", *["-m", "tests.support.rehearsal"] * options.simulated]
-    before = SANITIZER.split() if options.name == "sanitizer" and not options.simulated else []
+    options = parser.parse_args()
+    python = [sys.executable, "-u"]
+    if options.simulated:
+        python += ["-m", "tests.support.rehearsal"]
+    elif options.name == "sanitizer":
+        python = [*SANITIZER.split(), *python]
+    # Triton's cache holds its own paths, so the folder keeps its name from machine to machine.
+    folder = Path(tempfile.gettempdir(), "lfrt-gpu-checks")
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir(mode=0o700)
+    if options.caches and options.caches.exists():
+        shutil.unpack_archive(options.caches, folder, filter="data")
+    environment = os.environ | {name: str(folder / name.lower()) for name in CACHES}
     with options.log.open("a", buffering=1) as log:
 
         def say(line):
             print(line, end="", flush=True)
             log.write(line)
 
-        for step, most in CHECKS[options.name]:
-            seconds = 3600 if options.simulated else int(min(most, deadline - time.monotonic()))
-            status = "no time was left"
-            say(f"\n== {' '.join(step[-3:])}\n")
-            if seconds > 5:
-                command = ["timeout", "--kill-after=3", str(seconds), *before, *python, *step]
-                with subprocess.Popen(
-                    command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
-                ) as process:
-                    for line in process.stdout:
-                        say(line)
-                status = process.returncode
-            failures += status != 0
-            say(f"== {'passed' if status == 0 else f'FAILED ({status})'}\n")
+        seconds, steps = CHECKS[options.name]
+        failures = run_steps(steps, seconds, python, environment, say)
+    if options.caches:
+        shutil.make_archive(str(options.caches).removesuffix(".tar.gz"), "gztar", folder)
     return min(failures, 1)
 
 

@@ -56,7 +56,7 @@ Frame = tuple[_Progress, int, NDArray[Any] | None]  # None follows an error
 
 class Worker:
     def __init__(self, job: Job) -> None:
-        self.job, self.engine = job, job.running.load(job.models)
+        self.job, self.engine = job, job.running.load(job.models, many_frames=True)
         self._description = description = self.engine.manifest.description
         if description.makes_map and job.form.kind not in ("npy", "mat", "h5"):
             raise Error("The result is a map, which a picture would clip. Use --to npy, mat or h5.")

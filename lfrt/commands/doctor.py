@@ -7,16 +7,16 @@ from typing import Any
 import lfrt
 from lfrt.commands import options
 from lfrt.core import terminal
+from lfrt.core.cache import cache_folder
 from lfrt.core.errors import Error
 from lfrt.kernels.driver import driver_cuda, extra_for, gpu_count
 from lfrt.runtime.backends.table import ON_CPU, ON_GPU
 from lfrt.runtime.bundle.folder import open_bundle
-from lfrt.runtime.cache import cache_folder
 from lfrt.runtime.starting import reference_checks, start
 
 PACKAGES = (
     "numpy onnxruntime onnxruntime-gpu openvino torch triton onnx onnxscript cuda-bindings "
-    "tensorrt tensorrt-rtx numba numba-cuda"
+    "tensorrt tensorrt-rtx numba"
 ).split()
 
 

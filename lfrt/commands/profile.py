@@ -1,5 +1,6 @@
 """`lfrt profile`: where a frame's time goes, measured here or counted for a GPU."""
 
+from collections.abc import Callable
 from typing import Annotated, Any
 
 import typer
@@ -16,6 +17,16 @@ from lfrt.runtime.bundle.folder import Bundle
 from lfrt.runtime.loading import load
 
 NAME_WIDTH = 80
+# By its heading: each column's key in a layer, and how to show it.
+Columns = dict[str, tuple[str, Callable[[float], str]]]
+MEASURED_COLUMNS: Columns = {"bytes": ("bytes", format_bytes), "ms": ("ms", "{:.2f}".format)}
+COUNTED_COLUMNS: Columns = {
+    "bytes": ("bytes", format_bytes),
+    "through L2": ("l2_bytes", format_bytes),
+    "GFLOP": ("flops", lambda count: f"{count / 1e9:.1f}"),
+    "G instructions": ("instructions", lambda count: f"{count / 1e9:.2f}"),
+    "estimated ms": ("estimate_ms", "{:.3f}".format),
+}
 
 
 def profile(
@@ -65,7 +76,8 @@ def profile(
 def counted(
     bundle: Bundle, precision: str | None, height: int, width: int, gpu: str
 ) -> dict[str, Any]:
-    from lfrt.evaluation.counts import card_named, counted_layers
+    from lfrt.evaluation.cards import card_named
+    from lfrt.evaluation.counting import counted_launches, reads_machine_code
 
     card, manifest = card_named(gpu), bundle.manifest
     precision = (
@@ -78,10 +90,24 @@ def counted(
         raise Error(
             f"{manifest.name} was not built for {width}x{height} views. Choose another --size."
         )
-    layers = counted_layers(graph, precision, height, width, card)
+    layers: list[dict[str, Any]] = []
+    for (stage, work), times in counted_launches(graph, precision, height, width, card).items():
+        one = {
+            "bytes": work.bytes,
+            "l2_bytes": work.l2_bytes,
+            "flops": work.flops,
+            "instructions": work.instructions,
+            "floor_ms": card.floor_ms(work),
+            "estimate_ms": card.estimate_ms(work),
+        }
+        totals = {key: times * value for key, value in one.items()}
+        layers.append({"stage": stage, "name": work.name, "launches": times, **totals})
+    estimate = sum(layer["estimate_ms"] for layer in layers)
     return {
         "method": "counted",
         "on": f"torch, {gpu}, {precision}",
+        "estimate_ms": estimate if reads_machine_code() else None,
+        "l2_bytes": sum(layer["l2_bytes"] for layer in layers),
         "floor_ms": sum(layer["floor_ms"] for layer in layers),
         "traffic_floor_ms": sum(layer["bytes"] for layer in layers) / card.gigabytes_a_second / 1e6,
         "layers": layers,
@@ -99,7 +125,7 @@ def _measured(bundle: Bundle, height: int, width: int, **settings: Any) -> dict[
     rows = []
     for phase in sorted(phases.keys() - {"frame"}):
         runs, inner = stages.get(phase, (1, []))
-        kernel = {"in": "gather", "out": "scatter"}.get(phase, "views")
+        kernel = {"in": "gather", "out": "scatter", "download": "download"}.get(phase, "views")
         inner = inner or [LayerTime(f"lfrt {kernel}", phases[phase] / runs, None)]
         rows += [
             {
@@ -122,32 +148,29 @@ def _measured(bundle: Bundle, height: int, width: int, **settings: Any) -> dict[
 
 def _print(facts: dict[str, Any], label: str) -> None:
     is_counted = facts["method"] == "counted"
+    columns = COUNTED_COLUMNS if is_counted else MEASURED_COLUMNS
     rows = [
         (
             layer["stage"],
             layer["name"][:NAME_WIDTH],
             layer["launches"],
-            format_bytes(layer["bytes"]) if layer["bytes"] else "",
-            *(
-                [f"{layer['flops'] / 1e9:.1f}", f"{layer['floor_ms']:.3f}"]
-                if is_counted
-                else [f"{layer['ms']:.2f}"]
-            ),
+            *(show(layer[key]) if layer[key] else "" for key, show in columns.values()),
         )
         for layer in facts["layers"]
     ]
     terminal.out.print(f"{label}, {facts['width']}x{facts['height']}, on {facts['on']}")
-    last = ["GFLOP", "floor in ms"] if is_counted else ["ms"]
-    terminal.print_table(["", "layer or kernel", "launches", "bytes", *last], rows)
+    terminal.print_table(["", "layer or kernel", "launches", *columns], rows)
     totals = (
         f"{facts['launches']} launches, {format_bytes(facts['bytes'])}, "
         f"{facts['flops'] / 1e9:.0f} GFLOP"
     )
-    if is_counted:
-        terminal.out.print(
-            f"Counted, with nothing run: {totals}. That card needs at least "
-            f"{facts['floor_ms']:.1f} ms, "
-            f"and {facts['traffic_floor_ms']:.1f} ms for the traffic alone."
-        )
-    else:
+    if not is_counted:
         terminal.out.print(f"Measured: {facts['ms']:.1f} ms a frame; {totals}.")
+        return
+    estimate = "For an estimate, which reads the machine code, install the `estimate` extra."
+    if facts["estimate_ms"]:
+        estimate = f"The estimate for that card is {facts['estimate_ms']:.1f} ms."
+    terminal.out.print(
+        f"Counted, with nothing run: {totals}. That needs at least {facts['floor_ms']:.1f} ms. "
+        f"{estimate}"
+    )

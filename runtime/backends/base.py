@@ -7,13 +7,11 @@ from typing import Any, NamedTuple, TypeVar
 from lfrt.core.errors import Error, OutOfMemoryError, brief
 from lfrt.runtime.bundle.folder import Bundle
 from lfrt.runtime.devices.base import Device
+from lfrt.runtime.fallbacks import Fallbacks, Program, is_out_of_memory
 from lfrt.runtime.tiling.planner import MemoryUse
 
-Program = Callable[[], object]
 Tensors = Mapping[str, Any]
 Made = TypeVar("Made")
-
-ALLOCATION_FAILURES = ("out of memory", "failed to allocate", "bad_alloc", "can't allocate")
 
 
 class LayerTime(NamedTuple):
@@ -41,6 +39,7 @@ class Backend:
         self, bundle: Bundle, precision: str, device: Device, stages: Sequence[int]
     ) -> None:
         self.bundle, self.precision, self.device, self.stages = bundle, precision, device, stages
+        self.fallbacks = Fallbacks()
         self.models = self.read(bundle.manifest.variant(precision, device.gpu is not None))
 
     def read(self, variant: str) -> list[bytes]:
@@ -62,6 +61,14 @@ class Backend:
         """A program for each stage, which reads and writes these very arrays."""
         raise NotImplementedError
 
+    def would_compile(self) -> bool:
+        """Whether the bound stages are large enough to repay a slow compilation."""
+        return False
+
+    def speed_up(self, compiling: bool) -> None:
+        """Give the bound stages their faster forms. If `compiling`, their arrays hold what a
+        real frame leaves in them."""
+
     def layer_times(self, index: int, tensors: Tensors) -> list[LayerTime]:
         """Each layer or fused kernel of its `index`-th stage, timed in one run."""
         raise NotImplementedError
@@ -71,13 +78,12 @@ class Backend:
 
     @contextmanager
     def failures_as_errors(self) -> Iterator[None]:
-        """The libraries have no common exception type, and report memory only in words."""
         try:
             yield
         except (Error, MemoryError):
             raise
         except Exception as error:
-            if any(words in str(error).lower() for words in ALLOCATION_FAILURES):
+            if is_out_of_memory(error):
                 raise OutOfMemoryError(f"{self.name} is out of memory.") from error
             raise Error(
                 f"{self.name} failed ({brief(error)}). Check that the model takes views of this "

@@ -14,12 +14,13 @@ import numpy as np
 import onnxruntime as ort
 
 from lfrt.core.errors import AbsentError, Error
-from lfrt.runtime.backends.base import Backend, LayerTime, Program, Tensors
+from lfrt.runtime.backends.base import Backend, LayerTime, Tensors
 from lfrt.runtime.backends.portable import with_old_sampling
 from lfrt.runtime.bundle.folder import Bundle
 from lfrt.runtime.bundle.manifest import UNSIGNED
 from lfrt.runtime.devices.base import Device
 from lfrt.runtime.devices.cuda import Cuda
+from lfrt.runtime.fallbacks import Program
 from lfrt.runtime.tiling.planner import MemoryUse
 
 CUDA_PROVIDER = "CUDAExecutionProvider"

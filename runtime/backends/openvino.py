@@ -8,10 +8,11 @@ from functools import cache, partial
 from typing import Any
 
 from lfrt.core.errors import AbsentError, require
-from lfrt.runtime.backends.base import Backend, LayerTime, Program, Tensors
+from lfrt.runtime.backends.base import Backend, LayerTime, Tensors
 from lfrt.runtime.bundle.folder import Bundle
 from lfrt.runtime.bundle.manifest import EQUALISED
 from lfrt.runtime.devices.base import Device
+from lfrt.runtime.fallbacks import Program
 from lfrt.runtime.tiling.planner import MemoryUse
 
 TELEMETRY = "openvino_telemetry"

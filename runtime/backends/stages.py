@@ -3,58 +3,79 @@
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
-from lfrt.runtime.backends.base import Backend, LayerTime, Program, Tensors
-from lfrt.runtime.backends.table import BACKENDS
-from lfrt.runtime.backends.views_kernel import ViewsKernel
+from lfrt.runtime.backends.base import Backend, LayerTime, Tensors
 from lfrt.runtime.bundle.folder import Bundle
 from lfrt.runtime.devices.base import Device
+from lfrt.runtime.fallbacks import Program
+from lfrt.runtime.output import KERNELS
 from lfrt.runtime.tiling.planner import NO_LIMIT, MemoryUse
-
-KERNEL = "kernel"  # in place of a back end's name: the stage's own kernel
 
 
 class StageBackends:
     def __init__(
-        self, bundle: Bundle, names: Sequence[str], precision: str, device: Device
+        self,
+        bundle: Bundle,
+        kinds: Sequence[type[Backend]],
+        precision: str,
+        device: Device,
+        use_kernel: bool,
     ) -> None:
-        """`names` has one entry for each stage."""
-        self.manifest, self.precision, self.device = bundle.manifest, precision, device
-        self.name = "+".join(dict.fromkeys(name for name in names if name != KERNEL))
+        """`kinds` has one entry for each stage. With `use_kernel`, a last stage that names one
+        of lfrt's kernels runs as that, if it is available."""
+        self.bundle = bundle
+        self.manifest = manifest = bundle.manifest
+        self.precision = precision
+        self.device = device
+        self._kinds = kinds
         # The features between stages are then float16.
-        self.half = bundle.manifest.variant(precision, device.gpu is not None).endswith("fp16")
-        self.views_kernel = ViewsKernel(bundle.manifest, device) if KERNEL in names else None
+        self.half = manifest.variant(precision, device.gpu is not None).endswith("fp16")
+        kernel = KERNELS.get(manifest.stages[-1].kernel or "") if use_kernel else None
+        self.kernel = kernel if kernel and kernel.is_available(device) else None
+
+        graph_kinds = kinds[:-1] if self.kernel else kinds
         self._backends: list[Backend] = []
         with ExitStack() as unfinished:
             unfinished.callback(self.close)
-            for name in self.name.split("+"):
-                stages = [stage for stage, own in enumerate(names) if own == name]
-                self._backends.append(BACKENDS[name].load()(bundle, precision, device, stages))
+            for kind in dict.fromkeys(graph_kinds):
+                stages = [stage for stage, chosen in enumerate(graph_kinds) if chosen is kind]
+                self._backends.append(kind(bundle, precision, device, stages))
             unfinished.pop_all()
+        self.name = "+".join(backend.name for backend in self._backends)
         self.channels_last = all(backend.channels_last for backend in self._backends)
+        self.memory_use = self._memory_use()
+
+    def _memory_use(self) -> MemoryUse:
         uses = [backend.memory_use for backend in self._backends]
-        limits = {
-            stage: window
-            for backend in self._backends
-            for stage, window in zip(
-                backend.stages, backend.memory_use.largest_windows, strict=False
-            )
-        }
-        self.memory_use = MemoryUse(
-            max(use.slack for use in uses),
-            len(uses) == 1 and uses[0].stages_share_memory,
-            tuple(limits.get(stage, NO_LIMIT) for stage in range(len(names))),
-            sum(use.fixed for use in uses),
+        limits: dict[int, tuple[int, int]] = {}
+        for backend in self._backends:
+            limits.update(zip(backend.stages, backend.memory_use.largest_windows, strict=False))
+        return MemoryUse(
+            slack=max(use.slack for use in uses),
+            stages_share_memory=len(uses) == 1 and uses[0].stages_share_memory,
+            largest_windows=tuple(limits.get(stage, NO_LIMIT) for stage in range(len(self._kinds))),
+            fixed=sum(use.fixed for use in uses),
         )
+
+    def without_kernel(self) -> "StageBackends":
+        return StageBackends(self.bundle, self._kinds, self.precision, self.device, False)
 
     @contextmanager
     def bound(self, stages: Sequence[Tensors]) -> Iterator[dict[int, Program]]:
         programs: dict[int, Program] = {}
         with ExitStack() as resources:
             for backend in self._backends:
-                own = resources.enter_context(backend.bound([stages[i] for i in backend.stages]))
-                programs.update(zip(backend.stages, own, strict=True))
+                tensors = [stages[stage] for stage in backend.stages]
+                bound = resources.enter_context(backend.bound(tensors))
+                programs.update(zip(backend.stages, bound, strict=True))
             resources.callback(programs.clear)
             yield programs
+
+    def would_compile(self) -> bool:
+        return any(backend.would_compile() for backend in self._backends)
+
+    def speed_up(self, compiling: bool) -> None:
+        for backend in self._backends:
+            backend.speed_up(compiling)
 
     def layer_times(self, stages: Sequence[Tensors]) -> list[list[LayerTime]]:
         times = {

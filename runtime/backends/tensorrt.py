@@ -7,12 +7,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from lfrt.core import cache
 from lfrt.core.errors import Error, OutOfMemoryError
-from lfrt.runtime import cache
 from lfrt.runtime.backends import tensorrt_builder as builder
-from lfrt.runtime.backends.base import ALLOCATION_FAILURES, Backend, LayerTime, Program, Tensors
+from lfrt.runtime.backends.base import Backend, LayerTime, Tensors
 from lfrt.runtime.bundle.folder import ENGINES, Bundle
 from lfrt.runtime.devices.cuda import Cuda
+from lfrt.runtime.fallbacks import CUDA_GRAPHS, Program, is_out_of_memory
 from lfrt.runtime.tiling.planner import MemoryUse
 
 KERNELS_SUFFIX = ".kernels"
@@ -35,14 +36,15 @@ class TensorRT(Backend):
         super().__init__(bundle, precision, device, stages)
         self._library = builder.library()
         self._rtx = self._library.name == builder.RTX
-        limits = (builder.largest_window(bundle.manifest, stage, self._rtx) for stage in stages)
+        limits = (builder.window_limit(bundle.manifest, stage, self._rtx) for stage in stages)
         self.memory_use = MemoryUse(largest_windows=tuple(limits))
         with self.failures_as_errors():
             self._runtime = self._library.trt.Runtime(self._library.logger)
         self._engines = self.for_each_stage(self._engine)
 
-    def _engine(self, stage: int, model: bytes) -> _Engine:
-        key = builder.key_for_gpu(self.bundle.manifest, stage, model, self.device.gpu)
+    def _engine(self, stage: int, model: bytes, shapes: builder.Shapes | None = None) -> _Engine:
+        """For the usual range of sizes, or else for just these `shapes`."""
+        key = builder.key_for_gpu(self.bundle.manifest, stage, model, self.device.gpu, shapes)
         data = cache.lookup(self.bundle.path / ENGINES, key, builder.SUFFIX) or cache.cached(
             key, builder.SUFFIX, partial(builder.build_for, key, model)
         )
@@ -67,41 +69,55 @@ class TensorRT(Backend):
         """TensorRT reports a failure as None or False, and its reason in the log."""
         if result is None or result is False:
             reason = self._library.last_error()
-            if any(words in reason.lower() for words in (*ALLOCATION_FAILURES, "outofmemory")):
+            if is_out_of_memory(reason):
                 raise OutOfMemoryError("TensorRT is out of memory.")
             raise Error(f"TensorRT could not {action} ({reason}). Choose another back end.")
         return result
 
+    def _engine_for(self, index: int, tensors: Tensors) -> _Engine:
+        """A tensor of the whole frame cannot be tiled, so a large one gets an engine of its own."""
+        usual = self._engines[index]
+        ranges = usual.key["config"]["shapes"]
+        shapes = {name: list(tensors[name].shape) for name in ranges}
+        if all(np.all(np.less_equal(shapes[name], ranges[name][-1])) for name in ranges):
+            return usual
+        with self.failures_as_errors():
+            return self._engine(self.stages[index], self.models[index], shapes)
+
     @contextmanager
     def bound(self, stages: Sequence[Tensors]) -> Iterator[list[Program]]:
-        device = self.device
+        engines = [self._engine_for(index, tensors) for index, tensors in enumerate(stages)]
         with ExitStack() as resources:
-            contexts = [self._context(*pair) for pair in zip(self._engines, stages, strict=True)]
-            resources.callback(device.free, self._lend_memory(contexts))
+            contexts = [self._context(*pair) for pair in zip(engines, stages, strict=True)]
+            resources.callback(self.device.free, self._lend_memory(engines, contexts))
             programs: list[Program] = []
             for context in contexts:
                 enqueue = partial(self._enqueue, context)
                 enqueue()  # the first run after a change of shape cannot be captured
-                device.wait()
-                if self._rtx:
-                    programs.append(enqueue)
-                    continue
-                graph = device.gpu.capture(device.stream, enqueue)
-                resources.callback(device.gpu.call, "cuGraphExecDestroy", graph)
-                programs.append(partial(device.gpu.call, "cuGraphLaunch", graph, device.stream))
-            for each in self._engines if self._rtx else ():
+                self.device.wait()
+                programs.append(enqueue if self._rtx else self._captured(enqueue, resources))
+            for each in engines if self._rtx else ():
                 data = bytes(each.kernels.serialize())
                 if data != cache.lookup(cache.cache_folder(), each.key, KERNELS_SUFFIX):
                     cache.replace(each.key, KERNELS_SUFFIX, data)
             yield programs
 
-    def _lend_memory(self, contexts: Sequence[Any]) -> Any:
+    def _captured(self, enqueue: Program, resources: ExitStack) -> Program:
+        gpu, stream = self.device.gpu, self.device.stream
+        with self.fallbacks.attempt(CUDA_GRAPHS):
+            graph = gpu.capture(stream, enqueue)
+            resources.callback(gpu.call, "cuGraphExecDestroy", graph)
+            replay = partial(gpu.call, "cuGraphLaunch", graph, stream)
+            return self.fallbacks.guarded(CUDA_GRAPHS, replay, enqueue)
+        return enqueue
+
+    def _lend_memory(self, engines: Sequence[_Engine], contexts: Sequence[Any]) -> Any:
         """The stages run one after another, so they share their working memory.
 
         These shapes need less than an engine's largest, but a version may insist on that.
         """
         for_shapes = max(context.update_device_memory_size_for_shapes() for context in contexts)
-        for size in (for_shapes, max(each.engine.device_memory_size_v2 for each in self._engines)):
+        for size in (for_shapes, max(each.engine.device_memory_size_v2 for each in engines)):
             memory = self.device.empty([size], np.uint8)
             self._library.messages.clear()
             for context in contexts:
@@ -119,8 +135,9 @@ class TensorRT(Backend):
             def report_layer_time(self, name: str, milliseconds: float) -> None:
                 times.append(LayerTime(name, milliseconds))
 
-        context = self._context(self._engines[index], tensors)
-        memory = self._lend_memory([context])
+        engine = self._engine_for(index, tensors)
+        context = self._context(engine, tensors)
+        memory = self._lend_memory([engine], [context])
         try:
             self._enqueue(context)
             context.profiler = Profiler()

@@ -8,7 +8,7 @@ import importlib
 import logging
 import math
 import re
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import cache
 from typing import Any
 
@@ -16,18 +16,20 @@ from lfrt.core.errors import AbsentError, Error, brief
 from lfrt.kernels.driver import Gpu, extra_for
 from lfrt.runtime.backends.portable import with_old_sampling
 from lfrt.runtime.bundle.manifest import Manifest
-from lfrt.runtime.tiling.planner import MAX_VALUES, largest_group
+from lfrt.runtime.tiling.planner import MAX_VALUES, NO_LIMIT, largest_group
 
 CLASSIC, RTX = "tensorrt", "tensorrt_rtx"
 SUPPORTED = {CLASSIC: ((10, 3), (12, 0)), RTX: ((1, 4), (2, 0))}
 SUFFIX = ".engine"
 BUILDER_REVISION = 2  # raise it when the same graph and settings must give another engine
 LARGEST_WINDOW = (1080, 1920)  # larger frames are tiled
-LARGEST_FRAME = (2160, 4096)  # of what a tiled model needs whole
+LARGEST_FRAME = (2160, 4096)  # of what a tiled model needs whole, in its usual engines
 TYPICAL_WINDOW = (512, 512)
 # RTX may insist on the scratch memory of an engine's largest window, so that window is held to
 # this many live values. Its builder reports 3 to 9 bytes for each.
 RTX_LIVE_VALUES = 10**9
+
+Shapes = dict[str, list[int]]
 
 
 @dataclass(frozen=True)
@@ -141,12 +143,16 @@ class Library:
 
 
 @cache
+def _imported(name: str) -> Library:
+    return Library(importlib.import_module(name))
+
+
 def library(*names: str) -> Library:
     """The first of these that is installed."""
     causes: list[Exception] = []
     for name in names or (CLASSIC, RTX):
         try:
-            return Library(importlib.import_module(name))
+            return _imported(name)
         except (ImportError, OSError) as error:
             causes.append(error)
     absent = all(isinstance(c, ModuleNotFoundError) and c.name in SUPPORTED for c in causes)
@@ -179,6 +185,16 @@ def largest_window(manifest: Manifest, index: int, rtx: bool) -> tuple[int, int]
     return rows, columns
 
 
+def window_limit(manifest: Manifest, index: int, rtx: bool) -> tuple[int, int]:
+    """For the planner. A stage that cannot be tiled gets an engine for the frame at hand, unless
+    its attention would then pass the limit on a tensor's elements."""
+    stage = manifest.stages[index]
+    is_tiled = manifest.tileable and stage.reach is not None
+    if is_tiled or manifest.size or stage.pair_values or stage.line_values:
+        return largest_window(manifest, index, rtx)
+    return NO_LIMIT
+
+
 def build_config(manifest: Manifest, index: int, target: str | None, rtx: bool) -> BuildConfig:
     description, stage = manifest.description, manifest.stages[index]
     largest, group = largest_window(manifest, index, rtx), largest_group(manifest)
@@ -199,11 +215,15 @@ def build_config(manifest: Manifest, index: int, target: str | None, rtx: bool) 
     return BuildConfig(shapes, target)
 
 
-def key_for_gpu(manifest: Manifest, stage: int, model: bytes, gpu: Gpu) -> dict[str, Any]:
+def key_for_gpu(
+    manifest: Manifest, stage: int, model: bytes, gpu: Gpu, shapes: Shapes | None = None
+) -> dict[str, Any]:
     """RTX engines serve a compute capability; classic ones are tuned on one model of GPU."""
     capability = f"sm{gpu.architecture}"
     target = capability if capability in library().targets() else None
     config = build_config(manifest, stage, target, library().name == RTX)
+    if shapes:
+        config = replace(config, shapes={name: [shape] * 3 for name, shape in shapes.items()})
     return library().key(model, config, target or f"{gpu.name} {capability}")
 
 

@@ -7,6 +7,7 @@ the GPU never holds the whole frame, and other lanes' transfers overlap the netw
 import itertools
 import math
 import threading
+import time
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -15,6 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lfrt.core.limits import MAX_VIEWS
+from lfrt.core.threads import copy_in_threads
 from lfrt.kernels.arrays import DeviceArray, array_at
 from lfrt.kernels.driver import Gpu, release
 from lfrt.kernels.launcher import Launcher
@@ -36,7 +38,9 @@ class Lane:
         self.mailbox = gpu.empty([MAILBOX_WORDS], np.float32, pinned=True)
         self.words = array_at(self.mailbox.pointer, self.mailbox.shape, np.float32)
         self.stream = gpu.new_stream()
-        self.handover, self.done = gpu.new_event(), gpu.new_event()
+        self.handover = gpu.new_event()
+        self.downloading = gpu.new_event()
+        self.done = gpu.new_event()
         self.in_use = threading.Lock()
         self.unreported: CudaJob | None = None
         self.clocks: list[Any] = []
@@ -73,7 +77,7 @@ class Lane:
             self.collect()
             for array in [self.mailbox, *itertools.chain(*self._staging.values())]:
                 release(array)
-            for event in [self.handover, self.done, *self.clocks]:
+            for event in [self.handover, self.downloading, self.done, *self.clocks]:
                 self.gpu.call("cuEventDestroy", event)
             self.gpu.call("cuStreamDestroy", self.stream)
 
@@ -94,6 +98,7 @@ class CudaJob:
         self._uploaded: tuple[Box, list[DeviceArray]] | None = None
         self._to_download: list[tuple[DeviceArray, NDArray[Any], Output, Box]] = []
         self._watched: list[str] = []
+        self._download_milliseconds: list[float] = []
         self.bad_input, self.bad_output = lane.mailbox[BAD_INPUT], lane.mailbox[BAD_OUTPUT]
         lane.in_use.acquire()
         try:
@@ -122,7 +127,7 @@ class CudaJob:
         shape = (len(cameras), *box.size, cameras[0].shape[2])
         pinned, mirror = self._staging("cameras", shape, cameras[0].dtype, 1)
         for camera, target in zip(cameras, pinned, strict=True):
-            target[...] = camera[box]
+            copy_in_threads(np.asarray(camera[box]), target)
         self._gpu.call(
             "cuMemcpyHtoDAsync", mirror.pointer, pinned.ctypes.data, pinned.nbytes, lane.stream
         )
@@ -149,6 +154,7 @@ class CudaJob:
     def _start_downloads(self) -> None:
         lane = self._lane
         self._gpu.order(self._compute, lane.stream, lane.handover)
+        self._gpu.call("cuEventRecord", lane.downloading, lane.stream)
         for mirror, pinned, _, _ in self._to_download:
             self._gpu.call(
                 "cuMemcpyDtoHAsync", pinned.ctypes.data, mirror.pointer, pinned.nbytes, lane.stream
@@ -156,14 +162,20 @@ class CudaJob:
         self._gpu.call("cuEventRecord", lane.done, lane.stream)
 
     def _end_downloads(self) -> None:
-        self._gpu.call("cuEventSynchronize", self._lane.done)
+        lane = self._lane
+        self._gpu.call("cuEventSynchronize", lane.done)
+        if not self._to_download:
+            return
+        on_the_bus = self._gpu.call("cuEventElapsedTime", lane.downloading, lane.done)
+        started = time.perf_counter()
         while self._to_download:
             _, pinned, output, box = self._to_download.pop()
             for (_, views), part in zip(
                 output.parts, np.split(pinned, len(output.parts)), strict=True
             ):
                 assert isinstance(views, np.ndarray)
-                views[:, *box] = part
+                copy_in_threads(part, views[:, *box])
+        self._download_milliseconds.append(on_the_bus + 1000 * (time.perf_counter() - started))
 
     def _drain(self) -> None:
         """Make the transfer buffers free for the next tile."""
@@ -221,6 +233,8 @@ class CudaJob:
             self._phases[1:], itertools.pairwise(self._lane.clocks), strict=False
         ):
             milliseconds[phase] += self._gpu.call("cuEventElapsedTime", *pair)
+        if self._download_milliseconds:
+            milliseconds["download"] = sum(self._download_milliseconds)
         bad = words.view(np.int32)[:WATCHED].astype(bool).tolist()
         watched = dict(zip(self._watched, words[WATCHED:].tolist(), strict=False))
         report = Report(dict(milliseconds), bad[BAD_INPUT], bad[BAD_OUTPUT], watched)

@@ -9,7 +9,7 @@ import bisect
 import itertools
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from lfrt.core.errors import Error
@@ -89,7 +89,8 @@ class Workload:
     views: int  # that the network makes
     group_pixels: int = 1  # of all the views in a group: what keeps the device busy
     half: bool = False
-    fused_views: bool = False  # a kernel makes the views, so the last stage needs no memory
+    # If a kernel stands in for the last stage: what it takes for each pixel of the frame.
+    kernel_bytes: int | None = None
     staging: int = 0  # bytes of transfer buffers for each pixel position
     held: int = 0  # bytes that count toward the limit, whatever the plan
     tile: int | None = None
@@ -158,18 +159,32 @@ def smaller_plan(manifest: Manifest, workload: Workload, failed: Plan) -> Plan |
     return _least_work(layouts, max(least, failed.memory / 2)) if least < failed.memory else None
 
 
+def _budget(memory_limit: int) -> float:
+    return (1 - RESERVED_SHARE) * max(memory_limit - RESERVED_BYTES, memory_limit / 2)
+
+
+def still_serves(plan: Plan, planned: Workload, wanted: Workload, memory_limit: int) -> bool:
+    """Other views or outputs change only the transfer buffers, which may still fit."""
+    same = replace(wanted, views=planned.views, staging=planned.staging, held=planned.held)
+    more = (wanted.staging - planned.staging) * math.prod(plan.window) + wanted.held - planned.held
+    return same == planned and plan.memory + more <= _budget(memory_limit)
+
+
 def plan_tiles(manifest: Manifest, workload: Workload, memory_limit: int) -> Plan:
     """The plan that does the least work within the limit."""
     layouts = _layouts(manifest, workload)
-    budget = (1 - RESERVED_SHARE) * max(memory_limit - RESERVED_BYTES, memory_limit / 2)
-    if plan := _least_work(layouts, budget):
+    if plan := _least_work(layouts, _budget(memory_limit)):
         return plan
     frame = f"{workload.width}x{workload.height} views"
     needed = min(layout.memory(layout.smallest()) for layout in layouts) / (1 - RESERVED_SHARE)
     needed += min(needed, RESERVED_BYTES)
-    if not any(layout.runnable(layout.smallest()) for layout in layouts):
-        remedy = inexact_remedy(manifest) or "Use a smaller tile."
-        raise Error(f"This back end cannot take {frame} of {manifest.name} in one piece. {remedy}")
+    if all(layout.obstacle(layout.smallest()) for layout in layouts):
+        obstacle = layouts[0].obstacle(layouts[0].smallest())
+        remedy = "Use a smaller tile." if workload.tile else "Use smaller frames."
+        raise Error(
+            f"This back end cannot take {frame} of {manifest.name} in one piece: {obstacle}. "
+            f"{inexact_remedy(manifest) or remedy}"
+        )
     why = " in these tiles" if workload.tile else ""
     raise Error(
         f"{manifest.name} needs {format_bytes(needed * 1.001)} for {frame}{why}, over the memory "
@@ -215,7 +230,7 @@ class _Layout:
         }
         self.margin = max(self.margins.values())
         self.tile = workload.tile and self._aligned(workload.tile)
-        unused = stages[-1].outputs if workload.fused_views else []
+        unused = [] if workload.kernel_bytes is None else stages[-1].outputs
         planar = {
             n: t for n, t in manifest.tensors.items() if t.kind == "planar" and n not in unused
         }
@@ -261,18 +276,23 @@ class _Layout:
     def _sizes(self, window: tuple[int, int]) -> Iterator[tuple[Stage, int, tuple[int, int]]]:
         """Each stage, how many views it runs on, and at what size."""
         stages = self.manifest.stages
-        for index, stage in enumerate(stages[:-1] if self.workload.fused_views else stages):
+        for index, stage in enumerate(
+            stages if self.workload.kernel_bytes is None else stages[:-1]
+        ):
             views = self.manifest.views_factor(index, self.group)
             yield stage, views, self.frame if self.manifest.takes_whole_frame(index) else window
 
-    def runnable(self, window: tuple[int, int]) -> bool:
+    def obstacle(self, window: tuple[int, int]) -> str | None:
+        """The limit that this window would pass, if any."""
         limits = self.workload.memory_use.largest_windows or itertools.repeat(NO_LIMIT)
-        return all(
-            rows <= most[0]
-            and columns <= most[1]
-            and rows * columns * views * s.widest_values <= MAX_VALUES
-            for (s, views, (rows, columns)), most in zip(self._sizes(window), limits, strict=False)
-        )
+        for (stage, views, (rows, columns)), limit in zip(
+            self._sizes(window), limits, strict=False
+        ):
+            if rows > limit[0] or columns > limit[1]:
+                return f"its limit is {limit[1]}x{limit[0]}"
+            if rows * columns * views * stage.widest_values > MAX_VALUES:
+                return "a tensor would pass 2^31 values"
+        return None
 
     def memory(self, window: tuple[int, int]) -> int:
         stored = 0 if window == self.frame else self.stored_bytes
@@ -282,13 +302,14 @@ class _Layout:
         )
         # Four bytes a value in FP16 too: a CPU computes it in FP32, and some layers stay so.
         working = math.prod(window) * self.pixel_bytes + 4 * live * memory_use.slack
-        return int(self.workload.held + memory_use.fixed + stored + working)
+        kernel = (self.workload.kernel_bytes or 0) * math.prod(self.frame)
+        return int(self.workload.held + memory_use.fixed + kernel + stored + working)
 
     def windows(self, budget: float) -> Iterator[tuple[int, int]]:
         """For each height, the widest window that fits."""
 
         def fits(window: tuple[int, int]) -> bool:
-            return self.runnable(window) and self.memory(window) <= budget
+            return not self.obstacle(window) and self.memory(window) <= budget
 
         widths = self._sides(1)
         for height in self._sides(0):

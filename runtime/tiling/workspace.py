@@ -1,12 +1,13 @@
 """The buffers and bound stages of one plan, and the loop that runs a frame through them."""
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike
 
 from lfrt.kernels import twins
 from lfrt.kernels.pixels import Frame
@@ -14,6 +15,8 @@ from lfrt.model import POSITIONS, VIEWS
 from lfrt.runtime.backends.stages import StageBackends
 from lfrt.runtime.bundle.manifest import SHARE, Manifest
 from lfrt.runtime.devices.base import Job, phase
+from lfrt.runtime.output.base import LastStage, TileTargets
+from lfrt.runtime.output.scatter import ScatteredGraph
 from lfrt.runtime.request import Request
 from lfrt.runtime.tiling.planner import Box, Plan, Tile
 
@@ -30,46 +33,67 @@ def channels_last_tensors(manifest: Manifest) -> set[str]:
 class Workspace:
     def __init__(self, backends: StageBackends, plan: Plan) -> None:
         self.manifest = manifest = backends.manifest
-        self.plan, self._ops, device = plan, backends.device.ops, backends.device
-        self._one_tile, self._kernel = plan.window == plan.frame, backends.views_kernel
-        stages = manifest.stages[:-1] if self._kernel else manifest.stages
-        woven = channels_last_tensors(manifest) if backends.channels_last else set()
-        if self._kernel and backends.channels_last and not device.gpu:
-            woven |= set(manifest.stages[-1].whole.values())  # as the kernel reads them
+        self.plan = plan
+        self._backends = backends
+        self._device = device = backends.device
+        self._ops = device.ops
+        self._one_tile = plan.window == plan.frame
+        self._last = len(manifest.stages) - 1
+        self._positions: Any = None  # of the frame under way, on the device
         self.runs = [1] * len(manifest.stages)  # of each stage, in the last frame
-        with ExitStack() as resources:
-
-            def allocate(shape: list[int], dtype: Any = np.float32) -> Any:
-                array = device.empty(shape, dtype)
-                resources.callback(device.free, array)
-                if dtype == np.float32:  # a back end may try its stages on it
-                    self._ops.fill(array, 0)
-                return array
-
-            def buffer(name: str, size: tuple[int, int]) -> Any:
-                tensor = manifest.tensors[name]
-                dtype = np.float16 if tensor.half and backends.half else np.float32
-                shape = tensor.shape(plan.group, size)
-                if name not in woven:
-                    return allocate(shape, dtype)
-                return allocate([shape[0], *shape[2:], shape[1]], dtype).transpose(0, 3, 1, 2)
-
-            unused = manifest.stages[-1].outputs if self._kernel else []
-            self.buffers = {n: buffer(n, plan.window) for n in manifest.tensors if n not in unused}
-            self._stored = {name: buffer(name, plan.frame) for name in plan.stored}
-            self._peak = allocate([1])
+        with ExitStack() as self._resources:
+            unused = manifest.stages[-1].outputs if backends.kernel else []
+            self.buffers = {
+                name: self._buffer(name, plan.window)
+                for name in manifest.tensors
+                if name not in unused
+            }
+            self._stored = {name: self._buffer(name, plan.frame) for name in plan.stored}
+            self._peak = self._allocate([1])
             # With one tile, partial means are final, so nothing needs separate storage.
             self.totals = {
-                name: self.buffers[name] if self._one_tile else buffer(name, (1, 1))
+                name: self.buffers[name] if self._one_tile else self._buffer(name, (1, 1))
                 for name, tensor in manifest.tensors.items()
                 if tensor.kind == "mean"
             }
             if SHARE in self.buffers:
                 self._ops.fill(self.buffers[SHARE], 1 / (plan.frame[0] * plan.frame[1]))
-            self.stage_tensors = [self._tensors(index) for index in range(len(stages))]
-            self._programs = resources.enter_context(backends.bound(self.stage_tensors))
-            resources.callback(device.wait)
-            self.close = resources.pop_all().close
+            self._last_stage = self._make_last_stage()
+            graphs = range(self._last if backends.kernel else self._last + 1)
+            self.stage_tensors = [self._tensors(index) for index in graphs]
+            self._programs = self._resources.enter_context(backends.bound(self.stage_tensors))
+            self._resources.callback(device.wait)
+            self._resources = self._resources.pop_all()
+
+    def close(self) -> None:
+        self._resources.close()
+        del self._last_stage  # it refers back to this, which would keep the buffers alive
+
+    def _allocate(self, shape: list[int], dtype: DTypeLike = np.float32) -> Any:
+        array = self._device.empty(shape, dtype)
+        self._resources.callback(self._device.free, array)
+        return array
+
+    def _buffer(self, name: str, size: tuple[int, int]) -> Any:
+        tensor = self.manifest.tensors[name]
+        shape = tensor.shape(self.plan.group, size)
+        dtype = np.float16 if tensor.half and self._backends.half else np.float32
+        if self._backends.channels_last and name in channels_last_tensors(self.manifest):
+            array = self._allocate([shape[0], *shape[2:], shape[1]], dtype).transpose(0, 3, 1, 2)
+        else:
+            array = self._allocate(shape, dtype)
+        if dtype == np.float32 and self._device.gpu:  # a back end runs its stages as it binds them
+            self._ops.fill(array, 0)
+        return array
+
+    def _make_last_stage(self) -> LastStage:
+        if kernel := self._backends.kernel:
+            return kernel(self.manifest, self._inputs(self._last), self._device, self._allocate)
+        groups = partial(self._view_groups, self._last)
+        run_graph = partial(self._run_group, self._last)
+        return ScatteredGraph(
+            self.manifest.stages[-1], self.buffers, self._device, groups, run_graph
+        )
 
     def _arrays(self, stage: int) -> dict[str, Any]:
         """A stage that takes the whole frame works on the stored tensors themselves."""
@@ -94,20 +118,22 @@ class Workspace:
         count = (
             len(request.selection.positions) if wanted else self.manifest.description.views_out**2
         )
-        starts = (min(start, count - size) for start in range(0, count, size))
+        starts = (max(0, min(start, count - size)) for start in range(0, count, size))
         return [slice(start, start + size) for start in starts]
 
     def run(self, request: Request, job: Job, progress: Callable[[float], object]) -> None:
-        last = len(self.manifest.stages) - 1
-        groups = [self._view_groups(stage, request) for stage in range(last + 1)]
-        if self._kernel:
-            groups[last] = [slice(0, 0)]
+        groups = [self._view_groups(stage, request) for stage in range(self._last)]
+        groups.append(self._last_stage.view_groups(request))
         self.runs = [
-            sum(len(p.tiles) for p in self.plan.passes if stage in p.stages) * len(each)
-            for stage, each in enumerate(groups)
+            sum(len(p.tiles) for p in self.plan.passes if stage in p.stages) * len(stage_groups)
+            for stage, stage_groups in enumerate(groups)
         ]
         total, done = sum(self.runs), itertools.count(1)
-        positions = job.readable(request.selection.positions)
+        # A plan that was made for more views still gets a full group.
+        positions = request.selection.positions
+        self._positions = job.readable(
+            np.resize(positions, (max(len(positions), self.plan.group), 2))
+        )
         with phase(job, "in"):
             self._measure_peak(request)
         for number, (stages, tiles, target) in enumerate(self.plan.passes):
@@ -117,19 +143,33 @@ class Workspace:
                     with phase(job, "in"):
                         self._load(stages, tile, request, job, first=number == 0)
                 for stage in stages:
-                    emit = self._emitter(request, tile, job) if stage == last else None
+                    run = self._runner(stage, request, job, tile)
                     for views in groups[stage]:
-                        if not (emit and self._kernel):
-                            with phase(job, f"stage {stage}"):
-                                self._run_group(stage, views, positions)
-                        if emit:
-                            with phase(job, f"stage {stage}" if self._kernel else "out"):
-                                emit(views)
+                        run(views)
                         progress(next(done) / total)
                 if tiled and not self._one_tile:
                     with phase(job, "out"):
                         self._store(target, tile, first=index == 0)
         job.watch({w.name: self.totals[w.name] for w in self.manifest.description.watches})
+
+    def _runner(
+        self, stage: int, request: Request, job: Job, tile: Tile
+    ) -> Callable[[slice], None]:
+        """A function that runs the stage on this tile, for a group of views."""
+        if stage < self._last:
+            return partial(self._run_group, stage, job)
+        interior = tile.interior.clipped(*request.size)
+        if 0 in interior.size or not request.outputs:
+            # Nothing is delivered, but a graph may still add to the watched means.
+            is_graph = self._backends.kernel is None
+            return partial(self._run_group, stage, job) if is_graph else lambda views: None
+        targets = TileTargets(
+            self._frame(request, job, tile.window, interior),
+            interior,
+            interior.within(tile.window),
+            [(out, job.targets(out, interior.scaled(out.scale))) for out in request.outputs],
+        )
+        return lambda views: self._last_stage.write(request, job, views, targets)
 
     def _measure_peak(self, request: Request) -> None:
         if request.colour.adapts and request.on_gpu:
@@ -142,15 +182,16 @@ class Workspace:
             peak=self._peak if request.colour.adapts else None
         )
 
-    def _run_group(self, stage: int, views: slice, positions: Any) -> None:
+    def _run_group(self, stage: int, job: Job, views: slice) -> None:
         described, arrays = self.manifest.stages[stage], self._arrays(stage)
-        if POSITIONS in described.inputs:
-            self._ops.copy(positions[views], arrays[POSITIONS])
-        for name in described.each.keys() & described.inputs:
-            self._ops.copy(arrays[described.each[name]][views], arrays[name])
-        self._programs[stage]()
-        for name in described.each.keys() & described.outputs:
-            self._ops.copy(arrays[name], arrays[described.each[name]][views])
+        with phase(job, f"stage {stage}"):
+            if POSITIONS in described.inputs:
+                self._ops.copy(self._positions[views], arrays[POSITIONS])
+            for name in described.each.keys() & described.inputs:
+                self._ops.copy(arrays[described.each[name]][views], arrays[name])
+            self._programs[stage]()
+            for name in described.each.keys() & described.outputs:
+                self._ops.copy(arrays[name], arrays[described.each[name]][views])
 
     def _part(self, arrays: dict[str, Any], name: str, box: Box) -> Any:
         return arrays[name][:, :, *box.reduced(self.manifest.tensors[name].reduction)]
@@ -176,44 +217,3 @@ class Workspace:
             elif name in self._stored:
                 interior = self._part(self.buffers, name, tile.interior.within(tile.window))
                 self._ops.copy(interior, self._part(self._stored, name, tile.interior))
-
-    def _emitter(self, request: Request, tile: Tile, job: Job) -> Callable[[slice], None]:
-        """A function that turns a group of the last stage's views into the caller's pixels."""
-        interior = tile.interior.clipped(*request.size)
-        if 0 in interior.size:
-            return lambda views: None
-        frame, inside = (
-            self._frame(request, job, tile.window, interior),
-            interior.within(tile.window),
-        )
-        targets = [(o, job.targets(o, interior.scaled(o.scale))) for o in request.outputs]
-
-        def emit(views: slice) -> None:
-            for output, parts in targets:
-                seen = (
-                    frame if output.is_picture else frame._replace(colour=output.colour, peak=None)
-                )
-                if self._kernel:
-                    inputs = self._inputs(len(self.manifest.stages) - 1)
-                    self._kernel(inputs, request, output, seen, interior, parts, job.bad_output)
-                    continue
-                # A stage that runs on slices fills a tensor of all the views.
-                made = views if self.manifest.stages[-1].each else slice(None)
-                planes = self.buffers[output.tensor][made, :, *inside]
-                for slots, target in _made_by(parts, views):
-                    self._ops.scatter(seen, planes, slots, target, job.bad_output)
-
-        return emit
-
-
-def _made_by(
-    parts: list[tuple[NDArray[Any], Any]], made: slice
-) -> Iterator[tuple[NDArray[Any], Any]]:
-    """The runs of slots whose views a group makes, with their sources counted within it."""
-    for slots, target in parts:
-        ours = (slots["source"] >= made.start) & (slots["source"] < made.stop)
-        edges = np.flatnonzero(np.diff(ours, prepend=False, append=False))
-        for start, stop in edges.reshape(-1, 2):
-            run = slots[start:stop].copy()
-            run["source"] -= made.start
-            yield run, target[start:stop]

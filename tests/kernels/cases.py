@@ -6,8 +6,11 @@ import numpy as np
 
 from lfrt.core.rig import TERMS, Rig
 from lfrt.kernels import layouts, twins
-from lfrt.kernels.buffers import SHAPES, Development, PixelFormat
+from lfrt.kernels.buffers import SHAPES, Correction, Development, PixelFormat
 from lfrt.kernels.pixels import SLOT, Frame, adapting_colour, colour_for
+from lfrt.kernels.view_jobs import Drawing, Geometry, aims_at
+from lfrt.kernels.views_gpu import CONSTANT_VALUES, MAP_VALUES, GpuRenderer
+from tests.kernels import view_cases
 
 
 def noise(shape, dtype, seed=0):
@@ -124,21 +127,45 @@ def raw_buffers(run):
     series[:, :, :3, :3] = np.random.default_rng(0).normal(0, 1, (4, 2, 3, 3))
     for name, rig in itertools.product(SHAPES, (None, Rig((12, 20), series, np.ones((4, 3))))):
         pixels = PixelFormat(name)
+        dtype, level = ("uint16", 256) if name == "p010" else ("uint8", 1)
+        white = np.iinfo(dtype).max
 
-        def develop(ops, buffer, offsets, target, pixels=pixels, rig=rig):
-            source = Development(
-                pixels.planes(buffer), np.float32(pixels.to_rgb(255)), pixels.bayer, 255
-            )
-            ops.develop(source, rig, 2, offsets if rig else None, target)
+        def develop(ops, buffer, offsets, samples, target, pixels=pixels, rig=rig, white=white):
+            matrix = np.float32(pixels.to_rgb(white))
+            source = Development(pixels.planes([buffer]), matrix, pixels.bayer, white)
+            ops.develop(source, rig and Correction(rig, 2, offsets[2], samples), target)
+            ops.fill(samples, 0)  # the twin has no use for it
 
         # OpenCV rounds a place to 1/32 pixel, which moves noise by a few levels.
-        buffer = 96 + noise(pixels.shape(12, 20), "uint8") // 4
-        compare(
-            run, develop, buffer, series, np.zeros((12, 20, 3), np.uint8), tolerance=4 if rig else 1
-        )
+        buffer = 96 * level + noise(pixels.shape(12, 20), dtype) // 4
+        arrays = buffer, series, np.zeros((12, 20, 4), "f4"), np.zeros((12, 20, 3), dtype)
+        compare(run, develop, *arrays, tolerance=4 * level if rig else 1)
 
 
-ALL = [layout_changes, pixel_shuffles, windows, frames, dark_frames, raw_buffers]
+def views(run):
+    """Against `views.py` as plain Python. Its disparities leave the frame, and one is NaN."""
+    geometry, positions = view_cases.geometry(), view_cases.POSITIONS
+    expected = view_cases.pixel_by_pixel(geometry, positions)
+    frame = Frame([geometry.surface] * 4, colour_for("ycbcr", np.dtype("f4")))
+    scratch = [np.zeros((*geometry.surface.shape[2:], 4, n), "f4") for n in MAP_VALUES.values()]
+    scratch.append(np.zeros(CONSTANT_VALUES, "f4"))
+
+    def draw(ops, picture, disparity, flag, *arrays):
+        planes, spare = Geometry(*arrays[:5]), iter(arrays[5:])
+        cameras = frame._replace(cameras=[picture[0]] * 4)
+        renderer = GpuRenderer(planes.surface.shape[2:], lambda shape: next(spare), ops)
+        renderer.pack(planes, cameras)
+        renderer.draw(Drawing(aims_at(positions), picture, disparity, flag), cameras, 1, 2)
+
+    targets = np.zeros((2, 7, 37, 3), "f4"), np.zeros((2, 7, 37, 1), "f4"), np.zeros(1, "i4")
+    picture, disparity, flag, *_ = run(draw, *targets, *geometry, *scratch)
+    view_cases.assert_same(np.concatenate([picture, disparity], -1), expected[:, 1:8, 2:39])
+    assert not flag
+    geometry.surface[3, :, -2:, -2:] = geometry.seeds[0, :, :2, :2] = np.nan
+    assert run(draw, *targets, *geometry, *scratch)[2]
+
+
+ALL = [layout_changes, pixel_shuffles, windows, frames, dark_frames, raw_buffers, views]
 
 
 if __name__ == "__main__":  # AddressSanitizer must be the first library of a process

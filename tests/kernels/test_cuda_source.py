@@ -5,6 +5,7 @@ import sys
 import pytest
 
 from lfrt.core.errors import Error
+from lfrt.evaluation.counting import cuda_machine_code
 from lfrt.kernels.compiler import compile_kernel
 from tests.kernels import cases
 from tests.support.rig import Rig
@@ -18,11 +19,12 @@ KERNELS = {
     ],
     "frame.cu": [
         "gather<Half, 4>",
-        "scatter<unsigned char, 4, 49>",
-        "scatter<Half, 81, 49>",
+        "scatter<unsigned char, 4, 49, false>",
+        "scatter<Half, 81, 49, true>",
         "brightest<unsigned short, 4>",
-        "develop<unsigned char>",
     ],
+    "input.cu": ["unpack<unsigned char, true, false>", "resample<Half>"],
+    "views.cu": ["pack_maps", "draw_views<unsigned char, 49>"],
 }
 
 
@@ -33,6 +35,21 @@ def test_nvrtc_compiles_every_kernel(architecture):
             cubin, symbol = compile_kernel(source, kernel, architecture)
             assert cubin.startswith(b"\x7fELF")
             assert symbol in cubin
+
+
+def test_a_rig_reads_finished_samples():
+    """Demosaicing at each of the filter's taps would take ten times as long."""
+    plain, bayer, resample = (
+        cuda_machine_code("input.cu", kernel, 90)
+        for kernel in (
+            "unpack<unsigned char, false, false>",
+            "unpack<unsigned char, true, true>",
+            "resample<unsigned char>",
+        )
+    )
+    assert plain.registers <= 32
+    assert bayer.executed() + resample.executed() < 1700
+    assert resample.registers <= 64
 
 
 def test_an_unknown_gpu_is_named():

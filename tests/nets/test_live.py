@@ -1,9 +1,7 @@
 """The default model, and its views kernel against the module."""
 
-import hashlib
-import inspect
 import json
-from types import SimpleNamespace
+import re
 
 import cv2
 import numpy as np
@@ -14,6 +12,10 @@ from lfrt.catalogue import Spec, open_source
 from lfrt.core.colour import luma, ycbcr
 from lfrt.core.metrics import psnr
 from lfrt.core.scenes.generator import generate
+from lfrt.runtime.backends.pytorch import counting
+from lfrt.runtime.bundle.folder import open_bundle
+from lfrt.runtime.output.views import ViewsKernel
+from tests.runtime.fused_cases import stage_tensors
 from tests.support.commands import run_lfrt
 from tests.support.networks import pixels
 
@@ -30,7 +32,7 @@ def engine():
 def test_the_kernel_and_the_plain_graph_both_match_the_module(engine, monkeypatch):
     views = ycbcr(SCENE[::6, ::6, :45, :61])
     expected = open_source(Spec("live")).outputs({"views": views})
-    monkeypatch.setattr("lfrt.runtime.starting.kernel_is_installed", lambda device: False)
+    monkeypatch.setattr(ViewsKernel, "is_available", lambda device: False)
     with lfrt.load(backend="onnxruntime", device="cpu") as graph:
         for each in (engine, graph):
             made = each.raw({"views": views})
@@ -85,76 +87,30 @@ def test_a_lost_object_is_reported(engine):
     assert engine.stats.unmatched > 0.03
 
 
-def test_a_gpu_threads_plain_numbers_give_what_a_cpus_lanes_do():
-    import numba
-
-    from lfrt.kernels import views
-
-    @numba.njit
-    def one_by_one(scene, aims, mixing, constants, target, flag):
-        for view, row, column in np.ndindex(target.shape[:3]):
-            y, x, place = np.float32(row), np.float32(column), (view, row, column)
-            views.draw_pixel(scene, aims, mixing, constants, y, x, target, place, flag)
-
-    rng, one = np.random.default_rng(0), np.float32(1)
-    scene = tuple(rng.uniform(-1, 1, (4, 8, 24, planes)).astype("f4") for planes in (6, 2, 4))
-    scene[0][..., 0] *= 9  # disparities that leave the frame
-    aims, mixing = views.aims_at(np.array(BETWEEN[1:])), np.eye(4, 5, dtype="f4")[:3]
-    lanes, threads = np.zeros((2, 2, 8, 21, 3), "f4")
-    unit, near, peak = np.float32([1 / 24, 1 / 8]), np.ones(1, "f4"), np.zeros(1, "f4")
-    levels, flag = np.float32([1, 0, 1, 1, 0]), np.zeros(1, "i4")
-    views.draw_rows(*scene, unit, near, peak, aims, mixing, levels, lanes, flag, 0, 0)
-    one_by_one(scene, aims, mixing, (one, one, one, 0 * one), threads, flag)
-    assert threads.std() > 0.1
-    assert np.median(np.abs(lanes - threads)) < 1e-6
-    assert np.mean(np.abs(lanes - threads) > 1e-3) < 0.01  # a nearest pixel may tip either way
-
-
-def test_the_kernels_cache_is_renewed_with_what_it_inlines():
-    from lfrt.core import view_weights
-    from lfrt.kernels import lanes, pixels, views
-
-    sources = "".join(map(inspect.getsource, (lanes, view_weights, pixels.gain_for)))
-    assert hashlib.sha256(sources.encode()).hexdigest()[:8] == views.INLINED
-
-
-def test_the_same_function_compiles_for_a_gpu(monkeypatch):
-    from numba import cuda, float32, int32, int64, uint8
-
-    from lfrt.kernels import views
-
-    card = SimpleNamespace(compute_capability=(9, 0))
-    monkeypatch.setattr("numba.cuda.dispatcher.get_current_device", lambda: card)
-    maps, line = float32[:, :, :, :], float32[::1]
-    signature = (
-        maps,
-        maps,
-        maps,
-        line,
-        line,
-        line,
-        float32[:, :, ::1],
-        float32[:, ::1],
-        line,
-        uint8[:, :, :, :],
-        int32[::1],
-        int64,
-        int64,
-    )
-    ptx = cuda.compile_ptx(views.gpu_function(), signature, fastmath=True, cc=(9, 0))[0]
-    assert "ex2.approx" in ptx
-    assert ".local" not in ptx
-
-
-def test_a_1080p_frame_is_counted_within_its_budget(capsys):
+def test_a_1080p_frame_is_estimated_within_its_budget(capsys):
     counts = json.loads(
         run_lfrt(capsys, "profile", "--size", "1920x1080", "--gpu", "h100", "--json").out
     )
-    assert (counts["method"], counts["launches"] <= 300, counts["bytes"] <= 40e9) == (
-        "counted",
-        True,
-        True,
-    )
+    assert counts["method"] == "counted"
+    assert counts["floor_ms"] < counts["estimate_ms"] <= 25
+    assert counts["launches"] <= 250
+    assert counts["bytes"] <= 30e9
+    for layer in counts["layers"]:  # cuDNN would copy, to pad channels or to filter single planes
+        if channels := re.match(r"convolution (\d+) to (\d+)", layer["name"]):
+            assert int(channels[1]) % 8 == int(channels[2]) % 8 == 0
+
+
+def test_scheduling_expands_no_kernel_without_bound():
+    """Inductor repeats an unstored value at each use, and its time follows the count."""
+    bundle, operations = open_bundle("live"), []
+
+    def visit(node):
+        bodies = [part._body for part in node.get_nodes() if hasattr(part, "_body")]
+        operations.append(sum(len(body.root_block.graph.nodes) for body in bodies))
+
+    tensors = stage_tensors(bundle.manifest, 4, (1080, 1920), fill=False)
+    counting.schedule(bundle.stages("fp16")[4], tensors, visit)
+    assert 100 < max(operations) < 2500
 
 
 def test_it_trains_from_nothing_and_fine_tunes(capsys, tmp_path):

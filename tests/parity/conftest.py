@@ -23,7 +23,7 @@ def load(request):
 
     def load(model, **settings):
         try:
-            return lfrt.load(model, backend=backend, device=device, **settings)
+            return lfrt.load(model, backend=backend, device=device, compile=False, **settings)
         except lfrt.Error as error:
             if any(words in str(error) for words in NOT_INSTALLED):
                 pytest.skip(str(error))

@@ -92,9 +92,10 @@ def test_the_torch_back_end_never_reads_its_device(name):
         with torch.no_grad():
             program = interpreter.Specialised(interpreter.parse(model), tensors)
             program()
-        assert all(
-            a.is_meta for call in program._calls for a in call.arguments if torch.is_tensor(a)
-        )
+        devices = {tensor.device.type for tensor in program.arguments}
+        results = program.evaluate(tensors)
+        assert devices == {"meta"}
+        assert all(results[name].is_meta for name in program.outputs if name in results)
 
 
 def test_int8(load, small_int8):

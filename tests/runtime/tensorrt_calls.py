@@ -12,6 +12,7 @@ import pytest
 
 from lfrt.runtime.backends import tensorrt_builder
 from lfrt.runtime.backends.stages import StageBackends
+from lfrt.runtime.backends.tensorrt import TensorRT
 from lfrt.runtime.bundle.folder import open_bundle
 from lfrt.runtime.devices.cuda import Cuda
 from lfrt.runtime.tiling.planner import Workload, plan_tiles
@@ -80,6 +81,6 @@ with pytest.MonkeyPatch.context() as patch, tempfile.TemporaryDirectory() as fol
     bundle, device = open_bundle("vslfafe-small"), Cuda(0)
     with device.current():
         plan = plan_tiles(bundle.manifest, Workload(8, 8, 49), 10**9)
-        Workspace(StageBackends(bundle, ["tensorrt"] * 5, "fp16", device), plan).close()
+        Workspace(StageBackends(bundle, [TensorRT] * 5, "fp16", device, False), plan).close()
 assert checked > {"build_serialized_network", "set_device_memory", "execute_async_v3"}
 assert all(hasattr(real.ParserError, name) for name in ("node_operator", "node_name", "desc"))

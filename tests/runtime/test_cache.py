@@ -7,10 +7,10 @@ from dataclasses import replace
 import pytest
 
 import lfrt
+from lfrt.core import cache
 from lfrt.export import engines
 from lfrt.export.engines import build_engines
 from lfrt.kernels import driver
-from lfrt.runtime import cache
 from lfrt.runtime.backends import tensorrt_builder
 from lfrt.runtime.bundle.folder import open_bundle
 
@@ -81,7 +81,7 @@ def test_an_engine_that_does_not_reproduce_pytorch_is_refused(simulated, tiny):
 def test_processes_that_want_one_entry_build_it_once(tmp_path):
     program = f"""
 import time
-from lfrt.runtime.cache import cached
+from lfrt.core.cache import cached
 def make():
     with open({str(tmp_path / "builds")!r}, "a") as log:
         log.write("x")

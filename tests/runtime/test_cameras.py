@@ -153,9 +153,13 @@ def test_opencvs_calibration(scene):
 
 
 def as_buffer(rgb, name):
-    if name in ("nv12", "i420"):
+    if name in ("nv12", "nv21", "i420"):
         i420 = cv2.cvtColor(rgb, cv2.COLOR_RGB2YUV_I420)
-        woven = i420[len(rgb) :].reshape(2, -1).T.reshape(-1, rgb.shape[1])
+        woven = (
+            i420[len(rgb) :]
+            .reshape(2, -1)[:: -1 if name == "nv21" else 1]
+            .T.reshape(-1, rgb.shape[1])
+        )
         return i420 if name == "i420" else np.vstack([i420[: len(rgb)], woven])
     if name in ("yuyv", "uyvy", "bgra", "rgba"):
         return cv2.cvtColor(rgb, getattr(cv2, f"COLOR_RGB2{'YUV_' * ('y' in name)}{name.upper()}"))
@@ -167,7 +171,7 @@ def as_buffer(rgb, name):
     return mosaic
 
 
-@pytest.mark.parametrize("name", "nv12 i420 yuyv uyvy bgra rgba rggb grbg gbrg bggr".split())
+@pytest.mark.parametrize("name", "nv12 nv21 i420 yuyv uyvy bgra rgba rggb grbg gbrg bggr".split())
 def test_a_cameras_own_buffers_alone_or_combined(scene, tiny, name):
     cameras = np.ascontiguousarray(scene[::6, ::6, :24, :32])
     combined = np.vstack([np.hstack(row) for row in cameras])
@@ -185,8 +189,37 @@ def test_a_cameras_own_buffers_alone_or_combined(scene, tiny, name):
             ).max()
             <= 1
         )
-        with pytest.raises(lfrt.Error, match=f"A {name} buffer is"):
+        with pytest.raises(lfrt.Error, match=f"A {name} frame is"):
             apart(cameras)
+
+
+def test_ten_bit_yuv_needs_its_depth_and_then_keeps_its_colour(rig, tiny):
+    red = np.full((12, 16, 3), (200, 30, 30), np.uint8)
+    low_bits = [as_buffer(red, "i420").astype(np.uint16) << 2] * 4
+    with (
+        rig.load(tiny.path, pixel_format="i420") as engine,
+        pytest.raises(lfrt.Error, match="bits"),
+    ):
+        engine(low_bits)
+    with rig.load(tiny.path, pixel_format="i420", bits=10) as engine:
+        assert np.abs(engine(low_bits)[0, 0] / 1023 * 255 - red).max() < 2
+    with rig.load(tiny.path, pixel_format="p010") as engine:
+        high_bits = [as_buffer(red, "nv12").astype(np.uint16) << 8] * 4
+        assert np.abs(engine(high_bits)[0, 0] / 257 - red).max() < 2
+
+
+def test_a_decoders_padded_surface_is_read_in_place_as_two_planes(rig, scene, tiny):
+    buffers = [as_buffer(view, "nv12") for row in scene[::6, ::6, :20, :24] for view in row]
+    surfaces = np.full((4, 48, 32), 77, np.uint8)  # 32 rows are kept for luma, and 16 for chroma
+    for surface, buffer in zip(surfaces, buffers, strict=True):
+        surface[:20, :24], surface[32:42, :24] = buffer[:20], buffer[20:]
+    with rig.load(tiny.path, pixel_format="nv12") as engine:
+        expected = engine(buffers)
+        for given, fetch in ((surfaces, np.asarray), (rig.upload(surfaces), rig.download)):
+            planes = [(given[n, :20, :24], given[n, 32:42, :24]) for n in range(4)]
+            assert np.array_equal(fetch(engine(planes)), expected)
+        with pytest.raises(lfrt.Error, match="pair of luma"):
+            engine([(surface[:20], surface[32:]) for surface in surfaces])
 
 
 def test_every_depth_and_exposure_gives_the_same_quality():

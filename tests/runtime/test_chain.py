@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 import lfrt
+from lfrt.runtime.stats import Stats, Timing, chained
 from tests.support.networks import pixels
 
 CHAIN = ["guided", "lfttsr-small"]
@@ -27,9 +28,17 @@ def test_a_chain_is_its_models_in_turn(case):
         stats = engine.stats
     assert stats.frames == 3
     assert stats.unmatched is not None
-    assert stats.times["frame"].p50 > stats.times["before"].p50
+    assert stats.times.keys() >= {"before", "stage 3", "frame"}
     with pytest.raises(lfrt.Error, match="closed"):
         engine(frame)
+
+
+def test_a_chains_times_are_those_of_both_models():
+    def stats(**times):
+        return Stats(1, 0, 0, 0, 0, {}, {name: Timing(*pair) for name, pair in times.items()})
+
+    both = chained(stats(out=(1, 2), frame=(5, 7)), stats(out=(10, 20), frame=(30, 40)))
+    assert both == stats(out=(10, 20), before=(5, 7), frame=(35, 47))
 
 
 def test_the_views_between_count_toward_the_memory_limit(case):

@@ -1,6 +1,7 @@
 """The device logic. Tests that take `rig` run on a simulated GPU, and on a real one if present."""
 
 import gc
+import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
@@ -9,9 +10,17 @@ import numpy as np
 import pytest
 
 import lfrt
+from lfrt.core.metrics import psnr
+from lfrt.core.scenes.generator import generate
 from lfrt.kernels import driver
 from lfrt.kernels.arrays import DeviceArray, array_at
 from lfrt.runtime import interop
+from lfrt.runtime.backends import tensorrt_builder
+from lfrt.runtime.backends.pytorch.backend import Torch
+from lfrt.runtime.backends.stages import StageBackends
+from lfrt.runtime.bundle.folder import open_bundle
+from lfrt.runtime.devices.cuda import LANES
+from lfrt.runtime.tiling.planner import MemoryUse, Workload, plan_tiles
 from tests.support.networks import error, luma, pixels
 from tests.support.rig import simulate
 
@@ -22,6 +31,18 @@ STEREO = [(3, 0), (3, 6)]
 def expected(tiny):
     with lfrt.load(tiny.path, backend="onnxruntime", device="cpu") as engine:
         yield engine
+
+
+def driver_calls(monkeypatch):
+    """A list that grows by the name of each call from now on."""
+    calls, call = [], driver.Gpu.call
+
+    def noted(gpu, function, *arguments):
+        calls.append(function)
+        return call(gpu, function, *arguments)
+
+    monkeypatch.setattr(driver.Gpu, "call", noted)
+    return calls
 
 
 def assert_same_picture(result, reference):
@@ -44,13 +65,16 @@ def test_features_are_recomputed_when_they_do_not_fit(rig, tiny):
 
 
 @pytest.mark.parametrize("tile", [None, 9])
-def test_device_frames_stay_there_and_results_are_never_overwritten(rig, tiny, expected, tile):
+def test_device_frames_stay_there_and_results_are_never_overwritten(
+    rig, tiny, expected, tile, monkeypatch
+):
     frames = [pixels(31, 37, seed=seed) for seed in range(5)]
     uploaded = [rig.upload(frame) for frame in frames]
     with rig.load(tiny.path, tile=tile) as engine:
-        before = rig.simulation and rig.simulation.copied_bytes
+        calls = driver_calls(monkeypatch)
         results = [engine(frame) for frame in uploaded]
-        assert before == (rig.simulation and rig.simulation.copied_bytes)
+        assert "cuLaunchKernel" in calls
+        assert not [name for name in calls if "Memcpy" in name]
     for frame, result in zip(frames, results, strict=True):
         assert_same_picture(rig.download(result), expected(frame))
 
@@ -249,10 +273,12 @@ def test_nothing_leaks(simulated, tiny, ending):
 def test_a_full_gpu_gets_smaller_tiles(simulated, tiny, expected):
     with simulated.load(tiny.path) as engine:
         simulated.simulation.capacity = 1_500_000
-        for _ in range(2):
+        retries = []
+        for _ in range(3 * LANES):
             assert_same_picture(engine(pixels(70, 80)), expected(pixels(70, 80)))
-            retries = engine.stats.retries
-        assert retries == engine.stats.retries > 0
+            retries.append(engine.stats.retries)
+        # Once every lane has its buffers, frames start with the tiles that fit.
+        assert retries[-1] == retries[-LANES - 1] > 0
         simulated.simulation.capacity = 10_000
         with pytest.raises(lfrt.Error, match="Memory ran out"):
             engine(pixels(71, 80))
@@ -349,14 +375,14 @@ def test_rtx_keeps_its_compiled_kernels_between_runs(monkeypatch, tensorrt_rtx, 
     driver.open_gpu.cache_clear()
 
 
-def test_auto_times_the_back_ends_once_and_stages_may_mix_them(
-    monkeypatch, tensorrt_rtx, tiny, expected, caplog
+def test_auto_takes_tensorrt_without_a_race_and_stages_may_mix_back_ends(
+    monkeypatch, tensorrt_rtx, tiny, expected
 ):
     rig = simulate(monkeypatch, tensorrt_rtx, torch_too=True)
-    monkeypatch.setattr("lfrt.runtime.choosing.TIMED_SIDE", 16)
-    for _ in range(2):
-        rig.load(tiny.path).close()
-    assert caplog.text.count("Timing tensorrt and torch") == 1
+    with monkeypatch.context() as patch:
+        patch.setattr(Torch, "__init__", lambda *_: pytest.fail("torch was started"))
+        with rig.load(tiny.path) as engine:
+            assert engine.backend == "tensorrt"
     with rig.load(tiny.path, backend="torch+tensorrt+torch") as engine:
         assert_same_picture(engine(pixels(19, 18)), expected(pixels(19, 18)))
     driver.open_gpu.cache_clear()
@@ -370,3 +396,71 @@ def test_a_dark_frame_is_brightened_alike_wherever_it_lives(rig):
     ):
         for made in (engine(frame), rig.download(engine(rig.upload(frame)))):
             assert_same_picture(made, on_cpu(frame))
+
+
+@pytest.mark.parametrize("model", ["live", "guided"])
+def test_other_views_and_outputs_never_prepare_the_stages_again(rig, model, monkeypatch):
+    frame = generate((1, 9), 16, 24)[::6, ::6]
+    calls = [
+        {"select": [(3, 3), (1, 2), (0, 4)]},
+        {"select": [(2.5, 1)]},
+        {"select": STEREO, "disparity": True},
+        {"select": [(u, 2) for u in range(7)]},
+    ]
+    with lfrt.load(model, device="cpu", backend="onnxruntime") as on_cpu:
+        wanted = [on_cpu(frame, select=call["select"]) for call in calls]
+    with rig.load(model) as engine:
+        engine(frame, **calls[0])
+        monkeypatch.setattr(StageBackends, "bound", lambda *_: pytest.fail("prepared again"))
+        for call, views in zip(calls, wanted, strict=True):
+            result = engine(frame, **call)
+            assert psnr(result[0] if "disparity" in call else result, views, 255) > 55
+
+
+def test_moving_views_neither_wait_nor_allocate(rig, monkeypatch):
+    frame, out = rig.upload(pixels(16, 24)), rig.empty((1, 16, 24, 3), np.uint8)
+    with rig.load("live") as engine:
+        engine.warm_up((16, 24), select=[(3, 3)])
+        calls = driver_calls(monkeypatch)
+        for step in range(3):
+            engine(frame, select=[(3, 1 + step / 7)], out=out, stream=rig.stream)
+        assert "cuLaunchKernel" in calls
+        assert not [name for name in calls if re.search("Synchronize|Alloc|Memcpy", name)]
+
+
+def test_views_and_their_disparity_take_one_launch(simulated, monkeypatch):
+    launches, launch = [], driver.Gpu.launch
+    with simulated.load("live") as engine:
+        monkeypatch.setattr(
+            driver.Gpu, "launch", lambda *call: (launches.append(call[1].kernel), launch(*call))
+        )
+        engine(pixels(16, 24), disparity=True)
+    assert sum(kernel.startswith("draw_views") for kernel in launches) == 1
+
+
+def test_a_result_for_the_host_reports_its_download(rig, tiny, expected, monkeypatch):
+    monkeypatch.setattr("lfrt.core.threads.SMALLEST_COPY", 500)
+    with rig.load(tiny.path) as engine:
+        engine(rig.upload(pixels(16, 18)))
+        assert "download" not in engine.stats.times
+        assert_same_picture(engine(pixels(16, 18)), expected(pixels(16, 18)))
+        assert engine.stats.times["download"].p50 > 0
+
+
+def test_tensorrt_builds_for_a_whole_frame_beyond_its_usual_profile(simulated, monkeypatch):
+    monkeypatch.setattr(tensorrt_builder, "LARGEST_FRAME", (64, 128))
+    monkeypatch.setattr(tensorrt_builder, "LARGEST_WINDOW", (256, 256))
+    upright = generate((1, 9), 136, 32)[::6, ::6]
+    with simulated.load("live") as engine, lfrt.load(device="cpu", precision="fp32") as on_cpu:
+        builds = simulated.trt.builds
+        assert psnr(engine(upright, select=STEREO), on_cpu(upright, select=STEREO), 255) > 55
+        assert simulated.trt.builds > builds
+
+
+@pytest.mark.parametrize("size", [(3840, 2160), (3040, 4056)])
+@pytest.mark.parametrize("rtx", [False, True])
+def test_large_frames_have_a_plan_on_tensorrt(size, rtx):
+    manifest = open_bundle("live").manifest
+    limits = tuple(tensorrt_builder.window_limit(manifest, stage, rtx) for stage in range(6))
+    workload = Workload(*size, 45, kernel_bytes=208, memory_use=MemoryUse(largest_windows=limits))
+    assert plan_tiles(manifest, workload, 60 * 10**9).frame == size

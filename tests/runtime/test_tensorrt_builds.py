@@ -11,10 +11,10 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from lfrt.core import cache
 from lfrt.core.errors import Error
 from lfrt.export.build import Options
 from lfrt.export.engines import build_engines, check_targets
-from lfrt.runtime import cache
 from lfrt.runtime.backends import tensorrt_builder as builder
 from lfrt.runtime.bundle.folder import ENGINES, open_bundle, shipped_names
 from tests.support.commands import CHECKOUT

@@ -5,6 +5,9 @@
 #define __global__
 #define __device__
 #define __grid_constant__
+#define __forceinline__ inline
+#define __launch_bounds__(threads, blocks)
+#define __sinf sinf
 
 struct Index {
     unsigned x, y, z;
@@ -20,6 +23,11 @@ inline int __float_as_int(float value) {
     return bits;
 }
 inline void atomicMax(int* at, int value) { *at = max(*at, value); }
+
+inline float __saturatef(float value) { return fminf(fmaxf(value, 0), 1); }
+inline unsigned __float2uint_rn(float value) { return rintf(fmaxf(value, 0)); }
+inline float reciprocal(float value) { return 1 / value; }
+inline float power_of_two(float value) { return exp2f(value); }
 
 inline float widen(unsigned short bits) {
     _Float16 value;

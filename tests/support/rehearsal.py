@@ -12,5 +12,6 @@ os.environ[REHEARSAL] = "1"
 sys.argv = sys.argv[2:]
 if sys.argv[0] != "pytest":  # each test gets a device of its own
     simulate(pytest.MonkeyPatch(), None, torch_too=True)
+if sys.argv[0].startswith("benchmarks"):
     sys.argv.append("--small")
 runpy.run_module(sys.argv[0], run_name="__main__")

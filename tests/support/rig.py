@@ -1,7 +1,5 @@
 """A GPU for the tests, simulated or real, with what a camera pipeline would do on it."""
 
-from importlib.util import find_spec
-
 import numpy as np
 
 import lfrt
@@ -9,7 +7,7 @@ from lfrt.kernels import driver
 from lfrt.kernels.arrays import array_at
 from lfrt.kernels.compiler import compile_kernel
 from lfrt.kernels.launcher import Launcher
-from lfrt.runtime.backends import tensorrt_builder, views_kernel
+from lfrt.runtime.backends import tensorrt_builder
 
 REHEARSAL = "LFRT_REHEARSAL"  # when it is set, the tests for a real GPU get a simulated one
 
@@ -23,7 +21,9 @@ class Rig:
         self.ops = Launcher(lambda launch: self.gpu.launch(launch, self.stream))
 
     def load(self, model, **settings):
-        return lfrt.load(model, **{"device": "cuda", "precision": "fp32", **settings})
+        """Compiling is slow, so only the tests that are about it ask for it."""
+        usual = {"device": "cuda", "precision": "fp32", "compile": False}
+        return lfrt.load(model, **usual | settings)
 
     def empty(self, shape, dtype):
         with self.gpu.current():
@@ -73,7 +73,7 @@ class Rig:
 
 def simulate(monkeypatch, real_tensorrt, torch_too=False, **tensorrt):
     from tests.support.simulated_gpu import SimulatedDriver
-    from tests.support.simulated_libraries import SimulatedNumba, SimulatedTorch
+    from tests.support.simulated_libraries import SimulatedTorch, run_triton
     from tests.support.simulated_tensorrt import SimulatedTensorRT
 
     simulation = SimulatedDriver(check_arguments=not driver.gpu_count())
@@ -92,14 +92,12 @@ def simulate(monkeypatch, real_tensorrt, torch_too=False, **tensorrt):
     monkeypatch.setattr(driver, "bindings", lambda: simulation)
     monkeypatch.setattr(driver, "compile_kernel", compile_and_note)
     monkeypatch.setattr(driver, "gpu_count", lambda: 1)
-    monkeypatch.setattr(views_kernel, "_cuda", lambda: SimulatedNumba(simulation))
-    if find_spec("numba"):
-        monkeypatch.setattr("lfrt.kernels.views.gpu_kernel", lambda: SimulatedNumba(simulation))
     if torch_too:
         monkeypatch.setattr(
             "lfrt.runtime.backends.pytorch.backend.OnGpu",
             lambda device: SimulatedTorch(simulation, device),
         )
+        monkeypatch.setattr("lfrt.runtime.backends.pytorch.fused.run", run_triton)
     if real_tensorrt:
         monkeypatch.setattr(tensorrt_builder, "library", library)
     driver.open_gpu.cache_clear()

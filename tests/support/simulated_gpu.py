@@ -36,6 +36,7 @@ class SimulatedDriver:
         self.memory, self._freed = {}, deque(maxlen=64)
         self.streams, self.events, self.graphs = {LEGACY_STREAM: deque()}, {}, {}
         self.capturing = {}
+        self.refuses = lambda call, arguments: False  # for tests of what follows a failure
         self._functions = {}
         self._check_arguments = check_arguments
         self._lock, self._thread = threading.RLock(), threading.local()
@@ -55,6 +56,8 @@ class SimulatedDriver:
                 if not name.startswith(NEED_NO_CONTEXT):
                     self.assert_context()
                 self.calls[name] += 1
+                if self.refuses(name, arguments):
+                    return driver.CUresult.CUDA_ERROR_NOT_SUPPORTED, None
                 result = getattr(type(self), f"_{name}")(self, *arguments)
             failed = isinstance(result, driver.CUresult)
             values = () if result is None else result if isinstance(result, tuple) else (result,)

@@ -1,5 +1,7 @@
 """The stages bound to the runtime's buffers and stream, compiled, and captured as CUDA graphs."""
 
+import logging
+import time
 import timeit
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
@@ -11,12 +13,19 @@ from torch.profiler import ProfilerActivity, profile
 
 from lfrt.core.errors import AbsentError, Error
 from lfrt.kernels.driver import CAPTURE_LOCK
-from lfrt.runtime.backends.base import Backend, LayerTime, Program, Tensors
+from lfrt.runtime.backends.base import Backend, LayerTime, Tensors
 from lfrt.runtime.backends.pytorch import interpreter, tuning
 from lfrt.runtime.bundle.folder import Bundle
 from lfrt.runtime.devices.base import Device
 from lfrt.runtime.devices.cuda import Cuda
+from lfrt.runtime.fallbacks import CUDA_GRAPHS, Program
 from lfrt.runtime.tiling.planner import MemoryUse
+
+log = logging.getLogger("lfrt")
+
+# Below these, compiling never repays its time.
+FEWEST_GPU_PIXELS, FEWEST_CPU_PIXELS = 64 * 64, 200 * 200
+TIMED_RUNS = 8
 
 
 class OnCpu:
@@ -31,6 +40,10 @@ class OnCpu:
     def current(self) -> AbstractContextManager[Any]:
         return nullcontext()
 
+    def run(self, program: Program) -> None:
+        """After all that is on the stream."""
+        program()
+
     def captured(self, program: Program) -> Program:
         return program
 
@@ -38,16 +51,6 @@ class OnCpu:
         """Nothing is ever in flight."""
 
     release = wait
-
-    def seconds(self, program: Program) -> float:
-        """For one replay, at best."""
-        replay = self.captured(program)
-
-        def once() -> None:
-            replay()
-            self.wait()
-
-        return min(timeit.repeat(once, number=1, repeat=8))
 
 
 class OnGpu(OnCpu):
@@ -106,7 +109,9 @@ class Torch(Backend):
     ) -> None:
         super().__init__(bundle, precision, device, stages)
         self._place = OnGpu(device) if isinstance(device, Cuda) else OnCpu()
-        self._programs: list[Program] = []
+        self._plain: list[interpreter.Specialised] = []
+        self._programs: list[Program] = []  # the best form of each bound stage
+        self._replays: list[Program] = []  # the same, captured
         self.for_each_stage(lambda _, model: interpreter.parse(model))
 
     @contextmanager
@@ -117,33 +122,89 @@ class Torch(Backend):
             yield
 
     @contextmanager
-    def bound(self, stages: Sequence[Tensors]) -> Iterator[list[Program]]:
-        place, replays = self._place, []
-        try:
-            # Compiling tunes kernels, which synchronises the whole device.
-            with CAPTURE_LOCK, self._settings(), exact_float32(place.gpu is not None):
-                for model, arrays in zip(self.models, stages, strict=True):
-                    tensors = {name: place.tensor(array) for name, array in arrays.items()}
-                    self._programs.append(
-                        tuning.fastest_program(model, tensors, place.gpu, place.seconds)
-                    )
-                place.release()  # what the trials allocated
-                replays += [partial(self._run, place.captured(p)) for p in self._programs]
-            yield replays  # type: ignore[misc]
-        finally:
-            replays.clear()
-            self._programs.clear()
-            place.release()
+    def _uncaptured(self, benchmark: bool = False) -> Iterator[None]:
+        """cuDNN's switches are the whole process's, and tuning synchronises the whole device."""
+        if self._place.gpu is None:
+            yield
+            return
+        with CAPTURE_LOCK, library_switches(benchmark):
+            yield
 
-    def _run(self, program: Program) -> None:
+    @contextmanager
+    def bound(self, stages: Sequence[Tensors]) -> Iterator[list[Program]]:
+        try:
+            with self._settings():
+                for model, arrays in zip(self.models, stages, strict=True):
+                    tensors = {name: self._place.tensor(array) for name, array in arrays.items()}
+                    self._plain.append(interpreter.Specialised(interpreter.parse(model), tensors))
+            self._programs += self._plain
+            self._replays += [partial(self._call, index) for index in range(len(stages))]
+            yield [partial(self._run, index) for index in range(len(stages))]
+        finally:
+            self.close()
+            self._place.release()
+
+    def _run(self, index: int) -> None:
         with self._settings():
-            program()
+            self._replays[index]()
+
+    def _call(self, index: int) -> None:
+        with self._uncaptured():
+            self._place.run(self._programs[index])
+
+    def _repays_compiling(self, plain: interpreter.Specialised) -> bool:
+        pixels = max(tensor.shape[2:].numel() for tensor in plain.tensors.values())
+        return pixels >= (FEWEST_GPU_PIXELS if self._place.gpu else FEWEST_CPU_PIXELS)
+
+    def would_compile(self) -> bool:
+        return any(map(self._repays_compiling, self._plain))
+
+    def speed_up(self, compiling: bool) -> None:
+        compiling = compiling and self.would_compile()
+        with self._settings(), self._uncaptured(benchmark=compiling):
+            self._place.wait()
+            if compiling:
+                self._compile()
+                self._place.release()  # what the trials allocated
+            for index, program in enumerate(self._programs if self._place.gpu else ()):
+                with self.fallbacks.attempt(CUDA_GRAPHS):
+                    replay = self._place.captured(program)
+                    direct = partial(self._call, index)
+                    self._replays[index] = self.fallbacks.guarded(CUDA_GRAPHS, replay, direct)
+
+    def _compile(self) -> None:
+        log.warning(
+            "Compiling %s for this frame size. The first time, that may take a few minutes. "
+            "To do without, load it with compile=False.",
+            self.bundle.manifest.name,
+        )
+        for index, (model, plain) in enumerate(zip(self.models, self._plain, strict=True)):
+            started, form = time.perf_counter(), "interpreted"
+            if self._repays_compiling(plain):
+                fastest, form = tuning.fastest_program(
+                    model, plain, self._place.gpu, self._seconds, self.fallbacks
+                )
+                self._programs[index] = self.fallbacks.guarded(tuning.COMPILER, fastest, plain)
+            seconds = time.perf_counter() - started
+            log.info("Stage %d runs %s, after %.1f s.", self.stages[index], form, seconds)
+
+    def _seconds(self, program: Program) -> float:
+        """For one run, at best."""
+
+        def once() -> None:
+            replay()
+            self._place.wait()
+
+        replay = program
+        with self.fallbacks.attempt(CUDA_GRAPHS):
+            replay = self._place.captured(program)
+        return min(timeit.repeat(once, number=1, repeat=TIMED_RUNS))
 
     def layer_times(self, index: int, tensors: Tensors) -> list[LayerTime]:
         on_gpu = self._place.kind == "cuda"
         activity = ProfilerActivity.CUDA if on_gpu else ProfilerActivity.CPU
-        with CAPTURE_LOCK, exact_float32(on_gpu), profile(activities=[activity]) as trace:
-            self._run(self._programs[index])
+        with self._settings(), profile(activities=[activity]) as trace:
+            self._call(index)
             self._place.wait()
         events = trace.events() or []
         spent = [e.self_device_time_total if on_gpu else e.self_cpu_time_total for e in events]
@@ -154,16 +215,22 @@ class Torch(Backend):
         ]
 
     def close(self) -> None:
-        self._programs.clear()
+        for forms in (self._plain, self._programs, self._replays):
+            forms.clear()
 
 
 @contextmanager
-def exact_float32(on_gpu: bool) -> Iterator[None]:
-    """TF32 keeps ten bits of each factor, which would miss the FP32 gate."""
-    # The older switches, since Inductor reads those and fails if the newer ones disagree.
-    switches: list[Any] = [torch.backends.cudnn, torch.backends.cuda.matmul] if on_gpu else []
+def library_switches(benchmark: bool) -> Iterator[None]:
+    """With `benchmark`, cuDNN times its kernels for each convolution, and keeps the fastest."""
+    # TF32 keeps ten bits of each factor, which would miss the FP32 gate. These are the older
+    # switches, since Inductor reads those and fails if the newer ones disagree.
+    switches: list[tuple[object, str, bool]] = [
+        (torch.backends.cudnn, "allow_tf32", False),
+        (torch.backends.cuda.matmul, "allow_tf32", False),
+        (torch.backends.cudnn, "benchmark", benchmark),
+    ]
     with ExitStack() as stack:
-        for switch in switches:
-            stack.callback(setattr, switch, "allow_tf32", switch.allow_tf32)
-            switch.allow_tf32 = False
+        for library, name, value in switches:
+            stack.callback(setattr, library, name, getattr(library, name))
+            setattr(library, name, value)
         yield

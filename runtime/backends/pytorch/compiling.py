@@ -1,22 +1,28 @@
-"""A stage through `torch.compile`, which fuses all that lies between its convolutions and our
-kernels."""
+"""A stage through Inductor, which fuses all that lies between its convolutions and our kernels."""
 
 from functools import partial
 from typing import Any
 
-import torch
+import torch._inductor
 from torch.fx import GraphModule
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from lfrt.runtime.backends.base import Program
 from lfrt.runtime.backends.pytorch.interpreter import Specialised
+from lfrt.runtime.fallbacks import Program
 
-# A sampling grid is cheap to compute again and large to store, but Inductor would store it.
 OPTIONS: dict[str, Any] = {
-    "realize_reads_threshold": 16,
+    # A sampling grid is cheap to compute again and large to store, but Inductor would store it.
+    "realize_reads_threshold": 8,
     "realize_acc_reads_threshold": 16,
-    "realize_opcount_threshold": 150,
+    "realize_opcount_threshold": 60,
+    "pattern_matcher": False,  # it would restate a softmax with twice the passes
+    "layout_optimization": False,  # the operators choose their layouts
 }
+UNCLAMPED_INDICES = {"GatherND", "ScatterND"}
+
+
+def options_for(program: Specialised) -> dict[str, Any]:
+    return OPTIONS | {"assert_indirect_indexing": bool(program.operators & UNCLAMPED_INDICES)}
 
 
 def traced(program: Specialised) -> GraphModule:
@@ -30,8 +36,11 @@ def traced(program: Specialised) -> GraphModule:
 
 
 def compiled(program: Specialised) -> Program:
-    """Inductor caches the result on disk. The weights are arguments, so they are not in its key."""
-    function = torch.compile(
-        traced(program).forward, fullgraph=True, dynamic=False, options=OPTIONS
-    )
+    """Inductor caches the result on disk. The weights are arguments, so they are not in its key.
+
+    `torch.compile` would only have Dynamo trace the same graph once more.
+    """
+    module = traced(program)
+    inputs = [node.meta["val"] for node in module.graph.find_nodes(op="placeholder")]
+    function = torch._inductor.compile(module, inputs, options_for(program))
     return partial(function, *program.arguments)

@@ -5,85 +5,116 @@ Triton's scheduling. Compilation stops as soon as the kernels are decided.
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from torch._inductor import config
 from torch._inductor.compile_fx import compile_fx
 from torch._inductor.scheduler import ExternKernelSchedulerNode, NopKernelSchedulerNode
 from torch.fx import map_arg
 
-from lfrt.runtime.backends.pytorch import fused
-from lfrt.runtime.backends.pytorch.compiling import OPTIONS, traced
+from lfrt.runtime.backends.pytorch import fused, fusion
+from lfrt.runtime.backends.pytorch.compiling import options_for, traced
+from lfrt.runtime.backends.pytorch.inductor_costs import estimated_instructions
 from lfrt.runtime.backends.pytorch.interpreter import Specialised, parse
-from lfrt.runtime.backends.pytorch.operators import AS_ON_A_GPU
-from lfrt.runtime.backends.pytorch.tuning import with_kernels
+from lfrt.runtime.backends.pytorch.operators import COUNTING
+from lfrt.runtime.backends.pytorch.tuning import for_a_gpu
 
 MOST_NAMED = 4
 
 
-class Launch(NamedTuple):
+class Work(NamedTuple):
+    """One launch."""
+
     name: str
     bytes: int  # each tensor that it reads or writes, once
+    l2_bytes: int  # with what it reads again
     flops: float = 0  # in matrix products and convolutions
     half: bool = True  # whether those run on 16-bit tensor cores
+    instructions: float = 0  # of all its threads together
+
+
+# It gets a kernel's launch as a function of its tuning.
+TritonCounter = Callable[[Callable[[fused.Tuning], fused.TritonLaunch]], Work]
 
 
 class _Scheduled(BaseException):
     """Not an Exception, which Inductor would report as its own failure."""
 
 
-def count_launches(model: bytes, tensors: Mapping[str, torch.Tensor]) -> list[Launch]:
-    """The tensors are never read or written, so their memory need not be touched."""
-    launches: list[Launch] = []
+def schedule(
+    model: bytes, tensors: Mapping[str, torch.Tensor], visit: Callable[[Any], object]
+) -> None:
+    """`visit` gets each of Inductor's nodes. The tensors' memory is never touched."""
 
-    def collect(nodes: Sequence[Any]) -> Any:
-        launches.extend(filter(None, map(_launch, nodes)))
+    def stop(nodes: Sequence[Any]) -> Any:
+        for node in nodes:
+            is_result = type(node.node).__name__ == "MultiOutput"
+            if not is_result and not isinstance(node, NopKernelSchedulerNode):
+                visit(node)
         raise _Scheduled
 
-    graph = with_kernels(model, fused.TUNINGS[0]) or parse(model)
+    graph = for_a_gpu(parse(model), partial(fusion.always, fused.TUNINGS[0]))
     settings = {
         "cpu_backend": "triton",
-        "_post_fusion_custom_pass": collect,
+        "_post_fusion_custom_pass": stop,
         "fx_graph_cache": False,
+        "compile_threads": 1,
     }
-    token = AS_ON_A_GPU.set(True)
+    token = COUNTING.set(True)
     try:
-        with torch.no_grad(), config.patch(settings | OPTIONS):
-            module = traced(Specialised(graph, tensors))
-            compile_fx(module, [n.meta["val"] for n in module.graph.find_nodes(op="placeholder")])
+        with torch.no_grad():
+            program = Specialised(graph, tensors)
+            module = traced(program)
+            inputs = [node.meta["val"] for node in module.graph.find_nodes(op="placeholder")]
+            compile_fx(module, inputs, config_patches=options_for(program) | settings)
     except _Scheduled:
         pass
     finally:
-        AS_ON_A_GPU.reset(token)
+        COUNTING.reset(token)
+
+
+def count_launches(
+    model: bytes, tensors: Mapping[str, torch.Tensor], triton_work: TritonCounter
+) -> list[Work]:
+    launches: list[Work] = []
+    schedule(model, tensors, lambda node: launches.append(_work_of(node, triton_work)))
     return launches
 
 
-def _launch(node: Any) -> Launch | None:
-    if isinstance(node, NopKernelSchedulerNode) or type(node.node).__name__ == "MultiOutput":
-        return None
+def _work_of(node: Any, triton_work: TritonCounter) -> Work:
     if not isinstance(node, ExternKernelSchedulerNode):
-        origins = (o.target for each in node.get_nodes() for o in each.node.get_origins())
-        names = sorted({getattr(target, "_opname", "") for target in origins} - {"", "convolution"})
-        shown = ", ".join(names[:MOST_NAMED]) + (", ..." if len(names) > MOST_NAMED else "")
-        return Launch(f"fused: {shown or 'copy'}", int(node.get_read_write_buffers_sizes()))
+        return fused_work(node)
     kernel: Any = node.node
-    name = str(kernel.op_overload or kernel.python_kernel_name).split(".")
-    inputs = [each for each in kernel.inputs if hasattr(each, "get_size")]
-    shapes = [[int(side) for side in each.get_size()] for each in inputs]
-    if name[0] == "lfrt":
+    library, name = str(kernel.op_overload or kernel.python_kernel_name).split(".")[:2]
+    if library == "lfrt":
         call = kernel.fx_node.normalized_arguments(None, normalize_to_only_use_kwargs=True).kwargs
-        moved, flops = fused.COSTS[name[1]](map_arg(call, lambda n: n.meta["val"]))
-        return Launch(f"lfrt {name[1]}", moved, flops)
+        arguments = map_arg(call, lambda argument: argument.meta["val"])
+        return triton_work(lambda tuning: fused.LAUNCHES[name](**{**arguments, "tuning": tuning}))
+    inputs = [each for each in kernel.inputs if hasattr(each, "get_size")]
     results = getattr(kernel, "outputs", None) or [kernel]
-    moved = sum(
-        math.prod(map(int, e.get_size())) * e.get_dtype().itemsize for e in (*inputs, *results)
-    )
-    made, half = math.prod(map(int, results[0].get_size())), inputs[0].get_dtype().itemsize == 2
-    if name[1] == "convolution":
-        label = f"convolution {shapes[1][1]} to {shapes[1][0]}, {'x'.join(map(str, shapes[1][2:]))}"
-        return Launch(label, moved, 2.0 * made * math.prod(shapes[1][1:]), half)
-    return Launch(
-        name[1], moved, 2.0 * made * shapes[-1][-2] if name[1].endswith("mm") else 0, half
-    )
+    moved = sum(map(_bytes, (*inputs, *results)))
+    values = math.prod(map(int, results[0].get_size()))
+    half = inputs[0].get_dtype().itemsize == 2
+    if name == "convolution":
+        outputs, channels, *sides = map(int, inputs[1].get_size())
+        label = f"convolution {channels} to {outputs}, {'x'.join(map(str, sides))}"
+        rereads = (math.prod(sides) - 1) * _bytes(inputs[0])  # once for each tap
+        return Work(label, moved, moved + rereads, 2.0 * values * channels * math.prod(sides), half)
+    flops = 2.0 * values * int(inputs[-1].get_size()[-2]) if name.endswith("mm") else 0
+    return Work(name, moved, moved, flops, half)
+
+
+def _bytes(buffer: Any) -> int:
+    return int(math.prod(map(int, buffer.get_size())) * buffer.get_dtype().itemsize)
+
+
+def fused_work(node: Any) -> Work:
+    parts = node.get_nodes()
+    origins = (origin.target for part in parts for origin in part.node.get_origins())
+    names = sorted({getattr(target, "_opname", "") for target in origins} - {"", "convolution"})
+    shown = ", ".join(names[:MOST_NAMED]) + (", ..." if len(names) > MOST_NAMED else "")
+    moved = int(node.get_read_write_buffers_sizes())
+    instructions = estimated_instructions(parts)
+    return Work(f"fused: {shown or 'copy'}", moved, moved, instructions=instructions)

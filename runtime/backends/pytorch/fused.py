@@ -1,4 +1,4 @@
-"""Our Triton kernels as PyTorch operators, so that `torch.compile` can place them in a stage."""
+"""Our Triton kernels as PyTorch operators, so that Inductor can place them in a stage."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -8,21 +8,51 @@ from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn import functional
 
+from lfrt.runtime.backends.pytorch.gpu_forms import padded_channels, stored
+
 CAMERAS = 4
 MAX_CHANNELS = 64  # wider ones do not fit in registers
 MAX_TERMS = 6  # of each kind, in one epilogue
-TILE_COLUMNS = 32
-PROGRAMS_PER_SM = 2
+USUAL_PROCESSORS = 132  # an H100's, where there is no GPU to ask
+LONGEST_STRIP, SHORTEST_STRIP = 64, 4  # rows
 DENSE_PIXELS = torch.channels_last
 
 
 class Tuning(NamedTuple):
     pixels: int  # in one matrix product
     warps: int
-    tile_rows: int
+    stages: int  # of loads in flight
+
+    @property
+    def options(self) -> dict[str, int]:
+        return {"num_warps": self.warps, "num_stages": self.stages, "enable_fp_fusion": True}
 
 
-TUNINGS = (Tuning(128, 8, 32), Tuning(64, 4, 16), Tuning(128, 8, 16))
+# The last two fit the 99 KB of shared memory that an RTX card has.
+TUNINGS = (Tuning(128, 8, 2), Tuning(64, 4, 1), Tuning(32, 4, 1))
+
+
+class TritonLaunch(NamedTuple):
+    kernel: str  # a function of `kernels.triton_kernels`
+    programs: int
+    arguments: tuple[Any, ...]
+    constants: dict[str, int]
+    tuning: Tuning
+    # The rest is for `lfrt profile`.
+    trips: tuple[int, ...]  # of its loops, from the outermost
+    bytes: int  # each tensor that it reads or writes, once
+    l2_bytes: int  # every load and store
+    flops: float
+
+
+def run(launch: TritonLaunch) -> None:
+    from lfrt.kernels import triton_kernels  # here, so that counting needs no Triton
+
+    getattr(triton_kernels, launch.kernel)[(launch.programs,)](
+        *launch.arguments,
+        **launch.constants,
+        **launch.tuning.options,
+    )
 
 
 def padded_width(channels: int) -> int:
@@ -32,8 +62,9 @@ def padded_width(channels: int) -> int:
 
 def pack_blocks(blocks: Tensor) -> Tensor:
     """(..., outputs, inputs) as the kernels read them."""
-    extra = padded_width(blocks.shape[-1]) - blocks.shape[-1]
-    return functional.pad(blocks.transpose(-1, -2), (0, extra, 0, extra)).half().contiguous()
+    outputs, inputs = blocks.shape[-2:]
+    extra = (0, padded_width(outputs) - outputs, 0, padded_width(inputs) - inputs)
+    return functional.pad(blocks.transpose(-1, -2), extra).half().contiguous()
 
 
 def pack_rows(rows: Sequence[Tensor], channels: int) -> Tensor:
@@ -41,52 +72,134 @@ def pack_rows(rows: Sequence[Tensor], channels: int) -> Tensor:
     return functional.pad(flat, (0, padded_width(channels) - channels))
 
 
-def _kernels() -> Any:
-    """Imported on launch, so that counting needs no Triton."""
-    from lfrt.kernels import triton_kernels
-
-    return triton_kernels
-
-
 def _dense(x: Tensor) -> Tensor:
-    """`as_strided` makes Inductor store a tensor once, and not once for each kernel that reads
-    it."""
-    x = x.contiguous(memory_format=DENSE_PIXELS)
-    return x.as_strided(x.shape, x.stride())
+    return stored(x.contiguous(memory_format=DENSE_PIXELS))
 
 
-def _target(like: Tensor, out: Tensor | None) -> Tensor:
-    fits = (
-        out is not None
-        and out.is_contiguous(memory_format=DENSE_PIXELS)
-        and out.dtype == like.dtype
-    )
-    _, channels, height, width = like.shape
-    strides = (height * width * channels, 1, width * channels, channels)
+def _target(like: Tensor, channels: int, out: Tensor | None) -> Tensor:
+    batch, _, height, width = like.shape
+    shape = (batch, channels, height, width)
+    is_same = out is not None and (out.shape, out.dtype) == (shape, like.dtype)
+    if out is not None and is_same and out.is_contiguous(memory_format=DENSE_PIXELS):
+        return out
     # Inductor would fill the result of `empty_like` with zeros, in a pass of its own.
-    return out if out is not None and fits else like.new_empty_strided(like.shape, strides)
+    return like.new_empty_strided(shape, (height * width * channels, 1, width * channels, channels))
 
 
-def _tiles(x: Tensor, tile_rows: int) -> tuple[int, int]:
-    return -(-x.shape[2] // (tile_rows - 2)), -(-x.shape[3] // (TILE_COLUMNS - 2))
+def _bytes(*tensors: Tensor | None) -> int:
+    distinct = {StorageWeakRef(t.untyped_storage()): t for t in tensors if t is not None}
+    return sum(tensor.nbytes for tensor in distinct.values())
+
+
+def _chain_launch(
+    source: Tensor, packed: list[Tensor], target: Tensor, tuning: list[int]
+) -> TritonLaunch:
+    chosen = Tuning(*tuning)
+    _, channels, height, width = source.shape
+    pixels, layers = height * width, len(packed[2])
+    programs = -(-pixels // chosen.pixels)
+    constants = {"LAYERS": layers, "C": channels, "WIDTH": padded_width(channels)}
+    return TritonLaunch(
+        "view_chain",
+        programs,
+        (source, *packed, target, pixels),
+        constants | {"BLOCK": chosen.pixels},
+        chosen,
+        trips=(layers, CAMERAS),
+        bytes=_bytes(source, *packed) + target.nbytes,
+        l2_bytes=programs * _bytes(*packed) + 2 * layers * target.nbytes,
+        flops=2.0 * pixels * (packed[0].numel() + packed[3].numel()),
+    )
 
 
 @torch.library.custom_op("lfrt::view_chain", mutates_args=["target"])
 def _view_chain(source: Tensor, packed: list[Tensor], target: Tensor, tuning: list[int]) -> None:
     assert all(each.is_contiguous(memory_format=DENSE_PIXELS) for each in (source, target))
-    (block, warps, _), channels, pixels = tuning, source.shape[1], source[0, 0].numel()
-    _kernels().view_chain[(-(-pixels // block),)](
-        source, *packed, target, pixels,
-        LAYERS=len(packed[2]), C=channels, WIDTH=padded_width(channels), BLOCK=block,
-        num_warps=warps, num_stages=2,
-    )  # fmt: skip
+    run(_chain_launch(source, packed, target, tuning))
 
 
-@torch.library.custom_op("lfrt::conv_pair", mutates_args=["target", "sums"])
-def _conv_pair(
+def view_chain(
+    x: Tensor, *packed: Tensor, channels: int, tuning: Tuning, out: Tensor | None = None
+) -> Tensor:
+    """Four views, side by side or as a batch, to (4, C, H, W)."""
+    source = _dense(x if len(x) == CAMERAS else x.reshape(CAMERAS, channels, *x.shape[2:]))
+    target = _target(source, channels, out)
+    _view_chain(source, list(packed), target, list(tuning))
+    return target
+
+
+class Strips(NamedTuple):
+    """How a convolution's programs share an image. A strip's rows are `dilation` apart."""
+
+    rows: int
+    down: int
+    across: int
+
+
+def strips_for(x: Tensor, dilation: int, pixels: int) -> Strips:
+    """Each strip reads two rows more than it makes, and the last wave may leave the GPU idle."""
+    batch, _, height, width = x.shape
+    processors = USUAL_PROCESSORS
+    if x.is_cuda:
+        processors = torch.cuda.get_device_properties(x.device).multi_processor_count
+    choices = [
+        Strips(rows, -(-height // (rows * dilation)) * dilation, -(-width // pixels))
+        for rows in range(SHORTEST_STRIP, LONGEST_STRIP + 1)
+    ]
+    return min(choices, key=lambda s: -(-batch * s.down * s.across // processors) * (s.rows + 2))
+
+
+def _conv_launch(
     source: Tensor,
     packed: list[Tensor],
     slope: float,
+    dilation: int,
+    projected: list[Tensor],
+    added: list[Tensor],
+    share: Tensor | None,
+    target: Tensor,
+    sums: Tensor,
+    tuning: list[int],
+) -> TritonLaunch:
+    chosen = Tuning(*tuning)
+    batch, inputs, height, width = source.shape
+    outputs = target.shape[1]
+    strips = strips_for(source, dilation, chosen.pixels)
+    programs = batch * strips.down * strips.across
+    terms = (*projected, *added)
+    # A tuple of pointers cannot be empty, so the source fills its last place.
+    pointers = (source, *packed, (*terms, source), sums if share is None else share, target, sums)
+    constants = {
+        "INPUTS": inputs,
+        "OUTPUTS": outputs,
+        "IN_WIDTH": packed[0].shape[1],
+        "OUT_WIDTH": padded_width(outputs),
+        "BLOCK": chosen.pixels,
+        "PROJECTED": len(projected),
+        "ADDED": len(added),
+        "POOL": share is not None,
+    }
+    steps = strips.rows + 2
+    rows_read = 3 * source.nbytes * steps // strips.rows
+    return TritonLaunch(
+        "conv3x3",
+        programs,
+        (*pointers, slope, dilation, height, width, *strips),
+        constants,
+        chosen,
+        trips=(steps,),
+        bytes=_bytes(source, *packed, *terms, share) + target.nbytes,
+        l2_bytes=rows_read + programs * _bytes(*packed) + (1 + len(terms)) * target.nbytes,
+        flops=2.0 * programs * steps * chosen.pixels * (packed[0].numel() + packed[1].numel()),
+    )
+
+
+@torch.library.custom_op("lfrt::conv3x3", mutates_args=["target", "sums"])
+def _conv3x3(
+    source: Tensor,
+    packed: list[Tensor],
+    slope: float,
+    dilation: int,
     projected: list[Tensor],
     added: list[Tensor],
     share: Tensor | None,
@@ -96,88 +209,45 @@ def _conv_pair(
 ) -> None:
     pictures = (source, *projected, *added, target)
     assert all(each.is_contiguous(memory_format=DENSE_PIXELS) for each in pictures)
-    (batch, channels, height, width), (block, warps, rows) = source.shape, tuning
-    down, across = _tiles(source, rows)
-    processors = (
-        torch.cuda.get_device_properties(source.device).multi_processor_count
-        if source.is_cuda
-        else 1
+    run(
+        _conv_launch(source, packed, slope, dilation, projected, added, share, target, sums, tuning)
     )
-    programs = min(batch * down * across, PROGRAMS_PER_SM * processors)
-    scratch = source.new_empty((programs, rows, TILE_COLUMNS, channels))
-    # A tuple of pointers cannot be empty, so the source fills its last place.
-    _kernels().conv_pair[(programs,)](
-        source, *packed, slope, (*projected, *added, source), sums if share is None else share,
-        scratch, target, sums, height, width, down, across, batch * down * across,
-        C=channels, WIDTH=padded_width(channels), BLOCK=block, ROWS=rows, COLUMNS=TILE_COLUMNS,
-        PROJECTED=len(projected), ADDED=len(added), POOL=share is not None, num_warps=warps,
-    )  # fmt: skip
 
 
-def view_chain(
-    x: Tensor, *packed: Tensor, channels: int, tuning: Tuning, out: Tensor | None = None
-) -> Tensor:
-    """Four views, side by side or as a batch, to (4, C, H, W)."""
-    source = _dense(x if len(x) == CAMERAS else x.reshape(CAMERAS, channels, *x.shape[2:]))
-    target = _target(source, out if out is not None and out.shape == source.shape else None)
-    _view_chain(source, list(packed), target, list(tuning))
-    return target
-
-
-def conv_pair(
+def conv3x3(
     x: Tensor,
-    weights: Tensor,
+    taps: Tensor,
+    projections: Tensor,
     biases: Tensor,
     share: Tensor | None = None,
     *terms: Tensor,
-    projected: int,
+    channels: int,
     slope: float,
+    dilation: int,
     tuning: Tuning,
     out: Tensor | None = None,
 ) -> list[Tensor]:
     """The result and, given `share`, its weighted sum over the pixels.
 
-    The first `projected` terms pass through 1x1s of their own, and all are added to the result.
+    The first terms pass through the `projections`, and all are added after the activation.
     """
-    if torch.broadcast_shapes(x.shape, *(term.shape for term in terms)) != x.shape:
+    source = _dense(padded_channels(x))
+    target = _target(source, channels, out)
+    if torch.broadcast_shapes(target.shape, *(term.shape for term in terms)) != target.shape:
         raise NotImplementedError("a term that is larger than its convolution")
-    (batch, channels), (down, across) = x.shape[:2], _tiles(x, tuning.tile_rows)
-    source, others = (
-        _dense(x),
-        [_dense(term if term.shape == x.shape else term.expand_as(x)) for term in terms],
+    others = [_dense(term.expand_as(target)) for term in terms]
+    strips = strips_for(source, dilation, tuning.pixels)
+    sums = x.new_empty(
+        (len(x), strips.down * strips.across, padded_width(channels)), dtype=torch.float32
     )
-    target = _target(source, out)
-    sums = x.new_empty((batch, down * across, padded_width(channels)), dtype=torch.float32)
-    _conv_pair(
-        source, [weights, biases], slope, others[:projected], others[projected:], share,
-        target, sums, list(tuning),
-    )  # fmt: skip
+    projected, added = others[: len(projections)], others[len(projections) :]
+    packed = [taps, projections, biases]
+    _conv3x3(source, packed, slope, dilation, projected, added, share, target, sums, list(tuning))
     return [target] if share is None else [target, sums.sum(1)[:, :channels, None, None]]
 
 
-def _bytes(*tensors: Tensor | None) -> int:
-    distinct = {StorageWeakRef(t.untyped_storage()): t for t in tensors if t is not None}
-    return sum(tensor.numel() * tensor.itemsize for tensor in distinct.values())
-
-
-def _chain_cost(call: dict[str, Any]) -> tuple[int, float]:
-    source, packed = call["source"], call["packed"]
-    products = packed[0].numel() + packed[3].numel()
-    return _bytes(source, *packed) + _bytes(source), 2.0 * source[0, 0].numel() * products
-
-
-def _pair_cost(call: dict[str, Any]) -> tuple[int, float]:
-    """The rim of each tile is convolved twice, which counts. The scratch tile stays in L2."""
-    source, rows = call["source"], call["tuning"][2]
-    tiles = len(source) * _tiles(source, rows)[0] * _tiles(source, rows)[1]
-    products = 9 * rows + (9 + len(call["projected"])) * (rows - 2)
-    flops = 2.0 * tiles * TILE_COLUMNS * products * padded_width(source.shape[1]) ** 2
-    read = _bytes(source, *call["packed"], *call["projected"], *call["added"], call["share"])
-    return read + _bytes(source), flops
-
-
-# Bytes and floating-point operations of a launch, from its arguments by name.
-COSTS: dict[str, Callable[[dict[str, Any]], tuple[int, float]]] = {
-    "view_chain": _chain_cost,
-    "conv_pair": _pair_cost,
+# What each operator launches, from its arguments.
+LAUNCHES: dict[str, Callable[..., TritonLaunch]] = {
+    "view_chain": _chain_launch,
+    "conv3x3": _conv_launch,
 }

@@ -1,5 +1,6 @@
 """Patterns of an FP16 stage that our kernels can take. They are found on the graph alone."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -22,15 +23,45 @@ class Term(NamedTuple):
     matrix: Tensor | None
 
 
-def fuse(graph: ir.Graph, tuning: fused.Tuning) -> int:
-    """Changes the graph, and returns how many kernels it placed."""
-    placed = 0
-    for match in (_chain, _pair):
+class Site(NamedTuple):
+    """A piece of a graph that one launch can replace."""
+
+    kind: str  # sites of one kind compile to the same kernel
+    graph: ir.Graph
+    inputs: list[ir.Value]
+    outputs: list[ir.Value]
+
+    def extracted(self) -> ir.Graph:
+        return ir.convenience.extract(self.graph, list(dict.fromkeys(self.inputs)), self.outputs)
+
+
+Chooser = Callable[[Site], fused.Tuning | None]  # None leaves the site to the library
+
+
+class _Match(NamedTuple):
+    site: Site
+    operator: str
+    arguments: list[ir.Value | Tensor | None]  # the tensors become constants
+    function: Function  # it takes a `tuning` too
+    convolution: ir.Node  # the pattern's own
+
+
+def always(tuning: fused.Tuning, site: Site) -> fused.Tuning:
+    return tuning
+
+
+def fuse(graph: ir.Graph, choose: Chooser) -> None:
+    declined: set[ir.Node] = set()
+    for find in (_chain, _convolution):
         for node in reversed(list(graph)):  # from the end, so that each pattern is met whole
-            if node.graph is graph and match(graph, node, tuning):
-                placed += 1
+            match = find(graph, node) if node.graph is graph else None
+            if match is None or match.convolution in declined:
+                continue
+            if tuning := choose(match.site):
+                _replace(match, tuning)
                 RemoveUnusedNodesPass()(ir.Model(graph, ir_version=10))
-    return placed
+            else:
+                declined.add(match.convolution)
 
 
 def _private(value: ir.Value | None, *operators: str, readers: int = 1) -> ir.Node | None:
@@ -41,48 +72,53 @@ def _private(value: ir.Value | None, *operators: str, readers: int = 1) -> ir.No
 
 
 def _parameters(conv: ir.Node | None, size: int, groups: int = 1) -> tuple[Tensor, Tensor] | None:
-    """Of a plain FP16 convolution that keeps the size and the number of channels."""
+    """Of a plain FP16 convolution that keeps the size. A 1x1 must keep the channels too."""
     if conv is None or conv.op_type != "Conv":
         return None
     weight, *bias = (as_torch(value and value.const_value) for value in conv.inputs[1:])
-    get = conv.attributes.get_ints
-    plain = (
-        all(each is not None for each in (weight, *bias))
-        and weight.dtype == torch.float16
-        and weight.shape[1:] == (len(weight) / groups, size, size)
-        and weight.shape[1] <= fused.MAX_CHANNELS * (fused.CAMERAS if size == 1 else 1)
+    if any(each is None for each in (weight, *bias)) or weight.shape[2:] != (size, size):
+        return None
+    outputs, inputs = weight.shape[:2]
+    if size == 1:
+        fits = inputs * groups == outputs and inputs <= fused.MAX_CHANNELS * fused.CAMERAS
+    else:
+        fits = max(inputs, outputs) <= fused.MAX_CHANNELS
+    get, dilation = conv.attributes.get_ints, _dilation(conv)
+    is_plain = (
+        weight.dtype == torch.float16
         and conv.attributes.get_int("group", 1) == groups
-        and list(get("pads", [0] * 4)) == [size // 2] * 4
-        and list(get("strides", [1, 1])) == list(get("dilations", [1, 1])) == [1, 1]
+        and list(get("pads", [0] * 4)) == [dilation * (size // 2)] * 4
+        and list(get("dilations", [1, 1])) == [dilation] * 2
+        and list(get("strides", [1, 1])) == [1, 1]
     )
-    return (
-        (weight.float(), bias[0].float() if bias else torch.zeros(len(weight))) if plain else None
-    )
+    if not (fits and is_plain):
+        return None
+    return weight.float(), bias[0].float() if bias else torch.zeros(outputs)
+
+
+def _dilation(conv: ir.Node) -> int:
+    return conv.attributes.get_ints("dilations", [1, 1])[0]
 
 
 def _slope(activation: ir.Node) -> float:
     return 0.0 if activation.op_type == "Relu" else activation.attributes.get_float("alpha", 0.01)
 
 
-def _replace(
-    graph: ir.Graph, old: list[ir.Value], inputs: list[Any], name: str, function: Function
-) -> bool:
-    """Tensors among the inputs become constants."""
+def _replace(match: _Match, tuning: fused.Tuning) -> None:
+    graph, old = match.site.graph, match.site.outputs
     values = []
-    for index, each in enumerate(inputs):
-        if isinstance(each, Tensor):
-            each = ir.Value(
-                name=f"{old[0].name}.packed{index}", const_value=ir.tensor(each.numpy())
-            )
-            graph.register_initializer(each)
-        values.append(each)
-    node = ir.Node(OWN_DOMAIN, name, values, num_outputs=len(old))
-    node.meta["function"] = function
+    for index, argument in enumerate(match.arguments):
+        if isinstance(argument, Tensor):
+            constant = ir.tensor(argument.numpy())
+            argument = ir.Value(name=f"{old[0].name}.packed{index}", const_value=constant)
+            graph.register_initializer(argument)
+        values.append(argument)
+    node = ir.Node(OWN_DOMAIN, match.operator, values, num_outputs=len(old))
+    node.meta["function"] = partial(match.function, tuning=tuning)
     graph.insert_before(old[0].producer(), node)  # type: ignore[arg-type]
     ir.convenience.replace_all_uses_with(old, node.outputs, replace_graph_outputs=True)
     for before, after in zip(old, node.outputs, strict=True):
         before.name, after.name = f"{before.name}.unfused", before.name
-    return True
 
 
 def _summands(node: ir.Node, matrix: Tensor | None) -> tuple[list[Term], Any]:
@@ -103,34 +139,48 @@ def _summands(node: ir.Node, matrix: Tensor | None) -> tuple[list[Term], Any]:
     return terms, bias
 
 
-def _pair(graph: ir.Graph, last: ir.Node, tuning: fused.Tuning) -> bool:
-    """3x3, activation, 3x3, with the sum of 1x1s and residuals that it ends in, and its pooling."""
+def _convolution(graph: ir.Graph, last: ir.Node) -> _Match | None:
+    """A 3x3 and its activation, with the sum of 1x1s and residuals that it ends in, and that
+    sum's pooling."""
     is_sum = last.op_type == "Add" or _parameters(last, 1)
-    terms, bias = _summands(last, None) if is_sum else ([Term(last.outputs[0], None)], 0)
-    for index, own in enumerate(terms):
-        second = _private(own.value, "Conv") if is_sum else last
-        activation = None if second is None else _private(second.inputs[0], *ACTIVATIONS)
-        first = None if activation is None else _private(activation.inputs[0], "Conv")
-        one, two = _parameters(first, 3), _parameters(second, 3)
-        others = terms[:index] + terms[index + 1 :]
-        matrices = [term.matrix for term in others if term.matrix is not None]
-        if activation is None or first is None or not (one and two):
+    terms, sum_bias = _summands(last, None) if is_sum else ([Term(last.outputs[0], None)], 0)
+    for index, term in enumerate(terms):
+        end = _private(term.value, "Conv", *ACTIVATIONS) if is_sum else last
+        is_activated = end is not None and end.op_type in ACTIVATIONS
+        conv = _private(end.inputs[0], "Conv") if end is not None and is_activated else end
+        parameters = _parameters(conv, 3)
+        if end is None or conv is None or parameters is None:
             continue
-        if max(len(matrices), len(others) - len(matrices)) > fused.MAX_TERMS:
-            return False
-        if own.matrix is not None:  # a 1x1 after a 3x3 is a 3x3
-            two = torch.tensordot(own.matrix, two[0], 1), own.matrix @ two[1]
-        taps = torch.stack([one[0], two[0]]).permute(0, 3, 4, 1, 2).flatten(0, 2)
-        weights = fused.pack_blocks(torch.stack([*taps, *matrices]))
-        biases = fused.pack_rows([one[1], two[1] + bias], len(one[0]))
+        weight, bias = parameters
+        if term.matrix is not None and is_activated:
+            continue
+        if term.matrix is not None:  # a 1x1 after a 3x3 is a 3x3
+            weight, bias = torch.tensordot(term.matrix, weight, 1), term.matrix @ bias
+        others = terms[:index] + terms[index + 1 :]
+        matrices = [other.matrix for other in others if other.matrix is not None]
+        channels, added = len(weight), len(others) - len(matrices)
+        if max(len(matrices), added) > fused.MAX_TERMS:
+            return None
+        if not is_activated:
+            bias, sum_bias = bias + sum_bias, 0
+        packed = [
+            fused.pack_blocks(weight.permute(2, 3, 0, 1).flatten(0, 1)),
+            fused.pack_blocks(torch.stack(matrices) if matrices else torch.zeros(0, 1, 1)),
+            fused.pack_rows([bias, torch.zeros(channels) + sum_bias], channels),
+        ]
         share, pooled = _pooled_sum(last.outputs[0])
-        values = [term.value for term in sorted(others, key=lambda term: term.matrix is None)]
+        values = [other.value for other in sorted(others, key=lambda other: other.matrix is None)]
+        kind = f"3x3 {weight.shape[1]} to {channels}, {len(matrices)} + {added} + {len(pooled)}"
+        inputs = [value for value in (conv.inputs[0], share, *values) if value is not None]
         function = partial(
-            fused.conv_pair, projected=len(matrices), slope=_slope(activation), tuning=tuning
+            fused.conv3x3,
+            channels=channels,
+            slope=_slope(end) if is_activated else 1.0,
+            dilation=_dilation(conv),
         )
-        inputs = [first.inputs[0], weights, biases, share, *values]
-        return _replace(graph, [last.outputs[0], *pooled], inputs, "ConvPair", function)
-    return False
+        site = Site(kind, graph, inputs, [last.outputs[0], *pooled])
+        return _Match(site, "Conv3x3", [conv.inputs[0], *packed, share, *values], function, conv)
+    return None
 
 
 def _pooled_sum(value: ir.Value) -> tuple[ir.Value | None, list[ir.Value]]:
@@ -143,18 +193,18 @@ def _pooled_sum(value: ir.Value) -> tuple[ir.Value | None, list[ir.Value]]:
     return None, []
 
 
-def _chain(graph: ir.Graph, last: ir.Node, tuning: fused.Tuning) -> bool:
+def _chain(graph: ir.Graph, last: ir.Node) -> _Match | None:
     """Products across four views in a row, each adding its own term to a sum for each view."""
     as_batch = _regroups(last, fused.CAMERAS)
     total = _private(last.inputs[0], "Add") if as_batch else last
     terms: list[ir.Node] = []
     while total is not None and total.op_type == "Add":
         if (term := _private(total.inputs[0], "Conv")) is None:
-            return False
+            return None
         terms.insert(0, term)
         total = _private(total.inputs[1], "Add", "Conv")
     if total is None or not terms:
-        return False
+        return None
     sources: list[Any] = []
     layers: list[tuple[Tensor, ...]] = []
     for term in (terms := [total, *terms]):
@@ -162,9 +212,9 @@ def _chain(graph: ir.Graph, last: ir.Node, tuning: fused.Tuning) -> bool:
         product = None if activation is None else _private(activation.inputs[0], "Conv")
         own, fusion = _parameters(product, 1), _parameters(term, 1, fused.CAMERAS)
         if activation is None or product is None or not (own and fusion):
-            return False
+            return None
         if layers and product.inputs[0] is not terms[len(layers) - 1].inputs[0]:
-            return False
+            return None
         sources.append(product.inputs[0])
         layers.append((*own, torch.tensor(_slope(activation)), *fusion))
     weights, biases, slopes, fusions, fusion_biases = map(torch.stack, zip(*layers, strict=True))
@@ -180,11 +230,14 @@ def _chain(graph: ir.Graph, last: ir.Node, tuning: fused.Tuning) -> bool:
         fused.pack_rows([fusion_biases.sum(0)], channels),
     ]
 
-    def function(x: Tensor, *arguments: Tensor, out: Tensor | None = None) -> Tensor:
+    def function(
+        x: Tensor, *arguments: Tensor, tuning: fused.Tuning, out: Tensor | None = None
+    ) -> Tensor:
         views = fused.view_chain(x, *arguments, channels=channels, tuning=tuning, out=out)
         return views if as_batch else views.reshape(1, -1, *views.shape[2:])
 
-    return _replace(graph, list(last.outputs), [source, *packed], "ViewChain", function)
+    site = Site(f"chain of {len(layers)} on {channels}", graph, [source], list(last.outputs))
+    return _Match(site, "ViewChain", [source, *packed], function, terms[0])
 
 
 def _regroups(node: ir.Node | None, rows: int) -> bool:

@@ -43,10 +43,13 @@ def as_torch(constant: Any) -> Any:
     return torch.tensor(constant.numpy())
 
 
+def attributes_of(node: ir.Node) -> dict[str, Any]:
+    return {name: as_torch(attribute.value) for name, attribute in node.attributes.items()}
+
+
 def function_of(node: ir.Node) -> Function:
     """A node's `meta` may hold a function to call in place of its operator."""
-    attributes = {name: as_torch(attribute.value) for name, attribute in node.attributes.items()}
-    return node.meta.get("function") or partial(OPERATORS[node.op_type], **attributes)
+    return node.meta.get("function") or partial(OPERATORS[node.op_type], **attributes_of(node))
 
 
 class _Call(NamedTuple):
@@ -62,7 +65,8 @@ class Specialised:
     def __init__(self, graph: ir.Graph, tensors: Mapping[str, Tensor]) -> None:
         self.tensors, self.outputs = dict(tensors), list(map(name_of, graph.outputs))
         self.constants: dict[str, Tensor] = {}  # on the device, as the calls read them
-        self._device = next(iter(tensors.values())).device
+        self.device = next(iter(tensors.values())).device
+        self.operators = {node.op_type for node in graph}
         self._calls: list[_Call] = []
         last_reader = {name_of(value): node for node in graph for value in node.inputs}
         known = {name: as_torch(value.const_value) for name, value in graph.initializers.items()}
@@ -83,8 +87,9 @@ class Specialised:
             if self._calls:
                 spent = {n for n in names if last_reader[n] is node and n not in self.outputs}
                 self._calls[-1].spent.extend(sorted(spent & live.keys()))
+        self.shapes: dict[str, Tensor] = known | live  # each tensor, or one of its shape and type
         for name in known.keys() & self.outputs:
-            self.constants[FIXED + name] = known[name].to(self._device)
+            self.constants[FIXED + name] = known[name].to(self.device)
 
     def _arguments(self, node: ir.Node, known: Mapping[str, Tensor], fixed: bool) -> list[Any]:
         """Known values in the form that the operator takes, and the names of the others."""
@@ -102,7 +107,7 @@ class Specialised:
             if name in known and name not in self.constants:
                 is_kernel = node.op_type == "Conv" and known[name].ndim == 4
                 layout = torch.channels_last if is_kernel else torch.preserve_format
-                self.constants[name] = known[name].to(self._device, memory_format=layout)
+                self.constants[name] = known[name].to(self.device, memory_format=layout)
             arguments.append(name or None)
         return arguments
 

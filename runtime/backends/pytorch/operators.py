@@ -12,7 +12,7 @@ from torch.nn import functional
 Ints = list[int]
 
 # Set while a GPU's launches are counted on tensors that only claim to be on the CPU.
-AS_ON_A_GPU = ContextVar("as_on_a_gpu", default=False)
+COUNTING = ContextVar("counting", default=False)
 
 DTYPES = {
     1: torch.float32,
@@ -69,9 +69,8 @@ def conv(x: Tensor, weight: Tensor, bias: Tensor | None = None, **attributes: An
     spread = [-1, *[1] * axes]
     if x.shape[2:].numel() == weight.shape[2:].numel() == groups == 1 and not any(pads):
         result = (x[:, None] * weight).sum(2)  # on a frame's means; a compiler fuses this form
-    elif (
-        x.is_cpu and x.dtype == torch.float16 and not AS_ON_A_GPU.get()
-    ):  # far slower than FP32 there
+    elif x.is_cpu and x.dtype == torch.float16 and not COUNTING.get():
+        # A CPU is far slower in FP16 than in FP32.
         geometry = strides, pads[:axes], dilations, False, [0] * axes, groups
         result = torch.convolution(x.float(), weight.float(), None, *geometry).half()
     else:

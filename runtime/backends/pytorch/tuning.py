@@ -1,10 +1,10 @@
-"""Which program runs a stage: compiled, with or without our kernels. A measurement decides."""
+"""Which program runs a stage: compiled, with those of our kernels that a measurement favours."""
 
 import hashlib
 import json
-import logging
-from collections.abc import Callable, Mapping
-from functools import partial
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache, partial
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -13,112 +13,140 @@ import torch
 from torch import Tensor
 
 import lfrt.kernels
+from lfrt.core import cache as stored
 from lfrt.core.errors import brief
-from lfrt.model import POSITIONS
-from lfrt.runtime import cache
-from lfrt.runtime.backends.base import ALLOCATION_FAILURES, Program
-from lfrt.runtime.backends.pytorch import fused, fusion
+from lfrt.runtime.backends.pytorch import fused, fusion, gpu_forms
 from lfrt.runtime.backends.pytorch.compiling import compiled
-from lfrt.runtime.backends.pytorch.interpreter import Specialised, parse
-from lfrt.runtime.bundle.manifest import SHARE
-
-log = logging.getLogger("lfrt")
+from lfrt.runtime.backends.pytorch.interpreter import Specialised, name_of, parse
+from lfrt.runtime.fallbacks import Fallbacks, Program, is_out_of_memory
 
 TOLERANCE = 2e-2  # of the values' RMS: a few 16-bit roundings, taken in another order
-LEAST_PIXELS = {"cuda": 64 * 64, "cpu": 200 * 200}  # below this, compiling never repays its time
 STRAY_SHARE = 0.002
-PLAIN = "plain"
+COMPILER, TRITON_KERNELS = "torch.compile", "its Triton kernels"
+LIBRARY = -1  # in place of a tuning's index
 
 Timer = Callable[[Program], float]
 
 
-def with_kernels(model: bytes, tuning: fused.Tuning) -> ir.Graph | None:
-    graph = parse(model)
-    return graph if fusion.fuse(graph, tuning) else None
+def for_a_gpu(graph: ir.Graph, choose: fusion.Chooser | None) -> ir.Graph:
+    """The graph as a GPU compiles it. With no `choose`, it gets none of our kernels."""
+    if choose:
+        fusion.fuse(graph, choose)
+    gpu_forms.restate(graph)
+    return graph
 
 
 def fastest_program(
-    model: bytes, tensors: Mapping[str, Tensor], gpu: str | None, timer: Timer
-) -> Program:
-    """`gpu` is the card's name. This overwrites the buffers."""
-    plain, first = Specialised(parse(model), tensors), next(iter(tensors.values()))
-    if max(t.shape[2:].numel() for t in tensors.values()) < LEAST_PIXELS[first.device.type]:
-        return plain
-    trial = _Trial(model, plain, timer)
-    if not (gpu and find_spec("triton") and with_kernels(model, fused.TUNINGS[0])):
-        return trial.compiled(PLAIN) or plain
-    import triton
+    model: bytes, plain: Specialised, gpu: str | None, timer: Timer, fallbacks: Fallbacks
+) -> tuple[Program, str]:
+    """The program, and its form in words. `gpu` is the card's name.
 
-    sources = [
-        *Path(__file__).parent.glob("*.py"),
-        Path(lfrt.kernels.__path__[0], "triton_kernels.py"),
-    ]
-    key = {
-        "graph and code": hashlib.sha256(
-            b"".join([model, *map(Path.read_bytes, sorted(sources))])
-        ).hexdigest(),
-        "shapes": {name: list(tensor.shape) for name, tensor in tensors.items()},
-        "gpu": gpu,
-        "versions": [torch.__version__, triton.__version__],
-    }
-    times = json.loads(cache.cached(key, ".choice", lambda: json.dumps(trial.times()).encode()))
-    return next(filter(None, map(trial.compiled, sorted(times, key=times.get))), plain)
+    The stage's inputs must hold those of a real frame.
+    """
+    trial = _Trial(plain)
+
+    def compiled_graph(graph: ir.Graph) -> Program:
+        return trial.checked(compiled(Specialised(graph, plain.tensors)))
+
+    kernel_failure = None
+    if gpu and find_spec("triton"):
+        tuner = _KernelTuner(plain, gpu, timer)
+        try:
+            graph = for_a_gpu(parse(model), tuner.choose)
+            if tuner.placed:
+                return compiled_graph(graph), f"compiled, with {', '.join(tuner.placed)}"
+        except Exception as error:  # compilers raise many kinds when a machine does not suit them
+            if is_out_of_memory(error):
+                raise
+            kernel_failure = brief(error)
+    with fallbacks.attempt(COMPILER):
+        program = compiled_graph(for_a_gpu(parse(model), None) if gpu else parse(model))
+        if kernel_failure:  # only now is it known that the compiler was not to blame
+            fallbacks.warn(TRITON_KERNELS, kernel_failure)
+        return program, "compiled"
+    plain()  # its outputs are the next stage's inputs
+    return plain, "interpreted"
 
 
 class _Trial:
-    """Every candidate must agree with the interpreter on random inputs."""
+    """Every candidate must agree with the interpreter."""
 
-    def __init__(self, model: bytes, plain: Specialised, timer: Timer) -> None:
-        self._model, self._plain, self._timer = model, plain, timer
-        self._compiled: dict[str, Program | None] = {}
-        for name, tensor in plain.tensors.items():
-            if name not in (SHARE, POSITIONS):
-                tensor.uniform_(generator=torch.Generator(tensor.device).manual_seed(0))
+    def __init__(self, plain: Specialised) -> None:
+        self._outputs = {name: plain.tensors[name] for name in plain.outputs}
         plain()
-        self._expected = {name: plain.tensors[name].clone() for name in plain.outputs}
+        self._expected = {name: tensor.clone() for name, tensor in self._outputs.items()}
 
-    def _specialised(self, choice: str) -> Specialised:
-        graph = None if choice == PLAIN else with_kernels(self._model, fused.TUNINGS[int(choice)])
-        return self._plain if graph is None else Specialised(graph, self._plain.tensors)
+    def checked(self, program: Program) -> Program:
+        for tensor in self._outputs.values():
+            tensor.fill_(torch.nan)
+        program()
+        for name, expected in self._expected.items():
+            if not _close(self._outputs[name], expected):
+                raise ValueError(f"it gave another result for {name}")
+        return program
 
-    def _checked(self, make: Callable[[], Program], what: str) -> Program | None:
-        tensors = self._plain.tensors
-        for name in self._expected:
-            tensors[name].fill_(torch.nan)
-        try:
-            program = make()
-            program()
-        except Exception as error:  # compilers raise many kinds when a machine does not suit them
-            if any(words in str(error).lower() for words in ALLOCATION_FAILURES):
-                raise
-            log.warning("The torch back end does without %s, which failed: %s.", what, brief(error))
-            return None
-        if all(_close(tensors[name], value) for name, value in self._expected.items()):
-            return program
-        log.warning("The torch back end does without %s, which gave another result.", what)
-        return None
 
-    def compiled(self, choice: str) -> Program | None:
-        if choice not in self._compiled:
-            what = "torch.compile" if choice == PLAIN else "its fused kernels"
-            self._compiled[choice] = self._checked(
-                lambda: compiled(self._specialised(choice)), what
-            )
-        return self._compiled[choice]
+class _KernelTuner:
+    """Times each kind of site on its own: our kernel in each tuning, and cuDNN compiled."""
 
-    def times(self) -> dict[str, float]:
-        """Seconds for the plain graph and for the best tuning. Tunings are compared uncompiled."""
-        tunings = {
-            choice: self._timer(program)
-            for choice in map(str, range(len(fused.TUNINGS)))
-            if (program := self._checked(partial(self._specialised, choice), f"tuning {choice}"))
-        }
-        choices = [PLAIN, *sorted(tunings, key=tunings.__getitem__)[:1]]
-        return {c: self._timer(program) for c in choices if (program := self.compiled(c))}
+    def __init__(self, stage: Specialised, gpu: str, timer: Timer) -> None:
+        self._stage = stage
+        self._gpu = gpu
+        self._timer = timer
+        self._choices: dict[str, int] = {}
+
+    @property
+    def placed(self) -> list[str]:
+        return [kind for kind, choice in self._choices.items() if choice != LIBRARY]
+
+    def choose(self, site: fusion.Site) -> fused.Tuning | None:
+        if site.kind not in self._choices:
+            key = {
+                "site": site.kind,
+                "shape": list(self._stage.shapes[name_of(site.inputs[0])].shape),
+                "gpu": self._gpu,
+                "code": _code_digest(),
+            }
+            known = stored.cached(key, ".choice", lambda: json.dumps(self._fastest(site)).encode())
+            self._choices[site.kind] = json.loads(known)
+        choice = self._choices[site.kind]
+        return None if choice == LIBRARY else fused.TUNINGS[choice]
+
+    def _fastest(self, site: fusion.Site) -> int:
+        from triton.runtime.errors import OutOfResources
+
+        tensors = {name_of(value): self._noise(value) for value in (*site.inputs, *site.outputs)}
+        trial = _Trial(Specialised(site.extracted(), tensors))
+        seconds: dict[int, float] = {}
+        for index, tuning in enumerate(fused.TUNINGS):
+            graph = for_a_gpu(site.extracted(), partial(fusion.always, tuning))
+            with suppress(OutOfResources):  # a tuning may well be too large for this card
+                seconds[index] = self._timer(trial.checked(Specialised(graph, tensors)))
+        library = Specialised(for_a_gpu(site.extracted(), None), tensors)
+        seconds[LIBRARY] = self._timer(compiled(library))
+        return min(seconds, key=seconds.__getitem__)
+
+    def _noise(self, value: ir.Value) -> Tensor:
+        """Convolutions are smooth, so noise tests them well."""
+        like = self._stage.shapes[name_of(value)]
+        device = self._stage.device
+        generator = torch.Generator(device).manual_seed(0)
+        noise = torch.rand(like.shape, dtype=like.dtype, device=device, generator=generator)
+        return noise.contiguous(memory_format=torch.channels_last) if noise.ndim == 4 else noise
+
+
+@cache
+def _code_digest() -> str:
+    import triton
+
+    kernels = Path(lfrt.kernels.__path__[0], "triton_kernels.py")
+    sources = [path.read_bytes() for path in (*sorted(Path(__file__).parent.glob("*.py")), kernels)]
+    versions = f"{torch.__version__} {triton.__version__}".encode()
+    return hashlib.sha256(b"".join([*sources, versions])).hexdigest()
 
 
 def _close(result: Tensor, expected: Tensor) -> bool:
     """A few pixels may differ by much, where an arg-max or a nearest pixel met a near-tie."""
-    difference, size = (result.float() - expected).abs(), expected.float().square().mean().sqrt()
-    bound = TOLERANCE * size
+    difference = (result.float() - expected).abs()
+    bound = TOLERANCE * expected.float().square().mean().sqrt()
     return bool(difference.isfinite().all() and (difference > bound).float().mean() <= STRAY_SHARE)

@@ -1,0 +1,47 @@
+"""What the views kernel is given, on either device."""
+
+from typing import NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lfrt.core.view_weights import LAST, LEAST_NEARNESS, NEARNESS_POWER
+from lfrt.kernels.arrays import Array
+from lfrt.kernels.pixels import Frame
+
+CAMERA_PLACES = np.array([(0, 0), (0, 1), (1, 0), (1, 1)])
+MAP_BYTES = 4 * 13 * 4  # at most, for each pixel: what `Renderer.pack` keeps of the four cameras
+DISPARITY_SCALE = -1 / LAST  # from pixels between the cameras, to pixels for each step of the grid
+
+
+class Geometry(NamedTuple):
+    """The network's tensors for the whole frame. The first three are (4, planes, H, W)."""
+
+    surface: Array
+    seeds: Array
+    fine: Array  # luma at twice the size, as four planes
+    unit: Array
+    near: Array
+
+
+class Drawing(NamedTuple):
+    """Some views, over one box of the frame."""
+
+    aims: NDArray[np.float32]  # from `aims_at`. A view whose aims are all zero is left out.
+    picture: Array  # (views, rows, columns, channels)
+    disparity: Array | None  # (views, rows, columns, 1)
+    non_finite: Array
+
+
+class Renderer(Protocol):
+    def pack(self, geometry: Geometry, frame: Frame) -> None:
+        """Take a new frame's tensors."""
+
+    def draw(self, drawing: Drawing, frame: Frame, top: int, left: int) -> None: ...
+
+
+def aims_at(positions: NDArray[np.float32]) -> NDArray[np.float32]:
+    """(views, cameras, the fields of `views.Aim`), for (views, 2) places on the grid."""
+    offsets = positions[:, None] / LAST - CAMERA_PLACES
+    nearness = (np.prod(1 - np.abs(offsets), -1) + LEAST_NEARNESS) ** NEARNESS_POWER
+    return np.dstack([offsets, np.abs(offsets).max(-1), nearness]).astype(np.float32)

@@ -1,0 +1,136 @@
+"""`views.py` on a CPU: compiled by Numba, sixteen pixels at a time, on every core."""
+
+import inspect
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+from numba.extending import register_jitable
+from numpy.typing import NDArray
+
+from lfrt.core.threads import for_each
+from lfrt.kernels import lanes, primitives, twins, views
+from lfrt.kernels.cpu_compiler import INLINED, cpu_kernel
+from lfrt.kernels.pixels import Frame
+from lfrt.kernels.primitives import SURFACE_PLANES, Scene, axes_of, minimum, to_float
+from lfrt.kernels.view_jobs import DISPARITY_SCALE, Drawing, Geometry
+from lfrt.kernels.views import Aim, Aims, aspect_of, clamp, view_pixel
+
+ROWS_A_TASK = 8
+PACKED_ROWS_A_TASK = 128
+
+for _function in (primitives.saturate, primitives.nearest):
+    register_jitable(**INLINED)(_function)
+for _, _function in inspect.getmembers(views, inspect.isfunction):
+    if _function.__module__ == views.__name__:
+        register_jitable(**INLINED)(_function)
+
+
+class Colouring(NamedTuple):
+    to_pixels: NDArray[np.float32]  # 3x4, from YCbCr
+    white: float  # where integers saturate; 0 for floats
+
+
+class CpuRenderer:
+    def __init__(self, size: tuple[int, int], allocate: Callable[..., Any]) -> None:
+        height, width = size
+        self._scene = Scene(
+            allocate([4, height, width, SURFACE_PLANES]),
+            allocate([4, height, width, 2]),
+            allocate([4, 2 * height, 2 * width, 1]),
+            *axes_of(height, width),
+            aspect=1.0,
+            inverse_aspect=1.0,
+            near=0.0,
+        )
+
+    def pack(self, geometry: Geometry, frame: Frame) -> None:
+        scene = self._scene
+        cameras, height, width, _ = scene.surface.shape
+        luma_rows = scene.luma.reshape(cameras, height, 2, width, 2)
+        pairs = [
+            (geometry.surface, scene.surface),
+            (geometry.seeds, scene.seeds),
+            (geometry.fine[:, :2], luma_rows[:, :, 0]),
+            (geometry.fine[:, 2:], luma_rows[:, :, 1]),
+        ]
+
+        def pack_rows(top: int) -> None:
+            for planes, pixels in pairs:
+                _interleave(planes, pixels, top, min(height, top + PACKED_ROWS_A_TASK))
+
+        for_each(pack_rows, range(0, height, PACKED_ROWS_A_TASK))
+        aspect = aspect_of(*geometry.unit.ravel(), scene.rows, scene.columns)
+        self._scene = scene._replace(
+            aspect=float(aspect), inverse_aspect=float(1 / aspect), near=geometry.near.item()
+        )
+
+    def draw(self, drawing: Drawing, frame: Frame, top: int, left: int) -> None:
+        picture, gain = drawing.picture, twins.gain_of(frame)
+        white = frame.colour.white // max(gain, 1) if picture.dtype.kind == "u" else 0
+        colouring = Colouring(frame.colour.to_pixels / np.float32(gain), float(white))
+        disparity = drawing.disparity
+        if disparity is None:
+            disparity = np.empty((*picture.shape[:3], 0), np.float32)
+
+        def draw_strip(start: int) -> None:
+            rows = np.s_[:, start : start + ROWS_A_TASK]
+            is_half = picture.dtype == np.float16  # which Numba lacks
+            target = np.zeros(picture[rows].shape, np.float32) if is_half else picture[rows]
+            targets = target, disparity[rows], drawing.non_finite.reshape(1)
+            _draw_rows(self._scene, drawing.aims, colouring, *targets, top + start, left)
+            if is_half:
+                twins.store(target, picture[rows])
+
+        for_each(draw_strip, range(0, picture.shape[1], ROWS_A_TASK))
+
+
+@cpu_kernel
+def _interleave(planes, pixels, top, bottom):
+    """These rows of (N, C, H, W) into (N, H, W, C)."""
+    for camera in range(planes.shape[0]):
+        for row in range(top, bottom):
+            for plane in range(planes.shape[1]):
+                for column in range(planes.shape[3]):
+                    pixels[camera, row, column, plane] = planes[camera, plane, row, column]
+
+
+@register_jitable(**INLINED)
+def _aim(aims, view, camera):
+    fields = aims[view, camera]
+    return Aim(fields[0], fields[1], fields[2], fields[3])
+
+
+@register_jitable(**INLINED)
+def _write(target, view, row, column, channel, value):
+    """From this column on, leaving out any lanes past the row's end."""
+    for index in range(min(lanes.WIDTH, target.shape[2] - column)):
+        target[view, row, column + index, channel] = lanes.lane(value, index)
+
+
+@cpu_kernel
+def _draw_rows(scene, aims, colouring, picture, disparity, non_finite, top, left):
+    """Row by row through all the views, so that the rows that they read stay in the cache."""
+    last_column = scene.surface.shape[2] - 1
+    for row in range(picture.shape[1]):
+        y = to_float(lanes.lane_numbers() * 0 + (top + row))
+        for view in range(picture.shape[0]):
+            aim = Aims(
+                _aim(aims, view, 0), _aim(aims, view, 1), _aim(aims, view, 2), _aim(aims, view, 3)
+            )
+            if aim.top_left.nearness == 0:
+                continue
+            for column in range(0, picture.shape[2], lanes.WIDTH):
+                x = to_float(minimum(lanes.lane_numbers() + (left + column), last_column))
+                pixel = view_pixel(scene, aim, y, x)
+                if not abs(pixel.luma) < math.inf:
+                    non_finite[0] = 1
+                for channel in range(picture.shape[3]):
+                    mix = colouring.to_pixels[channel]
+                    value = mix[0] * pixel.luma + mix[1] * pixel.blue + mix[2] * pixel.red + mix[3]
+                    if colouring.white:
+                        value = clamp(value, 0.0, colouring.white) + 0.5
+                    _write(picture, view, row, column, channel, value)
+                if disparity.shape[3]:
+                    _write(disparity, view, row, column, 0, pixel.disparity * DISPARITY_SCALE)

@@ -1,0 +1,101 @@
+"""`kernels.views` as a last stage."""
+
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from importlib.util import find_spec
+from typing import Any, ClassVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lfrt.core.errors import brief
+from lfrt.kernels.arrays import Array
+from lfrt.kernels.view_jobs import MAP_BYTES, Drawing, Geometry, Renderer, aims_at
+from lfrt.kernels.views_gpu import GpuRenderer
+from lfrt.runtime.bundle.manifest import Manifest
+from lfrt.runtime.devices.base import Device, Job, phase
+from lfrt.runtime.fallbacks import KernelError, is_out_of_memory
+from lfrt.runtime.output.base import TileTargets
+from lfrt.runtime.request import Request
+
+
+class ViewsKernel:
+    bytes_a_pixel: ClassVar[int] = MAP_BYTES
+
+    def __init__(
+        self,
+        manifest: Manifest,
+        inputs: Mapping[str, Array],
+        device: Device,
+        allocate: Callable[..., Array],
+    ) -> None:
+        stage = manifest.stages[-1]
+        self._phase = f"stage {len(manifest.stages) - 1}"
+        by_source = {stage.whole.get(name, name): array for name, array in inputs.items()}
+        self._geometry = Geometry(*(by_source[name] for name in Geometry._fields))
+        self._device = device
+        self._packed_for: Callable[[], Job | None] = lambda: None
+        height, width = self._geometry.surface.shape[2:]
+        self._renderer: Renderer
+        if device.gpu:
+            self._renderer = GpuRenderer((height, width), allocate, device.ops)
+        else:
+            with _failures_as_kernel_errors():
+                from lfrt.kernels.views_cpu import CpuRenderer  # Numba is slow to import
+
+            self._renderer = CpuRenderer((height, width), allocate)
+
+    @staticmethod
+    def is_available(device: Device) -> bool:
+        return device.gpu is not None or find_spec("numba") is not None
+
+    def view_groups(self, request: Request) -> list[slice]:
+        return [slice(0, len(request.selection.positions))]
+
+    def write(self, request: Request, job: Job, views: slice, targets: TileTargets) -> None:
+        (_, pictures), *others = targets.outputs
+        maps = others[0][1] if others else None
+        frame, box = targets.frame, targets.interior
+        with phase(job, self._phase), _failures_as_kernel_errors():
+            if self._packed_for() is not job:
+                self._renderer.pack(self._geometry, frame)
+                self._packed_for = weakref.ref(job)
+            for slots, picture, disparity in _paired(pictures, maps):
+                aims = aims_at(request.selection.positions[slots["source"]])
+                is_captured = slots["captured"] >= 0
+                if disparity is None:
+                    aims[is_captured] = 0
+                drawing = Drawing(aims, picture, disparity, job.bad_output)
+                self._renderer.draw(drawing, frame, box.rows.start, box.columns.start)
+                rows, columns = box.size
+                for slot in np.flatnonzero(is_captured):
+                    camera = frame.cameras[slots["captured"][slot]][frame.top :, frame.left :]
+                    self._device.ops.copy(camera[:rows, :columns], picture[int(slot)])
+
+
+def _paired(
+    pictures: list[tuple[NDArray[Any], Array]], maps: list[tuple[NDArray[Any], Array]] | None
+) -> Iterator[tuple[NDArray[Any], Array, Array | None]]:
+    """Runs of views with their maps. One result may be a single run, and the other one a row."""
+    count = max(len(pictures), len(maps or ()))
+
+    def split(parts: list[tuple[NDArray[Any], Array]]) -> Iterator[tuple[NDArray[Any], Array]]:
+        for slots, views in parts:
+            length = len(slots) * len(parts) // count
+            for start in range(0, len(slots), length):
+                yield slots[start : start + length], views[start : start + length]
+
+    disparities = [views for _, views in split(maps)] if maps else [None] * count
+    for (slots, picture), disparity in zip(split(pictures), disparities, strict=True):
+        yield slots, picture, disparity
+
+
+@contextmanager
+def _failures_as_kernel_errors() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # the errors of Numba, NVRTC and the driver share no base
+        if is_out_of_memory(error):
+            raise
+        raise KernelError(brief(error)) from error

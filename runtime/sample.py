@@ -1,0 +1,35 @@
+"""A frame that looks like a real one, at any size. Compiled stages are checked on it.
+
+Noise would not do: a stage's inputs include coordinates and disparities, and on noise two correct
+programs that round differently sample quite different pixels.
+"""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lfrt.kernels.pixels import colour_for
+from lfrt.model import VIEWS
+from lfrt.runtime.bundle.folder import Bundle
+from lfrt.runtime.frames import PLAIN, cameras_of
+from lfrt.runtime.request import Request
+
+
+def sample_request(bundle: Bundle, like: Request) -> Request:
+    """The bundle's first reference, repeated to the size of `like`. It has no results."""
+    images = dict(bundle.references()[0].inputs)
+    views = images.pop(VIEWS)
+    _, cameras = cameras_of(views, images, bundle.manifest, PLAIN, np.asarray)
+    cameras = [_repeated(np.atleast_3d(np.asarray(camera)), *like.size) for camera in cameras]
+    colour = colour_for("ycbcr" if cameras[0].shape[2] == 3 else "luma", np.dtype(np.uint8))
+    return replace(
+        like, cameras=cameras, colour=colour, outputs=[], streams=set(), asynchronous=False, raws=[]
+    )
+
+
+def _repeated(planes: NDArray[Any], height: int, width: int) -> NDArray[Any]:
+    levels = np.rint(planes.clip(0, 1) * 255).astype(np.uint8)
+    copies = -(-height // len(planes)), -(-width // planes.shape[1]), 1
+    return np.tile(levels, copies)[:height, :width]
