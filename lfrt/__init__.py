@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from lfrt.runtime.loading import load as load
     from lfrt.runtime.stats import Stats as Stats
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 # Each is imported on first use, so that a camera loop never waits for the exporter's libraries.
 _HOMES = {
