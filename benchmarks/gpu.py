@@ -13,6 +13,8 @@ import numpy as np
 
 import lfrt
 from lfrt.catalogue import Spec, open_source
+from lfrt.core.arrays import array_at
+from lfrt.core.buffers import PixelFormat
 from lfrt.core.io.images import write_image
 from lfrt.core.rig import TERMS
 from lfrt.core.scenes.generator import generate
@@ -20,13 +22,11 @@ from lfrt.evaluation.stock import stock_time
 from lfrt.evaluation.timing import milliseconds
 from lfrt.export.build import Options, build_source
 from lfrt.kernels import layouts
-from lfrt.kernels.arrays import array_at
-from lfrt.kernels.buffers import PixelFormat
 from lfrt.runtime.backends.table import ON_GPU
 from lfrt.runtime.devices.cuda import Cuda
 
 STEREO = [(3, 1), (3, 5)]
-SMALL = (64, 72)  # just large enough for a GPU to compile its stages
+SMALL = (128, 136)  # just large enough for a GPU to compile every stage
 BURST = 10  # frames that are in flight together, so that Python's own time is hidden
 
 

@@ -64,7 +64,7 @@ frames = zip(
 first = next(frames)
 
 # Once for each rig. `rig.save` keeps it for the next run.
-rig = lfrt.Rig.fit([cv2.cvtColor(buffer, cv2.COLOR_YUV2RGB_NV12) for buffer in first])
+rig = lfrt.Rig.fit(first, pixel_format="nv12")
 print(rig)
 
 with lfrt.load(pixel_format="nv12", rig=rig) as engine:

@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
+from lfrt.core.arrays import DeviceArray
 from lfrt.core.errors import Error, OutOfMemoryError, require
-from lfrt.kernels.arrays import DeviceArray
 from lfrt.kernels.compiler import compile_kernel
 from lfrt.kernels.launcher import BLOCK, Launch
 

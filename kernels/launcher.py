@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from lfrt.kernels.arrays import Array, DeviceArray, address_of
-from lfrt.kernels.buffers import Correction, Development
-from lfrt.kernels.pixels import SLOT, Colour, Frame
+from lfrt.core.arrays import Array, DeviceArray, address_of
+from lfrt.core.conversion import SHADING_TERMS, RawFrame
+from lfrt.kernels.pixels import SLOT, Colour, Frame, sampling_step
 
 BLOCK = 256
 VECTOR_BYTES = 16
@@ -30,7 +30,7 @@ def struct(**fields: Any) -> np.dtype[Any]:
 
 STRIDED = struct(data="u8", strides=("i8", 4))
 CAMERA = struct(data="u8", strides=("i8", 3))
-COLOUR = struct(to_planes=("f4", (3, 4)), to_pixels=("f4", (3, 4)), channels="i4", levels=("f4", 4))
+COLOUR = struct(to_planes=("f4", (3, 4)), to_pixels=("f4", (3, 4)), channels="i4", levels=("f4", 2))
 COPY = struct(source=STRIDED, target=STRIDED, shape=("i4", 4), value="f4")
 PLANE = struct(data="u8", strides=("i8", 2), shifts=("i4", 2))
 INPUT = struct(
@@ -40,6 +40,10 @@ INPUT = struct(
     offsets="u8",
     matrix=("f4", (3, 4)),
     white="f4",
+    gains=("f4", 3),
+    exponent="f4",
+    shading=("f4", SHADING_TERMS),
+    per_radius="f4",
     sizes=("i4", 4),
 )
 SHUFFLE = struct(planes=STRIDED, image=STRIDED, sizes=("i4", 3))
@@ -47,7 +51,12 @@ SHUFFLE = struct(planes=STRIDED, image=STRIDED, sizes=("i4", 3))
 
 @cache
 def frame_struct(cameras: int) -> np.dtype[Any]:
-    return struct(cameras=(CAMERA, (cameras,)), colour=COLOUR, geometry=("i4", 4), peak="u8")
+    return struct(cameras=(CAMERA, (cameras,)), colour=COLOUR, geometry=("i4", 4), scale="u8")
+
+
+@cache
+def _scale_struct(cameras: int) -> np.dtype[Any]:
+    return struct(frame=frame_struct(cameras), histogram="u8", steps=("i4", 5), levels=("f4", 3))
 
 
 @cache
@@ -141,42 +150,56 @@ class Launcher:
         moved = 2 * planes.nbytes
         self.submit(Launch("layout.cu", kernel, grid, np.array(arguments, SHUFFLE), moved))
 
-    def brightest(self, frame: Frame) -> None:
+    def measure_scale(self, frame: Frame, histogram: DeviceArray) -> None:
+        """Fills `frame.scale`. `histogram` is OCTAVES + 1 words of scratch."""
         cameras, first = len(frame.cameras), frame.cameras[0]
         rows, columns = first.shape[:2]
-        self.fill(frame.peak, 0)
-        kernel = f"brightest<{pixel_type(first.dtype)}, {cameras}>"
-        arguments = np.array(frame_fields(frame), frame_struct(cameras))
+        exposure = frame.colour.exposure
+        assert exposure
+        whole_numbers = sampling_step(rows, columns), frame.colour.is_integer, *exposure[:3]
+        fields = frame_fields(frame), histogram.pointer, whole_numbers, exposure[3:]
+        arguments = np.array(fields, _scale_struct(cameras))
+        self.fill(histogram, 0)
+        kernel = f"count_levels<{pixel_type(first.dtype)}, {cameras}>"
         grid = (blocks_for(columns), -(-rows // PEAK_ROWS), cameras)
         self.submit(Launch("frame.cu", kernel, grid, arguments, cameras * first.nbytes))
+        decide = f"decide_scale<{cameras}>"
+        self.submit(Launch("frame.cu", decide, (1, 1, 1), arguments, histogram.nbytes))
 
-    def develop(
-        self, source: Development, correction: Correction | None, target: DeviceArray
+    def convert(
+        self,
+        raw: RawFrame,
+        target: DeviceArray,
+        offsets: DeviceArray | None = None,
+        samples: DeviceArray | None = None,
     ) -> None:
+        """To move the pixels, it needs the camera's `offsets` and float32 (H, W, 4) of scratch."""
         height, width, channels = target.shape
         planes = [
-            (p.pointer, p.strides, (p.shape[0] < height, p.shape[1] < width))
-            for p in (source.planes * 3)[:3]
+            (*strided(plane), (plane.shape[0] < height, plane.shape[1] < width))
+            for plane in (raw.planes * 3)[:3]
         ]
         fields = (
             planes,
             (target.pointer, (*target.strides, 0)),
-            correction.samples.pointer if correction else 0,
-            correction.offsets.pointer if correction else 0,
-            source.matrix,
-            source.white,
-            (height, width, channels, source.bayer),
+            0 if samples is None else samples.pointer,
+            0 if offsets is None else offsets.pointer,
+            raw.matrix,
+            raw.white,
+            *raw.curve,
+            2 / math.hypot(height, width),
+            (height, width, channels, raw.bayer),
         )
         arguments = np.array(fields, INPUT)
         grid = (blocks_for(width), height, 1)
         kind = pixel_type(target.dtype)
-        unpack = f"unpack<{kind}, {_boolean(source.bayer >= 0)}, {_boolean(bool(correction))}>"
-        unpacked = correction.samples if correction else target
-        moved = sum(plane.nbytes for plane in source.planes) + unpacked.nbytes
+        unpack = f"unpack<{kind}, {_boolean(raw.bayer >= 0)}, {_boolean(samples is not None)}>"
+        unpacked = target if samples is None else samples
+        moved = sum(plane.nbytes for plane in raw.planes) + unpacked.nbytes
         self.submit(Launch("input.cu", unpack, grid, arguments, moved))
-        if correction:
-            moved = unpacked.nbytes + target.nbytes
-            rows_read = RESAMPLING_TAPS * unpacked.nbytes
+        if samples is not None:
+            moved = samples.nbytes + target.nbytes
+            rows_read = RESAMPLING_TAPS * samples.nbytes
             self.submit(Launch("input.cu", f"resample<{kind}>", grid, arguments, moved, rows_read))
 
     def gather(self, frame: Frame, planes: DeviceArray, non_finite: DeviceArray) -> None:
@@ -233,7 +256,7 @@ def strided(array: Array) -> tuple[int, Sequence[int]]:
 
 
 def colour_fields(colour: Colour) -> tuple[Any, ...]:
-    levels = colour.white, *colour.usual, colour.most_gain
+    levels = colour.white, colour.fixed_scale.limit
     return colour.to_planes, colour.to_pixels, colour.channels, levels
 
 
@@ -242,7 +265,7 @@ def frame_fields(frame: Frame) -> tuple[Any, ...]:
         [strided(camera) for camera in frame.cameras],
         colour_fields(frame.colour),
         (*frame.cameras[0].shape[:2], frame.top, frame.left),
-        0 if frame.peak is None else frame.peak.pointer,
+        0 if frame.scale is None else frame.scale.pointer,
     )
 
 

@@ -1,4 +1,4 @@
-"""What the frame kernels need to know about colour and about the views of a result."""
+"""What the frame kernels need to know about colour, exposure and the views of a result."""
 
 import math
 from collections.abc import Sequence
@@ -9,40 +9,72 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from lfrt.core.colour import FLOAT_OVERSHOOT, RGB_TO_YCBCR, YCBCR_OFFSET, white_level
+from lfrt.core.colour import DEPTHS, FLOAT_OVERSHOOT, RGB_TO_YCBCR, YCBCR_OFFSET, white_level
 
 # The last two are the network's own planes, which pass unconverted.
 Space = Literal["rgb", "bgr", "grey", "luma", "ycbcr"]
 
 MOST_BRIGHTENING = 4  # of an 8-bit frame; more would only magnify its rounding
+OCTAVES = 64  # in a frame's histogram, half of which lie above white
+SAMPLES_A_CAMERA = 4096  # in that histogram, or a few more
 
 SLOT = np.dtype([("weights", "f4", 4), ("cameras", "i2", 4), ("source", "i2"), ("captured", "i2")])
 
 
+class Scale(NamedTuple):
+    """One frame's, decided once. The network gets the pixels times `gain`, and its result is
+    divided by the same."""
+
+    gain: float
+    limit: float  # the result saturates here
+    # Past this, after the gain, the network gets the logarithm, and its result is expanded again.
+    # So a lamp can neither overflow FP16 nor swamp a mean over the frame.
+    knee: float
+
+
+class Exposure(NamedTuple):
+    """How a frame's `Scale` follows from its level, which is counted in octaves below white.
+
+    The level is that of its bright parts, so that a lamp or a hot pixel cannot move it.
+    """
+
+    brightest_usual: int  # between these two, the gain is 1
+    darkest_usual: int
+    step: int  # the gain's exponent is a multiple of this
+    most_gain: float
+    knee: float  # in whites
+    least_limit: float  # of integers: white, if it is known
+
+
 @dataclass(frozen=True)
 class Colour:
-    """Affine maps between stored pixel values and YCbCr, each 3x4 with the offset last.
-
-    A frame whose brightest value lies outside `usual` is multiplied by the power of two that brings
-    it just under white, up to `most_gain`. The result is divided by the same.
-    """
+    """Affine maps between stored pixel values and YCbCr, each 3x4 with the offset last."""
 
     to_planes: NDArray[np.float32]
     to_pixels: NDArray[np.float32]
     channels: int
     white: float
-    usual: tuple[float, float] = (0, math.inf)
-    most_gain: float = 1
+    is_integer: bool
+    exposure: Exposure | None = None  # without one, every frame has the `fixed_scale`
 
     @property
-    def adapts(self) -> bool:
-        return self.usual != (0, math.inf)
+    def fixed_scale(self) -> Scale:
+        return Scale(1, self.white if self.is_integer else math.inf, math.inf)
 
-    def gain(self, peak: float) -> float:
-        lowest, highest = self.usual
-        if lowest <= peak <= highest or not 0 < peak < math.inf:
-            return 1.0
-        return min(2.0 ** math.floor(math.log2(np.float32(self.white / peak))), self.most_gain)
+    def scale_for(self, octave: int, peak: float) -> Scale:
+        """As `decide_scale` in frame.cu."""
+        assert self.exposure
+        rule = self.exposure
+        gain = 1.0
+        if not rule.brightest_usual <= octave <= rule.darkest_usual:
+            gain = min(2.0 ** (octave // rule.step * rule.step), rule.most_gain)
+        has_highlights = peak * gain > rule.knee * self.white
+        limit = peak if has_highlights else math.inf
+        if self.is_integer:
+            # An overshoot must not make a 10-bit result look like a deeper one.
+            holding = next(2**bits - 1 for bits in DEPTHS if peak < 2**bits)
+            limit = rule.least_limit if peak <= rule.least_limit else holding
+        return Scale(gain, limit, rule.knee * self.white if has_highlights else math.inf)
 
 
 class Frame(NamedTuple):
@@ -52,7 +84,13 @@ class Frame(NamedTuple):
     colour: Colour
     top: int = 0
     left: int = 0
-    peak: Any = None  # one float32 on the device: the frame's brightest value, if `colour.adapts`
+    scale: Any = None  # its `Scale` as float32 on the device, if the colour has an exposure
+
+
+def sampling_step(height: int, width: int) -> int:
+    """Between the histogram's samples. It is odd, so that it meets every phase of a pattern."""
+    step = math.isqrt(height * width // SAMPLES_A_CAMERA)
+    return max(1, step if step % 2 else step - 1)
 
 
 @cache
@@ -71,7 +109,7 @@ def colour_for(space: Space, dtype: np.dtype[Any], bits: int | None = None) -> C
     to_planes, to_pixels = np.zeros((2, 3, 4), np.float32)
     to_planes[:, :channels], to_planes[:, 3] = matrix, offset
     to_pixels[:channels, :3], to_pixels[:channels, 3] = inverse, -inverse @ offset
-    return Colour(to_planes, to_pixels, channels, white)
+    return Colour(to_planes, to_pixels, channels, white, dtype.kind == "u")
 
 
 @cache
@@ -80,12 +118,19 @@ def adapting_colour(
 ) -> Colour:
     """It finds a depth that `bits` does not state. With `brightens`, it lifts dark frames too."""
     colour, is_float = colour_for(space, dtype, bits), dtype.kind == "f"
-    white = colour.white
+    is_known = bits is not None or dtype == np.uint8
+    limit = colour.white if is_known else 2 ** DEPTHS[0] - 1
     if brightens:
-        levels = 2**16 if is_float and not bits else white + 1
-        most = max(1, MOST_BRIGHTENING * levels / 256)
-        return replace(colour, usual=(white / 2, 2 * white), most_gain=most)
-    if bits or dtype == np.uint8:
+        levels = 2**16 if is_float and not bits else colour.white + 1
+        most_gain = max(1, MOST_BRIGHTENING * levels / 256)
+        exposure = Exposure(-1, 1, 1, most_gain, MOST_BRIGHTENING, limit)
+    elif dtype == np.uint8 and colour.white == 255:
         return colour
-    usual = (0, FLOAT_OVERSHOOT) if is_float else (white / 4, white)
-    return replace(colour, usual=usual, most_gain=256)
+    elif is_known:
+        exposure = Exposure(-OCTAVES, OCTAVES, 1, 1, FLOAT_OVERSHOOT, limit)
+    elif is_float:  # white is at 1, unless it is surely at 255 or beyond
+        brightest = -int(math.log2(FLOAT_OVERSHOOT))
+        exposure = Exposure(brightest, OCTAVES, 2, 2.0 ** -DEPTHS[0], FLOAT_OVERSHOOT, limit)
+    else:  # the usual depths are two bits apart
+        exposure = Exposure(0, 1, 2, 2.0 ** (16 - DEPTHS[0]), FLOAT_OVERSHOOT, limit)
+    return replace(colour, exposure=exposure)

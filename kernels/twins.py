@@ -1,16 +1,18 @@
 """The NumPy twin of each kernel: what a CPU back end runs, and what the CUDA source must match."""
 
-from collections.abc import Sequence
+import math
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from lfrt.core import conversion
+from lfrt.core.colour import store
+from lfrt.core.conversion import RawFrame
+from lfrt.core.encoding import HIGHLIGHTS
 from lfrt.core.resizing import enlarging_taps
-from lfrt.kernels.buffers import Correction, Development
-from lfrt.kernels.pixels import Frame
+from lfrt.kernels.pixels import OCTAVES, Frame, Scale, sampling_step
 
-LARGEST_HALF = float(np.finfo(np.float16).max)
 STRIP_PIXELS = 16384  # keeps a strip's temporaries in the cache
 
 
@@ -43,25 +45,43 @@ def _pixels(array: NDArray[Any]) -> NDArray[Any]:
     return array.view(f"V{array.shape[-1] * array.itemsize}")[..., 0]
 
 
-def store(values: NDArray[np.float32], target: NDArray[Any], white: float = 0) -> None:
-    """Integers round and saturate at `white`, and float16 at its largest. `values` is spent."""
-    if target.dtype.kind == "u":
-        np.rint(values.clip(0, white, out=values), out=values)
-    elif target.dtype == np.float16:
-        values.clip(-LARGEST_HALF, LARGEST_HALF, out=values)
-    np.copyto(target, values, "unsafe")
+def measured_scale(frame: Frame) -> Scale:
+    step = sampling_step(*frame.cameras[0].shape[:2])
+    levels = np.stack([camera[::step, ::step].max(2) for camera in frame.cameras])
+    levels = levels[levels > 0].astype(np.float32)
+    octave = 0
+    if levels.size:
+        rank = int(levels.size * HIGHLIGHTS)
+        with np.errstate(all="ignore"):
+            below_white = np.float32(frame.colour.white) / -np.partition(-levels, rank)[rank]
+            octave = int(np.clip(np.floor(np.log2(below_white)), -OCTAVES // 2, OCTAVES // 2 - 1))
+    peak = max(0.0, *(float(camera.max()) for camera in frame.cameras))
+    return frame.colour.scale_for(octave, peak)
 
 
-def peak_of(cameras: Sequence[NDArray[Any]]) -> float:
-    return float(max(camera.max() for camera in cameras))
+def measure_scale(frame: Frame, histogram: NDArray[Any]) -> None:
+    frame.scale[...] = measured_scale(frame)
 
 
-def brightest(frame: Frame) -> None:
-    frame.peak[...] = max(0, peak_of(frame.cameras))
+def convert(raw: RawFrame, target: NDArray[Any], *only_for_a_gpu: object) -> None:
+    conversion.convert(raw, target)
 
 
-def gain_of(frame: Frame) -> float:
-    return 1 if frame.peak is None else frame.colour.gain(frame.peak.item())
+def scale_of(frame: Frame) -> Scale:
+    return frame.colour.fixed_scale if frame.scale is None else Scale(*frame.scale.tolist())
+
+
+def store_pixels(values: NDArray[np.float32], target: NDArray[Any], frame: Frame) -> None:
+    """From what the network made of exposed pixels. `values` is spent."""
+    (gain, limit, knee), white = scale_of(frame), frame.colour.white
+    if knee < math.inf:
+        bright = values > knee
+        values[bright] = knee + white * np.expm1((values[bright] - knee) / white)
+    if gain != 1:
+        values *= 1 / gain
+    if knee < math.inf:
+        np.minimum(values, limit, out=values)
+    store(values, target, limit)
 
 
 def gather(frame: Frame, planes: NDArray[Any], non_finite: NDArray[Any]) -> None:
@@ -103,9 +123,8 @@ def _scatter_strip(
     ycbcr = np.zeros((4, rows * scale * columns * scale), np.float32)
     ycbcr[3] = 1  # the offsets ride in the matrix product
     woven = ycbcr[:count].reshape(count, rows, scale, columns, scale).transpose(0, 2, 4, 1, 3)
-    finite, gain = True, gain_of(frame)
-    to_pixels = frame.colour.to_pixels[:channels].T / np.float32(gain)
-    white = frame.colour.white // max(gain, 1)
+    finite = True
+    to_pixels = frame.colour.to_pixels[:channels].T
     for (weights, cameras, source, captured), view in zip(slots.tolist(), target, strict=True):
         if captured >= 0:
             view[...] = frame.cameras[captured][window]
@@ -117,18 +136,22 @@ def _scatter_strip(
             near = slice(*np.flatnonzero(blend)[[0, -1]] + (0, 1))  # one camera of 49, in 4x
             np.dot(blend[near], chroma[near], out=ycbcr[1:3].reshape(-1))
         with np.errstate(invalid="ignore", over="ignore"):
-            store((ycbcr.T @ to_pixels).reshape(view.shape), view, white)
+            store_pixels((ycbcr.T @ to_pixels).reshape(view.shape), view, frame)
     return finite
 
 
 def _ycbcr(frame: Frame, pixels: NDArray[Any]) -> NDArray[Any]:
     """(H, W, C) to (3, H, W)."""
     matrix, channels = frame.colour.to_planes, frame.colour.channels
+    (gain, _, knee), white = scale_of(frame), frame.colour.white
     flat = pixels.astype(np.float32, order="C").reshape(-1, channels)
     with np.errstate(invalid="ignore", over="ignore"):
-        planes: NDArray[Any] = (
-            np.float32(gain_of(frame)) * matrix[:, :channels] @ flat.T + matrix[:, 3:]
-        )
+        if gain != 1:
+            flat *= gain
+        if knee < math.inf:
+            bright = flat > knee
+            flat[bright] = knee + white * np.log1p((flat[bright] - knee) / white)
+        planes: NDArray[Any] = matrix[:, :channels] @ flat.T + matrix[:, 3:]
     return planes.reshape(3, *pixels.shape[:2])
 
 
@@ -160,49 +183,3 @@ def _enlarge_last(padded: NDArray[Any], scale: int) -> NDArray[Any]:
     shifted = np.stack([padded[..., tap : padded.shape[-1] - 4 + tap] for tap in range(5)])
     enlarged: NDArray[Any] = shifted.reshape(5, -1).T @ taps
     return enlarged.reshape(*padded.shape[:-1], -1)
-
-
-def develop(source: Development, correction: Correction | None, target: NDArray[Any]) -> None:
-    """One camera's buffer to the pixels (H, W, C)."""
-    import cv2  # slow to import, and a plain frame does not need it
-
-    height, width, channels = target.shape
-    planes = [np.ascontiguousarray(plane, np.float32) for plane in source.planes]
-    planes = _demosaiced(planes[0], source.bayer) if source.bayer >= 0 else planes
-    full = [
-        p
-        if p.shape == (height, width)
-        else cv2.resize(p, (width, height), interpolation=cv2.INTER_NEAREST)
-        for p in planes
-    ]
-    pixels: Any = cv2.merge(full)
-    if correction:
-        pixels = correction.rig.corrected(correction.camera, pixels)
-    pixels = cv2.transform(pixels, source.matrix[:channels, [*range(channels), 3]]).reshape(
-        target.shape
-    )
-    store(pixels, target, source.white)
-
-
-def _demosaiced(mosaic: NDArray[Any], order: int) -> list[NDArray[Any]]:
-    """Malvar, He and Cutler's linear filters, each given as one quarter of its 5x5 taps."""
-    import cv2
-
-    def filtered(quarter: list[list[float]]) -> NDArray[Any]:
-        return cv2.filter2D(
-            mosaic, -1, np.pad(np.array(quarter, np.float32), (0, 2), "reflect") / 8
-        )
-
-    green = filtered([[0, 0, -1], [0, 0, 2], [-1, 2, 4]])
-    across = filtered([[0, 0, 0.5], [0, -1, 0], [-1, 4, 5]])
-    down = filtered([[0, 0, -1], [0, -1, 4], [0.5, 0, 5]])
-    opposite = filtered([[0, 0, -1.5], [0, 2, 0], [-1.5, 0, 6]])
-    red, blue = np.empty((2, *mosaic.shape), np.float32)
-    for site, made in enumerate(
-        [(mosaic, opposite), (across, down), (down, across), (opposite, mosaic)]
-    ):
-        at = np.s_[(site ^ order) // 2 :: 2, (site ^ order) % 2 :: 2]
-        red[at], blue[at] = made[0][at], made[1][at]
-        if site in (1, 2):
-            green[at] = mosaic[at]
-    return [red, green, blue]

@@ -5,8 +5,8 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from lfrt.core.arrays import Array
 from lfrt.core.view_weights import LAST, LEAST_NEARNESS, NEARNESS_POWER
-from lfrt.kernels.arrays import Array
 from lfrt.kernels.pixels import Frame
 
 CAMERA_PLACES = np.array([(0, 0), (0, 1), (1, 0), (1, 1)])

@@ -67,21 +67,25 @@ class CpuRenderer:
         )
 
     def draw(self, drawing: Drawing, frame: Frame, top: int, left: int) -> None:
-        picture, gain = drawing.picture, twins.gain_of(frame)
-        white = frame.colour.white // max(gain, 1) if picture.dtype.kind == "u" else 0
-        colouring = Colouring(frame.colour.to_pixels / np.float32(gain), float(white))
+        picture, scale = drawing.picture, twins.scale_of(frame)
+        # Numba has no float16, and highlights are rare, so NumPy finishes both of those.
+        is_direct = picture.dtype != np.float16 and scale.knee == math.inf
+        colouring = Colouring(frame.colour.to_pixels, 0.0)
+        if is_direct:
+            white = float(scale.limit) if frame.colour.is_integer else 0.0
+            colouring = Colouring(frame.colour.to_pixels / np.float32(scale.gain), white)
         disparity = drawing.disparity
         if disparity is None:
             disparity = np.empty((*picture.shape[:3], 0), np.float32)
 
         def draw_strip(start: int) -> None:
             rows = np.s_[:, start : start + ROWS_A_TASK]
-            is_half = picture.dtype == np.float16  # which Numba lacks
-            target = np.zeros(picture[rows].shape, np.float32) if is_half else picture[rows]
+            target = picture[rows] if is_direct else np.zeros(picture[rows].shape, np.float32)
             targets = target, disparity[rows], drawing.non_finite.reshape(1)
             _draw_rows(self._scene, drawing.aims, colouring, *targets, top + start, left)
-            if is_half:
-                twins.store(target, picture[rows])
+            if not is_direct:
+                with np.errstate(over="ignore"):
+                    twins.store_pixels(target, picture[rows], frame)
 
         for_each(draw_strip, range(0, picture.shape[1], ROWS_A_TASK))
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from lfrt.kernels.arrays import address_of
+from lfrt.core.arrays import address_of
 from lfrt.kernels.launcher import (
     COLOUR,
     STRIDED,

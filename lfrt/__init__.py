@@ -6,6 +6,7 @@ with lfrt.load() as engine:
 """
 
 import importlib
+import os
 from typing import TYPE_CHECKING, Any
 
 from lfrt.core.errors import Error, require_exporter
@@ -27,6 +28,9 @@ if TYPE_CHECKING:
     from lfrt.runtime.stats import Stats as Stats
 
 __version__ = "0.3.0"
+
+# As it is imported, ONNX Runtime stores a device id and queues telemetry, unless this is set.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 # Each is imported on first use, so that a camera loop never waits for the exporter's libraries.
 _HOMES = {

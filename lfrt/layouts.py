@@ -11,13 +11,14 @@ from typing import Any
 
 import numpy as np
 
+from lfrt.core.arrays import DeviceArray
 from lfrt.core.errors import Error
 from lfrt.core.layouts import checked_grid
 from lfrt.kernels import driver, layouts, twins
-from lfrt.kernels.arrays import DeviceArray
 from lfrt.kernels.launcher import WORD_TYPES, Launcher
-from lfrt.runtime.frames import check_alignment, describe
+from lfrt.runtime.input.cameras import check_alignment, describe
 from lfrt.runtime.interop import empty_like, stream_handle, view_of
+from lfrt.runtime.request import overlap
 
 __all__ = [
     "macpi_to_mosaic",
@@ -143,6 +144,8 @@ def _convert(
             raise Error(
                 f"`out` is {describe(target)}. Make it {shape} {source.dtype}, where the input is."
             )
+        if overlap(target, source):
+            raise Error("`out` shares memory with the input. Pass a separate buffer.")
         if 0 in shape:
             return result
         ops: Any = twins

@@ -1,30 +1,35 @@
 """An engine on views that came from a file, where a bad match may be refused."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from lfrt.core import terminal
-from lfrt.core.colour import found_bits
+from lfrt.capture import Capture
+from lfrt.core import terminal, tone
 from lfrt.core.errors import Error
-from lfrt.core.orientation import Orientation
+from lfrt.core.fitting import Geometry
+from lfrt.core.orientation import Position
 from lfrt.core.paper_tiling import run_paper_tiles
+from lfrt.core.rig import Rig
 from lfrt.runtime.engine import Engine
-from lfrt.runtime.selection import Position
 
 CONFIDENT_MISMATCH = 0.4
+NOTICEABLE_TONE = 0.02
 MISMATCH = "match at no disparity that the model covers, which makes ghosts"
 MISMATCH_REMEDY = (
     "Check that they are of one moment and in row-major order, and shrink them if the parallax "
     "is large."
 )
+UNEVEN_TONE = "differ in brightness, gamma or shading, which the new views blend unevenly"
 
 
 class Result(NamedTuple):
     views: NDArray[Any]
     unmatched: float | None  # the share of the frame, for a model that watches it
+    has_uneven_tone: bool = False  # that is left in the views, and does not count as unmatched
 
 
 def reconstruct(
@@ -37,9 +42,9 @@ def reconstruct(
     shares = []
 
     def network(views: NDArray[Any]) -> NDArray[Any]:
-        made: NDArray[Any] = engine(views, select=select, images=images)
+        result: NDArray[Any] = engine(views, select=select, images=images)
         shares.append(engine.stats.unmatched)
-        return made
+        return result
 
     if tiling == "paper":
         if images:
@@ -51,22 +56,34 @@ def reconstruct(
     return Result(dense, float(np.mean(known)) if known else None)
 
 
-def in_stored_order(
+def views_of(
     engine: Engine,
     cameras: NDArray[Any],
-    order: Orientation,
+    capture: Capture,
     wanted: list[Position] | None,
     tiling: str = "exact",
     images: Mapping[str, Any] | None = None,
 ) -> Result:
     """The cameras, the positions and the result are all as stored. Wanted views form one row."""
-    positions = wanted and [
-        order.position(p, engine.manifest.description.views_out) for p in wanted
-    ]
-    views, unmatched = reconstruct(engine, order.apply(cameras), tiling, positions, images)
-    if views.dtype == np.uint16:  # an overshoot must not make a 10-bit result look like 12 bits
-        np.minimum(views, 2 ** (found_bits(cameras) or 16) - 1, out=views)
-    return Result(views[None] if wanted else order.undo(views), unmatched)
+    if tiling == "paper" and capture.rig:  # a rig is for whole frames
+        cameras = capture.rig.apply(cameras, bits=capture.encoding.bits)
+        capture = replace(capture, rig=None)
+    capture.set_on(engine)
+    views, unmatched, _ = reconstruct(engine, cameras, tiling, wanted, images)
+    result = Result(views[None] if wanted else views, unmatched)
+    if not is_mismatched(engine, unmatched) or cameras.shape[:2] != (2, 2):
+        return result
+    # The model's measure takes a difference of tone for parallax, so it is taken again without.
+    difference = tone.measure([cameras], capture.encoding)
+    given = capture.rig.tone if capture.rig else difference.tone
+    if difference.size < NOTICEABLE_TONE and all(map(np.array_equal, given, difference.tone)):
+        return result
+    rig = capture.rig or Rig.of(cameras, capture.encoding, Geometry(), difference)
+    engine.rig = rig.with_tone(difference.tone)
+    engine(cameras, select=[(0, 1)])
+    if is_mismatched(engine, engine.stats.unmatched):
+        return result._replace(unmatched=engine.stats.unmatched)
+    return result._replace(unmatched=engine.stats.unmatched, has_uneven_tone=True)
 
 
 def is_mismatched(engine: Engine, unmatched: float | None) -> bool:
@@ -74,12 +91,21 @@ def is_mismatched(engine: Engine, unmatched: float | None) -> bool:
     return unmatched is not None and unmatched > limits["unmatched"]
 
 
-def check_match(source: object, engine: Engine, unmatched: float | None, force: bool) -> None:
-    if not (unmatched and is_mismatched(engine, unmatched)):
-        return
+def check_match(source: object, engine: Engine, result: Result, force: bool) -> list[str]:
+    """Refuses a confident mismatch, and returns what else the user should know."""
+    if result.has_uneven_tone:
+        return [f"The cameras of {source} {UNEVEN_TONE}."]
+    if not (result.unmatched and is_mismatched(engine, result.unmatched)):
+        return []
     finding = (
-        f"On {unmatched:.0%} of the frame, the views of {source} {MISMATCH}. {MISMATCH_REMEDY}"
+        f"On {result.unmatched:.0%} of the frame, the views of {source} {MISMATCH}. "
+        f"{MISMATCH_REMEDY}"
     )
-    if unmatched > CONFIDENT_MISMATCH and not force:
+    if result.unmatched > CONFIDENT_MISMATCH and not force:
         raise Error(f"{finding} --force writes them anyway.")
-    terminal.aside.print(f"warning: {finding}")
+    return [finding]
+
+
+def warn_of(findings: list[str]) -> None:
+    for finding in findings:
+        terminal.aside.print(f"warning: {finding}")

@@ -1,12 +1,15 @@
 """How a command runs a model, and how it reads its input."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 from lfrt.core.crops import Stored
-from lfrt.core.intake import check_orientation
+from lfrt.core.errors import Error
+from lfrt.core.io import containers, images
 from lfrt.core.io.files import ImageLayout, open_listed, open_views
+from lfrt.core.ordering import AUTO
+from lfrt.core.orientation import orientation_named
 from lfrt.core.units import parse_pair
 from lfrt.runtime.engine import Engine
 from lfrt.runtime.loading import Model, load
@@ -23,8 +26,8 @@ class EngineOptions:
     bits: int | None = None
 
     def load(self, model: Model | Sequence[Model], *, many_frames: bool = False) -> Engine:
-        """Only many frames repay the torch back end's compilation."""
-        return load(model, **asdict(self), compile=many_frames)
+        """Only many frames repay the torch back end's compilation. `bits` is left to each input."""
+        return load(model, **asdict(replace(self, bits=None)), compile=many_frames)
 
 
 @dataclass(frozen=True)
@@ -35,14 +38,22 @@ class InputOptions:
     orientation: str = "auto"
 
     def __post_init__(self) -> None:
-        check_orientation(self.orientation)
+        if self.orientation != AUTO:
+            orientation_named(self.orientation)
         self.sides()
 
     def sides(self) -> tuple[int, int] | None:
         return parse_pair(self.grid, "--grid", "7x7") if self.grid else None
 
+    def refuse_unused(self, *paths: Path) -> None:
+        suffixes = {path.suffix.lower() for path in paths if not path.is_dir()}
+        if self.layout and (len(paths) > 1 or not suffixes & set(images.SUFFIXES)):
+            raise Error("--layout is for an input that is a single image. Leave it out.")
+        if self.key and not suffixes & set(containers.SUFFIXES) - {".npy"}:
+            raise Error("--key is for a .mat, .h5 or .npz file. Leave it out.")
+
     def open(self, *paths: Path) -> Stored:
         """One light field, or one image for each camera."""
         if len(paths) > 1:
-            return open_listed(paths)
+            return open_listed(paths, self.sides())
         return open_views(paths[0], self.layout, self.sides(), self.key)

@@ -4,7 +4,7 @@ import weakref
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from dataclasses import replace
 from types import TracebackType
-from typing import Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
@@ -14,19 +14,32 @@ from lfrt.model import VIEWS
 from lfrt.runtime.backends.base import LayerTime
 from lfrt.runtime.backends.stages import StageBackends
 from lfrt.runtime.bundle.folder import Arrays
+from lfrt.runtime.bundle.manifest import Manifest
+from lfrt.runtime.devices.base import Device
 from lfrt.runtime.devices.cuda import LANES
 from lfrt.runtime.executor import Executor
-from lfrt.runtime.frames import PLAIN, FrameFormat
-from lfrt.runtime.request import Call, Request, RequestMaker
-from lfrt.runtime.stats import Recorder, Stats, chained
+from lfrt.runtime.input.format import PLAIN, FrameFormat, as_rig
+from lfrt.runtime.input.keeping import kept_copy
+from lfrt.runtime.request import Call, Relay, Request, RequestMaker
+from lfrt.runtime.stats import Recorder, Stats
 from lfrt.runtime.streaming import FrameStream
 from lfrt.runtime.tiling.planner import Plan
 
+if TYPE_CHECKING:
+    from lfrt.core.rig import Rig
+
 Select = Sequence[Sequence[float]] | None
+CHANGEABLE = ("rig", "bits", "orientation")
 
 
 class Engine:
     """A model on a back end. `lfrt.load` makes one, and any thread may call it."""
+
+    manifest: Manifest
+    backend: str
+    device: str  # "cpu" or "cuda:N", as `load` takes it
+    gpu_name: str | None
+    precision: str
 
     def __init__(
         self,
@@ -37,46 +50,69 @@ class Engine:
         form: FrameFormat = PLAIN,
         compile: bool = True,
     ) -> None:
-        first = graphs[0]
-        self.manifest, self._device, gpu = first.manifest, first.device, first.device.gpu
-        self.backend: str = first.name
-        self.device: str = first.device.name  # "cpu" or "cuda:N", as `load` takes it
-        self.gpu_name: str | None = gpu.name if gpu else None
-        self.precision: str = first.precision
+        first, gpu = graphs[0], graphs[0].device.gpu
+        self._describe(first.manifest, first.device, first.name, first.precision)
+        self._format = form
         self._recorder = Recorder(self.manifest.description.watches)
         self._executor = Executor(graphs, tile, memory_limit, compile, self._recorder)
-        self._requests = RequestMaker(self.manifest, form, gpu.empty if gpu else None)
-        self._before: Engine | None = None
-        weakref.finalize(self, self._executor.close).atexit = False
+        self._requests = RequestMaker(self.manifest, gpu.empty if gpu else None)
+        # This also runs at exit, before Python takes the back ends' modules apart.
+        weakref.finalize(self, self._executor.close_if_idle)
 
-    def follow(self, before: "Engine") -> None:
-        """Make a chain: this engine then takes the other's input, and closes it too."""
-        first, own = before.manifest, self.manifest
-        description = replace(
-            own.description,
-            views_in=first.description.views_in,
-            scale=first.description.scale * own.description.scale,
-            inputs=first.description.inputs,
-            watches=first.description.watches + own.description.watches,
+    def _describe(self, manifest: Manifest, device: Device, backend: str, precision: str) -> None:
+        self._device = device
+        vars(self).update(
+            manifest=manifest,
+            backend=backend,
+            device=device.name,
+            gpu_name=device.gpu.name if device.gpu else None,
+            precision=precision,
         )
-        self._before = before
-        self.manifest = replace(
-            own,
-            name=f"{first.name} + {own.name}",
-            description=description,
-            random_weights=first.random_weights or own.random_weights,
-        )
-        if before.precision != self.precision:
-            self.precision = f"{before.precision} + {self.precision}"
 
-    def _request(self, frames: Any, call: Call) -> Request:
-        """In a chain, this runs the models before."""
-        if self._before is None:
-            return self._requests.request(frames, call)
-        first = Call(stream=call.stream, images=call.images, relayed=True)
-        earlier = self._before._request(frames, first)
-        made = self._before._answer(earlier)
-        return self._requests.request(made, replace(call, images={}, caller=earlier.caller))
+    def __setattr__(self, name: str, value: object) -> None:
+        if not name.startswith("_") and name not in CHANGEABLE:
+            raise Error(
+                f"Setting `{name}` would have no effect. A running engine takes a new "
+                f"{', '.join(CHANGEABLE)}. For the rest, load another."
+            )
+        super().__setattr__(name, value)
+
+    def _change_format(self, **changes: Any) -> None:
+        form = replace(self._format, **changes)
+        form.check_for(self.manifest)
+        self._format = form
+
+    @property
+    def rig(self) -> "Rig | None":
+        """It may be given another, a rig's file or None, which holds from the next frame on."""
+        return self._format.rig
+
+    @rig.setter
+    def rig(self, rig: Any) -> None:
+        self._change_format(rig=as_rig(rig))
+
+    @property
+    def bits(self) -> int | None:
+        return self._format.bits
+
+    @bits.setter
+    def bits(self, bits: int | None) -> None:
+        self._change_format(bits=bits)
+
+    @property
+    def orientation(self) -> str | None:
+        return self._format.orientation
+
+    @orientation.setter
+    def orientation(self, name: str | None) -> None:
+        self._change_format(orientation=name)
+
+    def _request(self, frames: Any, call: Call, form: FrameFormat, relay: Relay) -> Request:
+        return self._requests.request(frames, call, form, relay)
+
+    def _callers_request(self, frames: Any, call: Call) -> Request:
+        form = self._format  # read once, since another thread may change it
+        return self._request(frames, call, form, Relay(result_order=form.order))
 
     def __call__(
         self,
@@ -99,7 +135,7 @@ class Engine:
         """
         call = Call(select, out, stream, _named(outputs, disparity), images or {})
         with self._device.current():
-            return self._answer(self._request(frames, call))
+            return self._answer(self._callers_request(frames, call))
 
     def _answer(self, request: Request, taken: Callable[[], None] | None = None) -> Any:
         report = self._executor.run(request, taken)
@@ -125,33 +161,45 @@ class Engine:
     ) -> Generator[Any, None, None]:
         """Yield a result for each frame, in order, while later frames upload and compute.
 
-        When `depth` results are waiting, `on_lag` either holds the source back or drops the
-        oldest and counts it in `stats.dropped`. The source runs in a thread of its own, and may
-        reuse a frame's buffer once it is asked for the next.
+        With `on_lag="wait"`, a slow engine or consumer holds the source back. With "drop", the
+        engine always takes the newest frame, and when `depth` results are waiting, the oldest
+        goes. `stats.dropped` counts both. The source runs in a thread of its own, and may reuse
+        a frame's buffer once it is asked for the next.
         """
         if on_lag not in ("wait", "drop") or depth < 1:
             raise Error("`on_lag` is 'wait' or 'drop', and `depth` is at least 1.")
+        call = Call(select, outputs=_named((), disparity))
+        device, drops = self._device, on_lag == "drop"
 
         def prepare(frame: Any) -> Request:
             # In the source's thread, whose current CUDA stream is the one that made the frame.
-            with self._device.current():
-                return self._request(frame, Call(select, outputs=_named((), disparity)))
+            with device.current():
+                return self._callers_request(frame, call)
 
         def compute(request: Request, taken: Callable[[], None]) -> Any:
-            if not self._device.staged_copies:  # the CPU reads its input to the very end
-                request = request.copied()
+            if device.gpu is None and not drops:  # a CPU reads its input to the very end
+                request = request.with_copies(np.array)
                 taken()
-            with self._device.current():
-                return self._answer(
-                    request,
-                    None
-                    if request.caller.on_gpu or (request.on_gpu and not request.raws)
-                    else taken,
-                )
+            is_uploaded = not request.caller.on_gpu and (bool(request.raws) or not request.on_gpu)
+            with device.current():
+                return self._answer(request, taken if is_uploaded else None)
 
-        on_drop = (lambda: self._recorder.count("dropped")) if on_lag == "drop" else None
-        workers = max(1, self._device.staged_copies)
-        return FrameStream(compute, workers, depth, on_drop).results(map(prepare, frames))
+        workers = max(1, device.staged_copies)
+        if not drops:
+            return FrameStream(compute, workers, depth).results(map(prepare, frames))
+
+        def keep(frame: Any) -> Any:
+            with device.current():
+                return kept_copy(frame, device)
+
+        def compute_kept(frame: Any, taken: Callable[[], None]) -> Any:
+            return compute(prepare(frame), taken)
+
+        def on_drop() -> None:
+            self._recorder.count("dropped")
+
+        stream = FrameStream(compute_kept, workers, depth, on_drop)
+        return stream.results(map(keep, frames))
 
     def warm_up(
         self,
@@ -166,7 +214,7 @@ class Engine:
 
         `channels` is None for luma.
         """
-        description, form = self.manifest.description, self._first._requests.form
+        description, form = self.manifest.description, self._format
         side = description.views_in
         try:
             height, width = size
@@ -194,22 +242,18 @@ class Engine:
     def watch(self, progress: Callable[[float], object]) -> None:
         """For a progress bar: it gets the share of a frame's work that has been issued."""
         self._executor.progress = progress
-        if self._before:
-            self._before.watch(progress)
 
     @property
     def _first(self) -> "Engine":
-        return self._before._first if self._before else self
+        return self
 
     def raw(self, inputs: Arrays, graph: int | None = None, select: Select = None) -> Arrays:
         """For the gates: every output for a `Reference`'s inputs, even if it went to NaN."""
         ports = self.manifest.description.outputs
         images = {name: image for name, image in inputs.items() if name != VIEWS}
-        call = Call(
-            select, outputs=[p.name for p in ports[1:]], images=images, raw=True, graph=graph
-        )
+        call = Call(select, outputs=[port.name for port in ports[1:]], images=images)
         with self._device.current():
-            request = self._requests.request(inputs[VIEWS], call)
+            request = self._requests.raw_request(inputs[VIEWS], call, graph)
             report = self._executor.run(request)
         assert report
         watched = {n: np.full((1, 1, 1, 1), v, np.float32) for n, v in report.watched.items()}
@@ -230,31 +274,28 @@ class Engine:
             layers = backends.layer_times(workspace.stage_tensors)
             return list(zip(workspace.runs, layers, strict=False))
 
+    def _counted(self) -> Stats:
+        self._executor.collect()
+        return self._recorder.snapshot()
+
     @property
     def stats(self) -> Stats:
-        self._executor.collect()
-        own = self._recorder.snapshot()
-        stats = chained(self._before.stats, own) if self._before else own
-        return (
-            stats.with_drift(self._first._drift) if self._first._requests.form.develops else stats
-        )
+        stats = self._counted()
+        return stats.with_drift(self._first._drift) if self._format.converts else stats
 
     def _drift(self) -> float | None:
-        from lfrt.core import alignment
+        from lfrt.core import fitting
+        from lfrt.core.encoding import Encoding
 
         if (cameras := self._executor.last_cameras()) is None or len(cameras) != 4:
             return None
-        tracks = alignment.track([cameras.reshape(2, 2, *cameras.shape[1:])])
-        try:
-            return alignment.misalignment(tracks, alignment.solve(tracks))
-        except alignment.TextureError:
-            return None
+        frame = cameras.reshape(2, 2, *cameras.shape[1:])
+        lumas = fitting.corner_lumas([frame], Encoding.of(frame))
+        return fitting.fit_geometry(lumas, None).report.get("misalignment")
 
     def reset_stats(self) -> None:
         self._executor.collect()
         self._recorder.reset()
-        if self._before:
-            self._before.reset_stats()
 
     @property
     def plan(self) -> Plan | None:
@@ -263,8 +304,6 @@ class Engine:
 
     def close(self) -> None:
         """Wait for the calls under way, then free everything. Later calls raise."""
-        if self._before:
-            self._before.close()
         self._executor.close()
 
     def __enter__(self) -> Self:

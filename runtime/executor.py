@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 from lfrt.core.errors import Error, OutOfMemoryError, brief
 from lfrt.runtime.backends.stages import StageBackends
-from lfrt.runtime.developing import Developer
 from lfrt.runtime.devices.base import Job, Report
 from lfrt.runtime.fallbacks import Fallbacks, KernelError
+from lfrt.runtime.input.step import InputStep
 from lfrt.runtime.request import Request
 from lfrt.runtime.sample import sample_request
 from lfrt.runtime.stats import Recorder
@@ -45,7 +45,8 @@ class Executor:
         self._recorder = recorder
         with self._device.current():
             self._limit = memory_limit or self._device.default_memory_limit()
-        self._lock, self._developer = threading.Lock(), Developer(self._device)
+        self._lock = threading.Lock()
+        self._input = InputStep(self._device)
         self._closed = False
         self._ready: _Prepared | None = None
         self.plan: Plan | None = None
@@ -69,6 +70,7 @@ class Executor:
         if request.graph is not None:
             return self._graphs[request.graph]
         if graph := next((g for g in self._graphs if g.manifest.takes(*request.size)), None):
+            graph.manifest.check_shape(*request.size)
             return graph
         (height, width), name = request.size, self._graphs[0].manifest.name
         known = " or ".join(str(graph.manifest.sizes) for graph in self._graphs)
@@ -109,7 +111,7 @@ class Executor:
             half=graph.half,
             kernel_bytes=graph.kernel.bytes_a_pixel if graph.kernel else None,
             staging=request.transferred_bytes() * self._device.staged_copies,
-            held=request.relayed_bytes,
+            held=request.own_bytes,
             tile=self._tile,
             memory_use=graph.memory_use,
         )
@@ -166,11 +168,10 @@ class Executor:
     ) -> Job:
         assert self._ready
         workspace = self._ready.workspace
-        request = self._developer.prepared(request) if request.raws else request
+        request = self._input.prepared(request)
         job = self._device.begin(request, workspace.plan.window, record)
         try:
-            if request.raws:
-                self._developer.run(request, job)
+            self._input.run(request, job)
             workspace.run(request, job, progress)
             job.submit()
         except BaseException:
@@ -180,7 +181,7 @@ class Executor:
 
     def _release(self) -> None:
         self._device.release()
-        self._developer.close()
+        self._input.close()
         ready, self._ready = self._ready, None
         if ready:
             ready.workspace.close()
@@ -194,11 +195,8 @@ class Executor:
     def last_cameras(self) -> Any:
         """(cameras, H, W, C) on the host, if the last frame had a pixel format or a rig."""
         with self._lock, self._device.current():
-            return (
-                None
-                if self._developer.pixels is None
-                else self._device.read(self._developer.pixels)
-            )
+            converted = self._input.converted
+            return None if converted is None else self._device.read(converted)
 
     def collect(self) -> None:
         """Never waits: a frame under way is counted the next time."""
@@ -208,6 +206,11 @@ class Executor:
                     self._device.collect()
             finally:
                 self._lock.release()
+
+    def close_if_idle(self) -> None:
+        """For the end of the program, when a daemon's frame may never finish."""
+        if not self._lock.locked():
+            self.close()
 
     def close(self) -> None:
         if os.getpid() != self._process:

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from lfrt.core.arrays import Array, DeviceArray
 from lfrt.core.errors import Error, OutOfMemoryError, brief
-from lfrt.kernels.arrays import Array, DeviceArray
 
 LEGACY_STREAM = 1  # CUDA's default stream, as both exchange protocols number it
 DLPACK_ON_GPU = (2, 13)  # kDLCUDA, kDLCUDAManaged

@@ -8,13 +8,15 @@ from dataclasses import replace
 from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
+from lfrt.core.buffers import PixelFormat
 from lfrt.core.errors import Error
 from lfrt.core.units import parse_bytes
-from lfrt.kernels.buffers import PixelFormat
 from lfrt.runtime.bundle.folder import Bundle, open_bundle
+from lfrt.runtime.bundle.manifest import Manifest
+from lfrt.runtime.chain import Chain
 from lfrt.runtime.choosing import choose_engine
 from lfrt.runtime.engine import Engine
-from lfrt.runtime.frames import FrameFormat
+from lfrt.runtime.input.format import FrameFormat, as_rig
 from lfrt.runtime.tiling.planner import inexact_remedy
 
 if TYPE_CHECKING:
@@ -38,7 +40,11 @@ def load(
     pixel_format: str | None = None,
     matrix: str = "bt601",
     full_range: bool = False,
+    black_level: float = 0,
+    white_balance: tuple[float, float, float] = (1, 1, 1),
+    gamma: float = 1,
     rig: "Rig | str | os.PathLike[str] | None" = None,
+    orientation: str | None = None,
     accept_tiling_error: bool = False,
     compile: bool = True,
 ) -> Engine:
@@ -47,63 +53,50 @@ def load(
     A list of models is a chain, in which each takes the views of the one before.
     A back end, device or precision that is named and cannot start is an error.
     `bits` is the pixels' depth. With a `layout`, a frame is one mosaic or MacPI of `grid` views.
-    `pixel_format` names a camera's own buffers, and YUV ones have a `matrix` and a range.
-    A `rig`, or its file, corrects each camera.
+    `pixel_format` names a camera's own buffers. YUV ones have a `matrix` and a range, and Bayer
+    ones a `black_level`, a `white_balance` and a `gamma`.
+    A `rig`, or its file, corrects each camera. `orientation` is the order of the cameras, and of
+    the results; by default it is the rig's.
     Without `compile`, the torch back end gives a first frame sooner, and later ones more slowly.
     """
     if tile is not None and (not isinstance(tile, Integral) or tile < 1):
         raise Error(f"A tile's side is a positive number of pixels, not {tile!r}.")
-    order: Any = str(channel_order).lower()
-    pixels = (
-        None
-        if pixel_format is None
-        else PixelFormat(str(pixel_format).lower().removeprefix("bayer_"), matrix, full_range)
+    pixels = PixelFormat.named(
+        pixel_format,
+        matrix=matrix,
+        full_range=full_range,
+        black_level=black_level,
+        white_balance=white_balance,
+        gamma=gamma,
     )
-    form = _with_rig(FrameFormat(order, bits, layout, grid, pixels), rig)
+    order: Any = str(channel_order).lower()
+    form = FrameFormat(order, bits, layout, grid, pixels, as_rig(rig), orientation)
     models: Any = model if isinstance(model, list | tuple) else [model]
     bundles = [_tiled_as_asked(open_bundle(m), tile, accept_tiling_error) for m in models or [None]]
-    taking = bundles[0].manifest.description
-    if (form.rig and taking.cameras != 4) or (form.develops and taking.inputs[1:]):
-        raise Error(
-            f"{bundles[0].manifest.name} takes {taking.cameras} pictures. A rig is for four, and "
-            "a pixel format for views alone."
-        )
-    # In a chain, the views stay in the rig's true order until the last model has made them.
-    last_order, form = form.orientation, replace(form, orientation=None) if bundles[1:] else form
+    form.check_for(bundles[0].manifest)
     for first, second in itertools.pairwise(bundle.manifest for bundle in bundles):
-        made, taken = first.description.views_out, second.description.views_in
-        if made != taken or first.description.makes_map:
-            kind = "maps" if first.description.makes_map else "views"
-            raise Error(
-                f"{first.name} makes {made}x{made} {kind}, but {second.name} takes {taken}x{taken} "
-                "views. Check the order of the models."
-            )
+        _check_link(first, second)
     # A chain's engines all keep their buffers, so they share the limit.
     limit = None if memory_limit is None else max(1, parse_bytes(memory_limit) // len(bundles))
-    settings = {"tile": tile, "memory_limit": limit, "compile": compile}
-    engine = choose_engine(bundles[0], backend, device, precision, form=form, **settings)
+    settings = {"form": form, "tile": tile, "memory_limit": limit, "compile": compile}
+    engines: list[Engine] = []
     with ExitStack() as unfinished:
-        for bundle in bundles[1:]:
-            before, relayed = (
-                unfinished.enter_context(engine),
-                FrameFormat(order, bits, orientation=last_order if bundle is bundles[-1] else None),
-            )
-            engine = choose_engine(
-                bundle, backend, before.device, precision, form=relayed, **settings
-            )
-            engine.follow(before)
+        for bundle in bundles:
+            place = engines[0].device if engines else device
+            engine = choose_engine(bundle, backend, place, precision, **settings)
+            engines.append(unfinished.enter_context(engine))
         unfinished.pop_all()
-    return engine
+    return Chain(engines) if len(engines) > 1 else engines[0]
 
 
-def _with_rig(form: FrameFormat, rig: Any) -> FrameFormat:
-    if rig is None:
-        return form
-    from lfrt.core.orientation import ORIENTATIONS
-    from lfrt.core.rig import Rig
-
-    rig = rig if isinstance(rig, Rig) else Rig.load(rig)
-    return replace(form, rig=rig, orientation=ORIENTATIONS[rig.orientation])
+def _check_link(first: Manifest, second: Manifest) -> None:
+    made, taken = first.description.views_out, second.description.views_in
+    if made != taken or first.description.makes_map:
+        kind = "maps" if first.description.makes_map else "views"
+        raise Error(
+            f"{first.name} makes {made}x{made} {kind}, but {second.name} takes {taken}x{taken} "
+            "views. Check the order of the models."
+        )
 
 
 def _tiled_as_asked(bundle: Bundle, tile: int | None, accept_error: bool) -> Bundle:

@@ -7,22 +7,19 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from lfrt.core.arrays import Array, DeviceArray
+from lfrt.core.conversion import RawFrame
 from lfrt.core.errors import Error
-from lfrt.kernels.arrays import Array, DeviceArray
-from lfrt.kernels.buffers import Development
+from lfrt.core.orientation import AS_STORED, ORIENTATIONS, Orientation
 from lfrt.kernels.pixels import Colour, Space, adapting_colour, colour_for
 from lfrt.model import Port
 from lfrt.runtime.bundle.manifest import Manifest
-from lfrt.runtime.frames import (
-    PLAIN,
-    FrameFormat,
-    cameras_of,
-    check_alignment,
-    describe,
-    developments,
-)
+from lfrt.runtime.input.cameras import Cameras, cameras_in, check_alignment, describe
+from lfrt.runtime.input.format import PLAIN, FrameFormat
 from lfrt.runtime.interop import empty_like, stream_handle, view_of
 from lfrt.runtime.selection import Selection, select_views
+
+Allocate = Callable[..., Array]
 
 
 @dataclass(frozen=True)
@@ -47,34 +44,36 @@ class Caller(NamedTuple):
 
 @dataclass(frozen=True)
 class Call:
-    """The arguments of `Engine.__call__`, and a few that only lfrt sets."""
+    """The arguments of `Engine.__call__`."""
 
     select: Any = None
     out: Any = None
     stream: Any = None
     outputs: Sequence[str] = ()  # beside the result
     images: Mapping[str, Any] = field(default_factory=dict)
-    caller: Caller | None = None  # set when the frames come from the model before, in a chain
-    relayed: bool = False  # the result is for the next model, and stays on the device
-    raw: bool = False  # the frames are the network's own planes, and so are the results
-    graph: int | None = None  # this one of the bundle's graphs, whatever the frame's size
+
+
+class Relay(NamedTuple):
+    """A model's place in a chain."""
+
+    caller: Caller | None = None  # set when the frames come from the model before
+    stays_on_device: bool = False  # the result is for the next model
+    result_order: Orientation = ORIENTATIONS[AS_STORED]  # in which the caller stores views
 
 
 @dataclass(frozen=True)
 class Request:
-    cameras: list[Array]  # each (H, W, C)
+    cameras: list[Array]  # each (H, W, C), in the grid's order
+    raws: list[RawFrame]  # if the cameras' pixels must first be made from these
     colour: Colour
     selection: Selection
     outputs: list[Output]
+    caller: Caller
     streams: set[int]  # of the caller: the work follows them, and they then follow it
     asynchronous: bool
-    caller: Caller
-    relayed_bytes: (
-        int  # of cameras' pixels that lfrt made, and that so count toward its memory limit
-    )
-    graph: int | None
-    raws: list[Development]  # if the cameras' pixels must first be made from these, as stored
-    rig: Any
+    own_bytes: int  # of cameras' pixels that lfrt made, which count toward its memory limit
+    graph: int | None = None  # this one of the bundle's graphs, whatever the frame's size
+    scale: Array | None = None  # on the device, once the input step has a place for it
 
     @property
     def size(self) -> tuple[int, int]:
@@ -84,14 +83,12 @@ class Request:
     def on_gpu(self) -> bool:
         return isinstance(self.cameras[0], DeviceArray)
 
-    def copied(self) -> "Request":
-        """With its own copy of a frame on the host, so that the caller may reuse theirs."""
-        if self.raws:
-            return replace(
-                self,
-                raws=[raw._replace(planes=list(map(np.array, raw.planes))) for raw in self.raws],
-            )
-        return replace(self, cameras=list(map(np.array, self.cameras)))
+    def with_copies(self, copy: Callable[[Array], Array]) -> "Request":
+        """So that the caller may reuse their buffers."""
+        if not self.raws:
+            return replace(self, cameras=list(map(copy, self.cameras)))
+        raws = [raw._replace(planes=list(map(copy, raw.planes))) for raw in self.raws]
+        return replace(self, raws=raws)
 
     def transferred_bytes(self) -> int:
         """Of the input and the results that are on the host, for each pixel position."""
@@ -100,94 +97,91 @@ class Request:
         return on_host // (self.size[0] * self.size[1])
 
 
+class _Streams:
+    """Sees the caller's arrays, and notes the streams on which they become ready."""
+
+    def __init__(self, stream: Any) -> None:
+        self.named = None if stream is None else stream_handle(stream)
+        self.seen = set() if self.named is None else {self.named}
+
+    def view(self, thing: Any, is_new: bool = False) -> Array:
+        # A new array belongs to its library's current stream, whose work may still use it.
+        array, ready = view_of(thing, None if is_new else self.named)
+        if ready:
+            self.seen.add(ready)
+        return array
+
+
 @dataclass(frozen=True)
 class RequestMaker:
     manifest: Manifest
-    form: FrameFormat
-    allocate_on_gpu: Callable[..., Array] | None  # None for a back end on the CPU
+    allocate_on_gpu: Allocate | None  # None for a back end on the CPU
 
-    def request(self, frames: Any, call: Call) -> Request:
+    def request(self, frames: Any, call: Call, form: FrameFormat, relay: Relay) -> Request:
+        streams = _Streams(call.stream)
+        cameras = cameras_in(frames, call.images, self.manifest, form, streams.view)
+        first = cameras.pixels[0]
+        is_raw = first.ndim == 2 and first.dtype.kind == "f" and not form.bits
+        colour = colour_for("luma", first.dtype) if is_raw else self._colour(first, form)
+        return self._assembled(cameras, colour, call, relay, streams, is_raw)
+
+    def raw_request(self, planes: Any, call: Call, graph: int | None) -> Request:
+        """For the gates: the frames are the network's own planes, and so are the results."""
+        streams = _Streams(None)
+        cameras = cameras_in(planes, call.images, self.manifest, PLAIN, streams.view)
+        first = cameras.pixels[0]
+        colour = colour_for("ycbcr" if first.ndim == 3 else "luma", first.dtype)
+        request = self._assembled(cameras, colour, call, Relay(), streams, is_raw=True)
+        return replace(request, graph=graph)
+
+    def _assembled(
+        self,
+        cameras: Cameras,
+        colour: Colour,
+        call: Call,
+        relay: Relay,
+        streams: _Streams,
+        is_raw: bool,
+    ) -> Request:
         description = self.manifest.description
-        stream = None if call.stream is None else stream_handle(call.stream)
-        streams = set() if stream is None else {stream}
-
-        def view(thing: Any, made_on: int | None = stream) -> Array:
-            array, ready = view_of(thing, made_on)
-            streams.update([ready] if ready else [])
-            return array
-
-        form = PLAIN if call.raw else self.form
-        raws: list[Development] = []
-        if form.develops:
-            model, raws, cameras = developments(frames, self.manifest, form, view)
-        else:
-            model, cameras = cameras_of(frames, call.images, self.manifest, form, view)
-        first, read = cameras[0], [plane for each in raws for plane in each.planes] or cameras
-        if isinstance(read[0], DeviceArray) and self.allocate_on_gpu is None:
+        is_on_gpu = isinstance(cameras.read[0], DeviceArray)
+        if is_on_gpu and self.allocate_on_gpu is None:
             raise Error(
                 "The frames are on a GPU, but this engine runs on the CPU. "
                 "Load it with device='cuda', or copy them to the host."
             )
-        relayed_bytes = sum(camera.nbytes for camera in cameras) if call.caller or raws else 0
-        caller = call.caller or Caller(model, isinstance(read[0], DeviceArray))
-        on_gpu = self.allocate_on_gpu is not None if call.relayed else caller.on_gpu
-        like = caller.array if on_gpu == caller.on_gpu else None
-        raw = call.raw or (first.ndim == 2 and first.dtype.kind == "f" and not form.bits)
-        colour = self._colour(first, form, raw)
+        caller = relay.caller or Caller(cameras.example, is_on_gpu)
         selection = select_views(
             description,
             call.select,
-            raw=raw,
+            raw=is_raw,
             every=bool(call.outputs),
-            orientation=form.orientation,
+            orientation=relay.result_order,
         )
-
-        def output(port: Port, given: Any) -> Output:
-            is_map, is_result = port.colour == "map", port is description.outputs[0]
-            tensor = self.manifest.result if is_result else port.name
-            scale = round((self.manifest.tensors[tensor].channels / port.channels) ** 0.5)
-            pixel, dtype = ((), np.dtype(np.float32)) if is_map else (first.shape[2:], first.dtype)
-            pixel = () if call.raw and port.channels == 1 else pixel
-            shape = (*selection.shape, first.shape[0] * scale, first.shape[1] * scale, *pixel)
-            allocate = self.allocate_on_gpu if on_gpu and self.allocate_on_gpu else np.empty
-            result = empty_like(like, shape, dtype, allocate) if given is None else given
-            # A new array belongs to its library's current stream, whose work may still use it.
-            array = view(result, None if given is None and like is not None else stream)
-            if given is not None:
-                _check_out(given, array, shape, dtype, on_gpu, read)
-            slots = selection.slots.copy()
-            if is_map or not is_result:
-                slots["captured"] = -1
-            parts = _parts(slots, array if pixel else array[..., None])
-            own = colour_for("luma", dtype) if is_map or (call.raw and not pixel) else colour
-            return Output(tensor, result, parts, own, scale, own is colour)
-
+        receiver = caller
+        if relay.stays_on_device and caller.on_gpu != (self.allocate_on_gpu is not None):
+            receiver = Caller(None, not caller.on_gpu)
+        results = _Results(self, cameras, colour, selection, receiver, streams, is_raw)
         ports = [description.outputs[0], *map(self._port, call.outputs)]
-        paired = call.outputs and isinstance(call.out, tuple) and len(call.out) == len(ports)
-        outs = call.out if paired else (call.out, *[None] * len(call.outputs))
-        outputs = list(map(output, ports, outs))
-        cameras = [camera[..., None] if camera.ndim == 2 else camera for camera in cameras]
-        asynchronous = caller.on_gpu and stream is not None
+        is_paired = call.outputs and isinstance(call.out, tuple) and len(call.out) == len(ports)
+        outs = call.out if is_paired else (call.out, *[None] * len(call.outputs))
+        are_ours = relay.caller or cameras.raws
         return Request(
-            cameras,
-            colour,
-            selection,
-            outputs,
-            streams,
-            asynchronous,
-            caller,
-            relayed_bytes,
-            call.graph,
-            raws,
-            form.rig,
+            cameras=[each[..., None] if each.ndim == 2 else each for each in cameras.pixels],
+            raws=cameras.raws,
+            colour=colour,
+            selection=selection,
+            outputs=list(map(results.output, ports, outs)),
+            caller=caller,
+            streams=streams.seen,
+            asynchronous=caller.on_gpu and streams.named is not None,
+            own_bytes=sum(camera.nbytes for camera in cameras.pixels) if are_ours else 0,
         )
 
-    def _colour(self, camera: Array, form: FrameFormat, raw: bool) -> Colour:
-        space: Space = (
-            "luma" if camera.ndim == 2 else "grey" if camera.shape[2] == 1 else form.channel_order
-        )
-        if raw and camera.ndim == 3:
-            return colour_for("ycbcr", camera.dtype)
+    def _colour(self, camera: Array, form: FrameFormat) -> Colour:
+        space: Space = form.channel_order
+        if camera.ndim == 2 or camera.shape[2] == 1:
+            space = "luma" if camera.ndim == 2 else "grey"
         # Luma has black at 16, so scaling it is not a change of exposure. Only its depth is found.
         brightens = self.manifest.description.scales_with_exposure and space != "luma"
         return adapting_colour(space, camera.dtype, form.depth(camera.dtype), brightens)
@@ -198,6 +192,42 @@ class RequestMaker:
             offer = f"Choose from {', '.join(others)}." if others else "Use a model that does."
             raise Error(f"{self.manifest.name} makes no {name} map. {offer}")
         return others[name]
+
+
+class _Results(NamedTuple):
+    """Makes or checks the arrays that one call fills."""
+
+    maker: RequestMaker
+    cameras: Cameras
+    colour: Colour
+    selection: Selection
+    receiver: Caller
+    streams: _Streams
+    is_raw: bool
+
+    def output(self, port: Port, out: Any) -> Output:
+        manifest, first = self.maker.manifest, self.cameras.pixels[0]
+        is_map, is_result = port.colour == "map", port is manifest.description.outputs[0]
+        tensor = manifest.result if is_result else port.name
+        scale = round((manifest.tensors[tensor].channels / port.channels) ** 0.5)
+        is_plane = is_map or (self.is_raw and port.channels == 1)
+        pixel = () if is_plane else first.shape[2:]
+        dtype = np.dtype(np.float32) if is_map else first.dtype
+        shape = (*self.selection.shape, first.shape[0] * scale, first.shape[1] * scale, *pixel)
+        example, on_gpu = self.receiver
+        if out is None:
+            allocate = (on_gpu and self.maker.allocate_on_gpu) or np.empty
+            result = empty_like(example, shape, dtype, allocate)
+            array = self.streams.view(result, is_new=example is not None)
+        else:
+            result, array = out, self.streams.view(out)
+            _check_out(out, array, shape, dtype, on_gpu, self.cameras.read)
+        slots = self.selection.slots.copy()
+        if is_map or not is_result:
+            slots["captured"] = -1
+        parts = _parts(slots, array if pixel else array[..., None])
+        colour = colour_for("luma", dtype) if is_plane else self.colour
+        return Output(tensor, result, parts, colour, scale, colour is self.colour)
 
 
 def _check_out(
@@ -215,11 +245,11 @@ def _check_out(
     locked = isinstance(out, np.ndarray) and not out.flags.writeable
     if repeats or locked or isinstance(given, list | tuple):
         raise Error("`out` cannot be written in place. Pass a writable array.")
-    if any(_overlap(out, camera) for camera in cameras):
+    if any(overlap(out, camera) for camera in cameras):
         raise Error("`out` shares memory with the input. Pass a separate buffer.")
 
 
-def _overlap(first: Any, second: Any) -> bool:
+def overlap(first: Any, second: Any) -> bool:
     overlaps = DeviceArray.overlaps if isinstance(first, DeviceArray) else np.shares_memory
     return type(first) is type(second) and bool(overlaps(first, second))
 

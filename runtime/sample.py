@@ -10,10 +10,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from lfrt.core.arrays import Array
 from lfrt.kernels.pixels import colour_for
 from lfrt.model import VIEWS
 from lfrt.runtime.bundle.folder import Bundle
-from lfrt.runtime.frames import PLAIN, cameras_of
+from lfrt.runtime.input.cameras import cameras_in
+from lfrt.runtime.input.format import PLAIN
 from lfrt.runtime.request import Request
 
 
@@ -21,8 +23,10 @@ def sample_request(bundle: Bundle, like: Request) -> Request:
     """The bundle's first reference, repeated to the size of `like`. It has no results."""
     images = dict(bundle.references()[0].inputs)
     views = images.pop(VIEWS)
-    _, cameras = cameras_of(views, images, bundle.manifest, PLAIN, np.asarray)
-    cameras = [_repeated(np.atleast_3d(np.asarray(camera)), *like.size) for camera in cameras]
+    stored = cameras_in(views, images, bundle.manifest, PLAIN, np.asarray).pixels
+    cameras: list[Array] = [
+        _repeated(np.atleast_3d(np.asarray(camera)), *like.size) for camera in stored
+    ]
     colour = colour_for("ycbcr" if cameras[0].shape[2] == 3 else "luma", np.dtype(np.uint8))
     return replace(
         like, cameras=cameras, colour=colour, outputs=[], streams=set(), asynchronous=False, raws=[]

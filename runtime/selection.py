@@ -9,10 +9,9 @@ from numpy.typing import NDArray
 
 from lfrt.core.errors import Error
 from lfrt.core.layouts import captured_indices
+from lfrt.core.orientation import Orientation, Position
 from lfrt.kernels.pixels import SLOT
 from lfrt.model import Description
-
-Position = tuple[float, float]
 
 
 @dataclass(frozen=True)
@@ -23,7 +22,12 @@ class Selection:
 
 
 def select_views(
-    description: Description, select: Any, *, raw: bool, every: bool, orientation: Any = None
+    description: Description,
+    select: Any,
+    *,
+    raw: bool,
+    every: bool,
+    orientation: Orientation | None = None,
 ) -> Selection:
     """`raw` takes captured views from the network too; `every` has it make them regardless."""
     if select is None:
@@ -41,7 +45,7 @@ def _selection(
     wanted: tuple[Position, ...] | None,
     raw: bool,
     every: bool,
-    orientation: Any,
+    orientation: Orientation | None,
 ) -> Selection:
     side = description.views_out
     grid = [(float(u), float(v)) for u, v in np.ndindex(side, side)]

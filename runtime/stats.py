@@ -26,7 +26,7 @@ class Timing:
 @dataclass(frozen=True)
 class Stats:
     frames: int
-    dropped: int  # by `stream`, when the consumer lagged
+    dropped: int  # by `stream`, when the engine or the consumer lagged
     non_finite: int  # frames with NaN or infinity in their input or result
     retries: int  # with smaller tiles, after memory ran out
     out_of_range: int  # frames on which a watched value passed its limit

@@ -2,7 +2,7 @@
 
 import threading
 from collections import deque
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
@@ -10,8 +10,9 @@ from typing import Any
 class FrameStream:
     """A thread pulls frames from the source while up to `workers` are being computed.
 
-    At most `depth` results exist that the consumer has not taken. Past that the source waits,
-    or, given `on_drop`, the oldest result makes room.
+    At most `depth` results exist that the consumer has not taken. Past that the source waits.
+    Given `on_drop`, it never waits: the oldest result makes room, and a frame that finds every
+    worker busy is replaced by the next. Its frames must then be copies.
     """
 
     def __init__(
@@ -19,9 +20,10 @@ class FrameStream:
         compute: Callable[[Any, Callable[[], None]], Any],
         workers: int,
         depth: int,
-        on_drop: Callable[[], None] | None,
+        on_drop: Callable[[], None] | None = None,
     ) -> None:
         self._compute, self._depth, self._on_drop = compute, depth, on_drop
+        self._workers = workers
         self._pool = ThreadPoolExecutor(workers, "lfrt-frame")
         self._queue: deque[Future[Any]] = deque()
         self._changed = threading.Condition()
@@ -29,6 +31,8 @@ class FrameStream:
 
     def results(self, frames: Iterable[Any]) -> Generator[Any, None, None]:
         # A daemon, because a camera may never deliver the frame that it is waiting for.
+        if self._on_drop:
+            frames = self._newest(frames, self._on_drop)
         threading.Thread(target=self._pull, args=[frames], name="lfrt-source", daemon=True).start()
         try:
             while future := self._take():
@@ -36,6 +40,46 @@ class FrameStream:
         finally:
             self._end()
             self._pool.shutdown(cancel_futures=True)
+
+    def _newest(self, frames: Iterable[Any], on_drop: Callable[[], None]) -> Iterator[Any]:
+        """Whenever there is room for a frame, the last one that the source has delivered."""
+        waiting: list[Any] = []
+        endings: list[BaseException | None] = []
+
+        def read() -> None:
+            ending = None
+            try:
+                for frame in frames:
+                    with self._changed:
+                        if self._ended:
+                            return
+                        if waiting:
+                            on_drop()
+                        waiting[:] = [frame]
+                        self._changed.notify_all()
+            except BaseException as error:
+                ending = error
+            with self._changed:
+                endings.append(ending)
+                self._changed.notify_all()
+
+        def is_due() -> bool:
+            is_free = sum(not future.done() for future in self._queue) < self._workers
+            return is_free and self._has_room() if waiting else bool(endings)
+
+        threading.Thread(target=read, name="lfrt-camera", daemon=True).start()
+        while True:
+            with self._changed:
+                self._changed.wait_for(lambda: self._ended or is_due())
+                if self._ended or not waiting:
+                    break
+                frame = waiting.pop()
+            yield frame
+        if endings and endings[0]:
+            raise endings[0]
+
+    def _has_room(self) -> bool:
+        return len(self._queue) < self._depth or self._droppable()
 
     def _take(self) -> Future[Any] | None:
         with self._changed:
@@ -66,9 +110,7 @@ class FrameStream:
     def _start(self, frame: Any) -> bool:
         taken = threading.Event()
         with self._changed:
-            self._changed.wait_for(
-                lambda: self._ended or len(self._queue) < self._depth or self._droppable()
-            )
+            self._changed.wait_for(lambda: self._ended or self._has_room())
             if self._ended:
                 return False
             if self._on_drop and len(self._queue) == self._depth:

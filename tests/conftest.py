@@ -6,7 +6,7 @@ import pytest
 from lfrt.catalogue import Spec, open_source
 from lfrt.export.build import Options, build_source
 from lfrt.kernels.driver import gpu_count, open_gpu
-from tests.support import networks
+from tests.support import cameras, networks
 from tests.support.rig import REHEARSAL, Rig, simulate
 
 SHARED = Path(__file__).parents[2] / "shared"
@@ -39,6 +39,11 @@ def shared():
     if not SHARED.is_dir():
         pytest.skip("needs the real light fields in ../shared")
     return SHARED
+
+
+@pytest.fixture(scope="session")
+def scene():
+    return cameras.three_planes()
 
 
 @pytest.fixture(scope="session")

@@ -18,7 +18,6 @@ from typing import NamedTuple
 
 PYTEST = "-m pytest --verbose --tb=short -p no:cacheprovider -m"
 SANITIZER = "compute-sanitizer --error-exitcode 1 --report-api-errors no --target-processes all"
-CACHES = ("LFRT_CACHE", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
 # On an interrupt, pytest still reports the failures so far, and Python says where it was.
 STOP = ["timeout", "--signal=INT", "--kill-after=5"]
 SHORTEST_STEP = 5
@@ -124,7 +123,7 @@ def main():
     folder.mkdir(mode=0o700)
     if options.caches and options.caches.exists():
         shutil.unpack_archive(options.caches, folder, filter="data")
-    environment = os.environ | {name: str(folder / name.lower()) for name in CACHES}
+    environment = os.environ | {"LFRT_CACHE": str(folder)}
     with options.log.open("a", buffering=1) as log:
 
         def say(line):

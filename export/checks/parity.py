@@ -6,8 +6,8 @@ from pathlib import Path
 
 from lfrt.core.colour import to_unit
 from lfrt.core.errors import Error
-from lfrt.core.intake import read_cameras
 from lfrt.core.io.files import open_views, scenes_in
+from lfrt.core.ordering import read_cameras
 from lfrt.export.checks.cases import Case, as_planes, case_of, generated_case
 from lfrt.export.frontend.sources import OnnxFile, Source
 from lfrt.runtime.bundle.gates import Check

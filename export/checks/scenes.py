@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from lfrt.core.colour import normalised, to_unit
+from lfrt.core.colour import to_unit
 from lfrt.core.crops import cameras_of, truth_of
-from lfrt.core.intake import in_order
 from lfrt.core.io.files import open_views, scenes_in
 from lfrt.core.layouts import captured
+from lfrt.core.ordering import in_order
 from lfrt.core.resizing import shrink
 from lfrt.core.scenes.generator import generate
 from lfrt.export.checks.cases import SEED, Case, as_planes, case_of, luma_in
@@ -99,7 +99,7 @@ class Scenes:
         side = description.grid
         dense = min(stored.grid) >= side
         views = truth_of(stored, side) if dense else cameras_of(stored, description.views_in, side)
-        return in_order(normalised(views), path)
+        return in_order(views, stored)
 
     def _generated(self, seed: tuple[int, ...], side: int) -> Case:
         scale = self.source.description.scale

@@ -3,29 +3,77 @@
 
 #include "pixels.cuh"
 
-const int PEAK_ROWS = 16;
+const int PEAK_ROWS = 16, OCTAVES = 64, HIGHLIGHTS_IN = 64;
 
-// Raises *frame.peak to the brightest value. Positive floats order as their bits do.
+struct Histogram {
+    int octaves[OCTAVES];  // below white, from the brightest
+    float peak;
+};
+
+template <int Cameras>
+struct ScaleArguments {
+    Frame<Cameras> frame;
+    Histogram* histogram;
+    int sampling_step, is_integer;
+    int brightest_usual, darkest_usual, step;  // from here on, `Exposure` of pixels.py
+    float most_gain, knee, least_limit;
+};
+
+// Every pixel counts toward the peak, and a few toward the octaves.
 template <class T, int Cameras>
-__global__ void brightest(const __grid_constant__ Frame<Cameras> frame) {
+__global__ void count_levels(const __grid_constant__ ScaleArguments<Cameras> a) {
+    const Frame<Cameras>& frame = a.frame;
     int x = blockIdx.x * blockDim.x + threadIdx.x, top = blockIdx.y * PEAK_ROWS;
     if (x >= frame.width) return;
     const Camera& camera = frame.cameras[blockIdx.z];
-    float most = 0;
-    for (int y = top; y < min(top + PEAK_ROWS, frame.height); ++y)
-        for (int c = 0; c < frame.colour.channels; ++c)
-            most = fmaxf(most, load<T>(camera.data + y * camera.row + x * camera.column + c * camera.channel));
-    if (most > *(volatile const float*)frame.peak) atomicMax((int*)frame.peak, __float_as_int(most));
+    float peak = 0;
+    int sampled_row = x % a.sampling_step ? -1 : (top + a.sampling_step - 1) / a.sampling_step * a.sampling_step;
+#pragma unroll 1
+    for (int y = top; y < min(top + PEAK_ROWS, frame.height); ++y) {
+        const char* pixel = camera.data + y * camera.row + x * camera.column;
+        float level = 0;
+#pragma unroll
+        for (int c = 0; c < 3; ++c)
+            if (c < frame.colour.channels) level = fmaxf(level, load<T>(pixel + c * camera.channel));
+        peak = fmaxf(peak, level);
+        if (y != sampled_row) continue;
+        sampled_row += a.sampling_step;
+        int octave = (__float_as_int(frame.colour.white / level) >> 23) - 127;
+        if (level > 0) atomicAdd(a.histogram->octaves + max(0, min(octave + OCTAVES / 2, OCTAVES - 1)), 1);
+    }
+    // Positive floats order as their bits do.
+    if (peak > *(volatile float*)&a.histogram->peak) atomicMax((int*)&a.histogram->peak, __float_as_int(peak));
+}
+
+// As `Colour.scale_for` in pixels.py. One thread does it.
+template <int Cameras>
+__global__ void decide_scale(const __grid_constant__ ScaleArguments<Cameras> a) {
+    if (threadIdx.x) return;
+    const int* counts = a.histogram->octaves;
+    int total = 0, bin = 0;
+    for (int n = 0; n < OCTAVES; ++n) total += counts[n];
+    for (int brighter = counts[0]; total && brighter <= total / HIGHLIGHTS_IN;) brighter += counts[++bin];
+    int octave = total ? bin - OCTAVES / 2 : 0;
+    float gain = 1, peak = a.histogram->peak, infinity = __int_as_float(0x7f800000);
+    if (octave < a.brightest_usual || octave > a.darkest_usual)
+        gain = fminf(ldexpf(1, bin / a.step * a.step - OCTAVES / 2), a.most_gain);
+    float knee = a.knee * a.frame.colour.white, limit = infinity;
+    if (peak * gain > knee) limit = peak;
+    else knee = infinity;
+    if (a.is_integer && peak <= a.least_limit) limit = a.least_limit;
+    else if (a.is_integer)
+        for (limit = 255; limit < peak;) limit = 4 * limit + 3;
+    *(Scale*)a.frame.scale = {gain, limit, knee};
 }
 
 template <class T>
 __device__ inline void add_ycbcr(const Colour& colour, const Camera& camera, int y, int x,
-                                 float gain, float weight, float* sum) {
+                                 const Scale& exposure, float weight, float* sum) {
     const char* at = camera.data + y * camera.row + x * camera.column;
     float pixel[3] = {0, 0, 0};
 #pragma unroll
     for (int c = 0; c < 3; ++c)
-        if (c < colour.channels) pixel[c] = gain * load<T>(at + c * camera.channel);
+        if (c < colour.channels) pixel[c] = exposed(load<T>(at + c * camera.channel), exposure, colour.white);
 #pragma unroll
     for (int k = 0; k < 3; ++k) {
         const float* m = colour.to_planes[k];
@@ -49,7 +97,7 @@ __global__ void gather(const __grid_constant__ GatherArguments<Cameras> a) {
     const Frame<Cameras>& frame = a.frame;
     float ycbcr[3] = {0, 0, 0};
     add_ycbcr<T>(frame.colour, frame.cameras[view], min(frame.top + y, frame.height - 1),
-                 min(frame.left + x, frame.width - 1), gain_of(frame), 1, ycbcr);
+                 min(frame.left + x, frame.width - 1), scale_of(frame), 1, ycbcr);
     if (!is_finite(ycbcr[0])) *a.non_finite = 1;
     const Stride* s = a.planes.strides;
 #pragma unroll
@@ -88,14 +136,14 @@ __device__ inline int mirrored(int index, int size) {
 
 template <class T, int Cameras>
 __device__ inline void add_enlarged(const Frame<Cameras>& frame, const Camera& camera, int y, int x,
-                                    int scale, float gain, float weight, float* sum) {
+                                    int scale, const Scale& exposure, float weight, float* sum) {
     float row = (y % scale + 0.5f) / scale - 0.5f, column = (x % scale + 0.5f) / scale - 0.5f;
     int first_row = row < 0 ? -2 : -1, first_column = column < 0 ? -2 : -1;
     for (int i = first_row; i < first_row + 4; ++i)
         for (int j = first_column; j < first_column + 4; ++j)
             add_ycbcr<T>(frame.colour, camera, mirrored(frame.top + y / scale + i, frame.height),
                          mirrored(frame.left + x / scale + j, frame.width),
-                         gain, weight * cubic(row - i) * cubic(column - j), sum);
+                         exposure, weight * cubic(row - i) * cubic(column - j), sum);
 }
 
 template <class T, int Cameras, int Slots, bool Enlarges>
@@ -115,15 +163,16 @@ __global__ void scatter(const __grid_constant__ ScatterArguments<Cameras, Slots>
         return;
     }
 
-    float ycbcr[3] = {0, 0, 0}, gain = gain_of(frame);
+    float ycbcr[3] = {0, 0, 0};
+    Scale exposure = scale_of(frame);
     if (a.plane_count < frame.colour.channels) {
 #pragma unroll
         for (int n = 0; n < 4; ++n) {
             const Camera& camera = frame.cameras[slot.cameras[n]];
             float weight = slot.weights[n];
             if (weight == 0) continue;
-            if (Enlarges) add_enlarged<T>(frame, camera, y, x, a.scale, gain, weight, ycbcr);
-            else add_ycbcr<T>(frame.colour, camera, frame.top + y, frame.left + x, gain, weight, ycbcr);
+            if (Enlarges) add_enlarged<T>(frame, camera, y, x, a.scale, exposure, weight, ycbcr);
+            else add_ycbcr<T>(frame.colour, camera, frame.top + y, frame.left + x, exposure, weight, ycbcr);
         }
     }
     const char* at = a.planes.data + slot.source * s[0];
@@ -135,5 +184,5 @@ __global__ void scatter(const __grid_constant__ ScatterArguments<Cameras, Slots>
         ycbcr[k] = *(const float*)(at + k * a.scale * a.scale * s[1]);
         if (!is_finite(ycbcr[k])) *a.non_finite = 1;
     }
-    store_pixel<T>(pixel, t[3], frame.colour, ycbcr, reciprocal(gain), white_of(frame.colour, gain));
+    store_pixel<T>(pixel, t[3], frame.colour, ycbcr, exposure);
 }

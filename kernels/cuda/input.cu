@@ -22,6 +22,8 @@ struct InputArguments {
     Samples* samples;      // (y, x), between the two passes
     const float* offsets;  // (2, RIG_TERMS, RIG_TERMS) as in rig.py
     float matrix[3][4], white;
+    float gains[3], exponent, shading[5];  // `Curve` of conversion.py
+    float per_radius;                      // one over half the frame's diagonal
     int height, width, channels, bayer;
 };
 
@@ -61,12 +63,18 @@ __device__ inline Samples from_planes(const InputArguments& a, int y, int x) {
 template <class T>
 __device__ inline void store_samples(const InputArguments& a, int y, int x, const Samples& samples) {
     const Stride* t = a.target.strides;
-    const float* s = samples.channels;
+    const float *s = samples.channels, *terms = a.shading;
+    float across = (x - 0.5f * (a.width - 1)) * a.per_radius, down = (y - 0.5f * (a.height - 1)) * a.per_radius;
+    float square = across * across + down * down;
+    float shading = (terms[0] + terms[2] * across) * across + (terms[1] + terms[3] * down) * down + terms[4] * square * square;
+    float light = power_of_two(1.44269504f * shading);
 #pragma unroll
     for (int c = 0; c < 3; ++c) {
         if (c >= a.channels) break;
         const float* m = a.matrix[c];
-        store<T>(a.target.data + y * t[0] + x * t[1] + c * t[2], m[0] * s[0] + m[1] * s[1] + m[2] * s[2] + m[3], a.white);
+        float value = m[0] * s[0] + m[1] * s[1] + m[2] * s[2] + m[3];
+        if (a.exponent != 1) value = value <= 0 ? 0 : a.white * __powf(value * reciprocal(a.white), a.exponent);
+        store<T>(a.target.data + y * t[0] + x * t[1] + c * t[2], value * a.gains[c] * light, a.white);
     }
 }
 

@@ -59,7 +59,12 @@ struct Strided {
 struct Colour {
     float to_planes[3][4], to_pixels[3][4];
     int channels;
-    float white, usual[2], most_gain;
+    float white, fixed_limit;
+};
+
+// As in pixels.py.
+struct Scale {
+    float gain, limit, knee;
 };
 
 template <int Cameras>
@@ -67,31 +72,33 @@ struct Frame {
     Camera cameras[Cameras];
     Colour colour;
     int height, width;
-    int top, left;      // of the planes' first pixel
-    const float* peak;  // the frame's brightest value, or null
+    int top, left;       // of the planes' first pixel
+    const Scale* scale;  // or null, for the fixed one
 };
 
-// As `Colour.gain` in pixels.py.
 template <int Cameras>
-__device__ inline float gain_of(const Frame<Cameras>& frame) {
-    if (!frame.peak) return 1;
-    const Colour& colour = frame.colour;
-    float peak = *frame.peak;
-    if ((colour.usual[0] <= peak && peak <= colour.usual[1]) || !(peak > 0 && is_finite(peak))) return 1;
-    return fminf(ldexpf(1, ilogbf(colour.white / peak)), colour.most_gain);
+__device__ inline Scale scale_of(const Frame<Cameras>& frame) {
+    return frame.scale ? *frame.scale : Scale{1, frame.colour.fixed_limit, __int_as_float(0x7f800000)};
+}
+
+// A stored value as the network gets it.
+__device__ inline float exposed(float value, const Scale& scale, float white) {
+    value *= scale.gain;
+    return value > scale.knee ? scale.knee + white * __logf(1 + (value - scale.knee) * reciprocal(white)) : value;
 }
 
 // One pixel of a result, from the network's YCbCr. `step` is the stride of its channels.
 template <class T>
 __device__ inline void store_pixel(char* pixel, Stride step, const Colour& colour, const float* ycbcr,
-                                   float dimming, float white) {
+                                   const Scale& scale) {
+    float dimming = reciprocal(scale.gain), twos = 1.44269504f * reciprocal(colour.white);
 #pragma unroll
     for (int c = 0; c < 3; ++c) {
         if (c >= colour.channels) break;
         const float* m = colour.to_pixels[c];
-        store<T>(pixel + c * step, (m[0] * ycbcr[0] + m[1] * ycbcr[1] + m[2] * ycbcr[2] + m[3]) * dimming, white);
+        float value = m[0] * ycbcr[0] + m[1] * ycbcr[1] + m[2] * ycbcr[2] + m[3];
+        if (value > scale.knee) value = scale.knee + colour.white * (power_of_two((value - scale.knee) * twos) - 1);
+        value *= dimming;
+        store<T>(pixel + c * step, value > scale.limit ? scale.limit : value, scale.limit);
     }
 }
-
-// Where integers saturate, in a frame that was brightened by `gain`.
-__device__ inline float white_of(const Colour& colour, float gain) { return floorf(colour.white / fmaxf(gain, 1)); }

@@ -34,7 +34,8 @@ struct alignas(8) Chroma {
 
 // What only the device knows about a frame. It is worked out once, and not by every thread.
 struct alignas(16) FrameConstants {
-    float aspect, inverse_aspect, near, dimming, white;
+    float aspect, inverse_aspect, near;
+    Scale scale;
 };
 
 // Each is (camera, row, column). Their indices fit in 32 bits.
@@ -119,8 +120,8 @@ __global__ void pack_maps(const __grid_constant__ PackArguments a) {
     luma[0] = {at(a.luma, 0), at(a.luma, 1)};
     luma[maps.width] = {at(a.luma, 2), at(a.luma, 3)};
     if (index > 0) return;
-    float aspect = aspect_of(a.unit[0], a.unit[1], maps.rows, maps.columns), gain = gain_of(a.frame);
-    *maps.constants = {aspect, 1 / aspect, *a.near, 1 / gain, white_of(a.frame.colour, gain)};
+    float aspect = aspect_of(a.unit[0], a.unit[1], maps.rows, maps.columns);
+    *maps.constants = {aspect, 1 / aspect, *a.near, scale_of(a.frame)};
 }
 
 const int BLOCK_COLUMNS = 32, BLOCK_ROWS = 8;
@@ -150,8 +151,7 @@ __global__ void __launch_bounds__(BLOCK_COLUMNS* BLOCK_ROWS, 4) draw_views(const
 
     const Stride *p = a.picture.strides, *d = a.disparity.strides;
     float ycbcr[3] = {pixel.luma, pixel.blue, pixel.red};
-    store_pixel<T>(a.picture.data + view * p[0] + y * p[1] + x * p[2], p[3], a.colour, ycbcr, constants.dimming,
-                   constants.white);
+    store_pixel<T>(a.picture.data + view * p[0] + y * p[1] + x * p[2], p[3], a.colour, ycbcr, constants.scale);
     if (a.disparity.data)
         *(float*)(a.disparity.data + view * d[0] + y * d[1] + x * d[2]) = pixel.disparity * a.disparity_scale;
     if (!is_finite(pixel.luma)) *a.non_finite = 1;

@@ -2,6 +2,8 @@
 
 import hashlib
 import json
+import re
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
@@ -11,10 +13,14 @@ from typing import Literal, NamedTuple
 from lfrt.batch.ledger import Entry, Ledger
 from lfrt.batch.outputs import Form
 from lfrt.batch.tasks import Task, segments
+from lfrt.capture import NO_RIG
 from lfrt.core.errors import Error, brief
+from lfrt.core.ordering import AUTO
 from lfrt.core.rig import Rig
 from lfrt.runtime.bundle.folder import MANIFEST, open_bundle
 from lfrt.settings import EngineOptions, InputOptions
+
+SEGMENT = re.compile(r"_\d{6,}$")
 
 
 class Outcome(NamedTuple):
@@ -42,21 +48,20 @@ class Job:
 
     @cached_property
     def settings(self) -> str:
-        """All that changes the pictures. A back end or a tile size does not."""
+        """All that changes the pictures. A back end does not, and nor does an exact tiling."""
+        running = self.running
         bundles = [(open_bundle(model).path / MANIFEST).read_text("utf-8") for model in self.models]
-        inexact = self.running.precision, self.running.accept_tiling_error
-        rig = (
-            None
-            if self.rig == "auto"
-            else self.rig
-            if self.rig == "none"
-            else Rig.load(self.rig).offsets.tolist()
-        )
-        stated = {"bits": self.running.bits, "rig": rig, "focus": self.focus}
-        facts = [bundles, inexact, asdict(self.form), asdict(self.reading)]
-        return _digest(
-            facts + [{name: value} for name, value in stated.items() if value is not None]
-        )
+        inexact = running.precision, running.accept_tiling_error
+        rig = self.rig if self.rig in (AUTO, NO_RIG) else Rig.load(self.rig).corrections()
+        stated = {
+            "depth": running.bits,
+            "rig": None if rig == AUTO else rig,
+            "plane of focus": self.focus,
+            "tiles": [running.tile, running.memory_limit] if running.accept_tiling_error else None,
+        }
+        # Options that were left out do not count, so that adding one outdates no record.
+        options = [{name: value} for name, value in stated.items() if value is not None]
+        return _digest([bundles, inexact, asdict(self.form), asdict(self.reading), *options])
 
     def entry(self, task: Task) -> Entry:
         recipe = _digest([self.settings, task.stamps(), str(task.frames)])
@@ -74,14 +79,16 @@ class Job:
                 renamed = [
                     replace(part, name=name + part.name.removeprefix(task.name)) for part in parts
                 ]
-                if name.casefold() not in taken and not any(map(self._is_anothers, renamed)):
+                if name.casefold() not in taken and not any(
+                    map(self._belongs_to_other_input, renamed)
+                ):
                     break
             taken.add(name.casefold())
             yield from renamed
 
-    def _is_anothers(self, task: Task) -> bool:
+    def _belongs_to_other_input(self, task: Task) -> bool:
         try:
-            return self.ledger.is_anothers(self.entry(task))
+            return self.ledger.belongs_to_other_input(self.entry(task))
         except (Error, OSError):  # `settled` will say why
             return False
 
@@ -92,6 +99,24 @@ class Job:
         except (Error, OSError) as error:
             return failure(task, error)
         return None if notes is None else Outcome(task.name, "skipped", notes=notes)
+
+    def remove_stale_segments(self, tasks: Sequence[Task], failed: set[str]) -> Iterator[str]:
+        """Those of another length, once a take is whole again. It yields a line for each."""
+        takes: dict[tuple[Path, ...], list[Task]] = defaultdict(list)
+        for task in tasks:
+            if task.is_take:
+                takes[task.paths].append(task)
+        for paths, parts in takes.items():
+            current = {f"{part.name}.{self.form.kind}" for part in parts}
+            is_whole = not failed & {part.name for part in parts}
+            for entry, output in self.ledger.made_from([str(path.resolve()) for path in paths]):
+                name, _, kind = entry.rpartition(".")
+                if entry in current or kind != self.form.kind:
+                    continue
+                if is_whole and SEGMENT.search(name) and self.ledger.remove(entry):
+                    yield f"Removed {output}, a segment of another length."
+                else:
+                    yield f"{output} is left from an earlier run, and is no part of this one."
 
 
 def _digest(facts: object) -> str:

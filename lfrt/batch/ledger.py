@@ -29,9 +29,13 @@ def _stamps(output: Path) -> dict[str, str]:
     return {name: f"{stat.st_size} {stat.st_mtime_ns}" for name, stat in stats.items()}
 
 
-def _check_untouched(output: Path, record: dict[str, Any], shown: Path) -> None:
-    if not _stamps(output).items() <= record["stamps"].items():
-        raise Error(f"{shown} is out of date, but has changed since lfrt wrote it. Move it away.")
+def _is_untouched(output: Path, record: dict[str, Any]) -> bool:
+    return bool(_stamps(output).items() <= record["stamps"].items())
+
+
+def _check_untouched(output: Path, record: dict[str, Any]) -> None:
+    if not _is_untouched(output, record):
+        raise Error(f"{output} is out of date, but has changed since lfrt wrote it. Move it away.")
 
 
 class Entry(NamedTuple):
@@ -90,13 +94,35 @@ class Ledger:
             raise Error(f"A newer lfrt wrote {self.folder / name}. Upgrade lfrt.")
         return record if Path(name).name == name and (self.folder / name).exists() else None
 
-    def is_anothers(self, entry: Entry) -> bool:
+    def belongs_to_other_input(self, entry: Entry) -> bool:
         """Whether this name holds the output of another input, or of one that is not known."""
         record = self._record(entry.name)
         if record is None or record.get("source") == entry.source:
             return False
         has_moved = not any(Path(path).exists() for path in record.get("source", ()))
         return not (has_moved and record["recipe"] == entry.recipe)
+
+    def _records(self) -> Iterator[tuple[str, dict[str, Any]]]:
+        for file in sorted((self.folder / BOOKS).glob("*.json")):
+            if record := self._record(file.stem):
+                yield file.stem, record
+
+    def outputs(self) -> set[Path]:
+        return {self.folder / record["output"] for _, record in self._records()}
+
+    def made_from(self, source: list[str]) -> list[tuple[str, str]]:
+        """The name of each entry that has this source, and that of its output."""
+        return [(e, r["output"]) for e, r in self._records() if r.get("source") == source]
+
+    def remove(self, entry: str) -> bool:
+        """Unless the user has changed its output."""
+        record = self._record(entry)
+        if record is None or not _is_untouched(output := self.folder / record["output"], record):
+            return False
+        self._scratch.mkdir(exist_ok=True)
+        output.replace(self._scratch / f"{entry}.stale")  # at once; the scratch is cleared later
+        (self.folder / BOOKS / f"{entry}.json").unlink()
+        return True
 
     def notes_if_done(self, entry: Entry) -> list[str] | None:
         """If it is not done, whatever is there may be replaced: it holds nothing of the user's."""
@@ -106,7 +132,7 @@ class Ledger:
         output = self.folder / record["output"]
         if record["recipe"] == entry.recipe and _stamps(output).keys() >= record["stamps"].keys():
             return list(record.get("notes", []))
-        _check_untouched(output, record, output)
+        _check_untouched(output, record)
         return None
 
     @contextmanager
@@ -130,7 +156,7 @@ class Ledger:
                 json.dumps(facts | {"stamps": _stamps(made), "notes": notes}), "utf-8"
             )
             if old and (replaced := self.folder / old["output"]).exists():
-                _check_untouched(replaced, old, replaced)  # again, since making it may take hours
+                _check_untouched(replaced, old)  # again, since making it may take hours
                 replaced.replace(Path(folder, "old"))
             refuse_existing(target)
             record.replace(self.folder / BOOKS / f"{entry.name}.json")

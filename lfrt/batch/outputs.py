@@ -10,14 +10,15 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from lfrt.core.colour import normalised
 from lfrt.core.display import QUILT_GRID, quilt, quilt_grid
+from lfrt.core.encoding import Encoding
 from lfrt.core.errors import Error
 from lfrt.core.io import images, writing
 from lfrt.core.io.animation import write_animation
+from lfrt.core.io.sound import Sound
 from lfrt.core.io.video import video_writer
+from lfrt.core.orientation import Position
 from lfrt.model import Description
-from lfrt.runtime.selection import Position
 
 Kind = Literal["views", "npy", "mat", "h5", "mosaic", "macpi", "eslf", "video", "quilt"]
 
@@ -39,6 +40,8 @@ class Form:
         writing.check_output(Path("folder"), None, self.image_format)
         if self.select and self.kind == "quilt":
             raise Error("A quilt chooses its own views. Leave --select out.")
+        if self.image_format != "png" and self.kind in ("npy", "mat", "h5", "video"):
+            raise Error(f"--to {self.kind} writes no images. Leave --image-format out.")
 
     def positions(self, description: Description) -> list[Position] | None:
         """A display moves only sideways, so a quilt is the central row, as finely as possible."""
@@ -65,26 +68,33 @@ class Form:
         places = self.select or [(u, v) for u, v in np.ndindex(views.shape[:2])]
         return dict(zip(places, (view for row in views for view in row), strict=True))
 
-    def write_scene(self, path: Path, views: NDArray[Any], toward: Convergence) -> None:
+    def write_scene(
+        self, path: Path, views: NDArray[Any], encoding: Encoding, toward: Convergence
+    ) -> None:
         """Selected views are one row."""
         if self.kind == "views":
-            writing.write_folder(path, self._named(views), self.image_format)
+            writing.write_folder(path, self._named(views), encoding, self.image_format)
         elif self.kind == "quilt":
-            images.write_image(
-                path, _quilt(normalised(views) if views.dtype.kind == "f" else views, toward)
-            )
+            images.write_picture(path, _quilt(views, toward), encoding)
         elif self.kind == "video":
             write_animation(
-                path, views, 0 if self.select else toward.shift / max(1, views.shape[1] - 1)
+                path,
+                views,
+                encoding,
+                0 if self.select else toward.shift / max(1, views.shape[1] - 1),
             )
         else:
-            writing.write(path, views, layout="mosaic" if self.kind == "mosaic" else "macpi")
+            writing.write_views(
+                path, views, encoding, "mosaic" if self.kind == "mosaic" else "macpi"
+            )
 
     def write_take(
         self,
         path: Path,
         frames: Iterable[tuple[int, float, NDArray[Any]]],
         rate: Fraction,
+        sound: Sound | None,
+        encoding: Encoding,
         toward: Convergence,
     ) -> None:
         """Each frame comes with its number and its time in seconds."""
@@ -95,13 +105,16 @@ class Form:
             for number, second, views in frames:
                 if self.kind not in ("quilt", "video"):
                     self.write_scene(
-                        path / self.name(f"frame_{number:06}", views, False), views, toward
+                        path / self.name(f"frame_{number:06}", views, False),
+                        views,
+                        encoding,
+                        toward,
                     )
                     continue
                 for file, picture in self._pictures(path, views, toward).items():
                     if file not in writers:
-                        writers[file] = open_videos.enter_context(video_writer(file, rate))
-                    writers[file](picture, second)
+                        writers[file] = open_videos.enter_context(video_writer(file, rate, sound))
+                    writers[file](encoding.as_srgb_bytes(picture), second)
 
     def _pictures(
         self, path: Path, views: NDArray[Any], toward: Convergence

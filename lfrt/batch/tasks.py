@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from os.path import commonprefix
 from pathlib import Path
 
-from lfrt.batch.ledger import BOOKS
+from lfrt.batch.ledger import Ledger
 from lfrt.core.errors import Error
 from lfrt.core.io import images, video
 from lfrt.core.io.files import holds_views, is_eslf, scenes_beside, visible
@@ -25,7 +25,7 @@ class Task:
 
     def stamps(self) -> list[tuple[str, int, int]]:
         """Enough to see that an input has changed."""
-        files = [f for path in self.paths for f in (visible(path) if path.is_dir() else [path])]
+        files = [f for path in self.paths for f in (inputs_in(path) if path.is_dir() else [path])]
         return [(f.name, f.stat().st_size, f.stat().st_mtime_ns) for f in files if f.is_file()]
 
     def names(self) -> Iterator[str]:
@@ -35,6 +35,12 @@ class Task:
         yield f"{folder}_{self.name}"
         digest = hashlib.sha256(repr([str(path.resolve()) for path in self.paths]).encode())
         yield f"{folder}_{self.name}_{digest.hexdigest()[:8]}"
+
+
+def inputs_in(folder: Path) -> list[Path]:
+    """Without what a batch has written there."""
+    outputs = Ledger(folder).outputs()
+    return [entry for entry in visible(folder) if entry not in outputs]
 
 
 def find_tasks(inputs: Sequence[Path], output: Path, single_images: bool) -> list[Task]:
@@ -52,14 +58,14 @@ def find_tasks(inputs: Sequence[Path], output: Path, single_images: bool) -> lis
     return list({tuple(path.resolve() for path in task.paths): task for task in tasks}.values())
 
 
-def left_out(inputs: Sequence[Path], tasks: Sequence[Task], output: Path) -> list[Path]:
+def left_out(inputs: Sequence[Path], tasks: Sequence[Task]) -> list[Path]:
     """The files in the named folders that no task reads, other than those beside a scene's
     views."""
-    used = {path.resolve() for task in tasks for path in task.paths} | {output.resolve()}
+    used = {path.resolve() for task in tasks for path in task.paths}
 
     def unused(path: Path) -> Iterator[Path]:
-        if path.resolve() not in used and not (path / BOOKS).is_dir():
-            yield from itertools.chain(*map(unused, visible(path))) if path.is_dir() else [path]
+        if path.resolve() not in used:
+            yield from itertools.chain(*map(unused, inputs_in(path))) if path.is_dir() else [path]
 
     return [path for given in inputs for path in unused(given)]
 
@@ -76,11 +82,9 @@ def _tasks_in(path: Path, output: Path, single_images: bool) -> list[Task]:
     if not path.is_dir():
         return [_single(path)]
     try:
-        entries, scenes, is_scene = (
-            visible(path),
-            scenes_beside(path),
-            holds_views(path) and not single_images,
-        )
+        entries = inputs_in(path)
+        scenes = scenes_beside(path, entries)
+        is_scene = holds_views(path, entries) and not single_images
     except OSError:  # reading it as a scene will say why
         return []
     videos = [entry for entry in entries if _is_video(entry)]
@@ -100,8 +104,9 @@ def _tasks_in(path: Path, output: Path, single_images: bool) -> list[Task]:
         )
         tasks.append(Task(path.resolve().name, _by_corner(rig) or tuple(numbered), True))
     for scene in scenes:
-        if scene.resolve() != output and not (scene / BOOKS).is_dir():
-            tasks += _tasks_in(scene, output, single_images) or [_single(scene)]
+        found = _tasks_in(scene, output, single_images)
+        is_for_outputs = scene.resolve() == output or Ledger(scene).is_claimed()
+        tasks += found or ([] if is_for_outputs else [_single(scene)])
     return tasks
 
 

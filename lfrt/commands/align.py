@@ -6,10 +6,12 @@ from typing import Annotated
 
 import typer
 
-from lfrt.batch.tasks import find_tasks
+from lfrt.batch.tasks import Task, find_tasks
 from lfrt.commands import options
 from lfrt.core import terminal
 from lfrt.core.crops import cameras_of
+from lfrt.core.encoding import Encoding, FileFacts
+from lfrt.core.errors import Error
 from lfrt.core.io import images
 from lfrt.core.io.atomic import refuse_existing
 from lfrt.core.io.takes import Take
@@ -23,6 +25,7 @@ def align(
         typer.Argument(help="Frames or takes of one rig, in any form that `batch` reads."),
     ],
     output: Annotated[Path, typer.Option("--output", "-o", help="A new .json file.")],
+    bits: options.Bits = None,
     layout: options.Layout = None,
     grid: options.Grid = None,
     key: options.Key = None,
@@ -34,17 +37,24 @@ def align(
     Example: lfrt align cam0.mp4 cam1.mp4 cam2.mp4 cam3.mp4 -o rig.json
     """
     refuse_existing(output)
-    reading, frames = InputOptions(layout, grid, key, orientation), []
+    reading = InputOptions(layout, grid, key, orientation)
     if not layout and all(path.suffix.lower() in images.SUFFIXES for path in inputs):
-        frames.append(cameras_of(reading.open(*inputs), 2, 7))
+        tasks = [Task("images", tuple(inputs))]
     else:
-        for task in find_tasks(inputs, output, layout is not None):
-            frames += (
-                Take(task.paths, 2, layout).samples()
-                if task.is_take
-                else [cameras_of(reading.open(*task.paths), 2, 7)]
-            )
-    rig = Rig.fit(frames)
+        tasks = find_tasks(inputs, output, layout is not None)
+    frames, facts = [], FileFacts()
+    for task in tasks:
+        if task.is_take:
+            take = Take(task.paths, 2, layout)
+            frames += take.samples()
+            facts = take.facts
+        else:
+            stored = reading.open(*task.paths)
+            frames.append(cameras_of(stored, 2, 7))
+            facts = stored.facts()
+    if len({(frame.shape, frame.dtype) for frame in frames}) > 1:
+        raise Error("The inputs differ in size or depth. Name those of one rig.")
+    rig = Rig.fit_views(frames, Encoding.of(frames[0], bits, facts), "these inputs")
     rig = rig if orientation == "auto" else replace(rig, orientation=orientation)
     rig.save(output)
     if as_json:

@@ -16,6 +16,7 @@ from lfrt.batch.tasks import Task, find_tasks, left_out
 from lfrt.batch.worker import Worker
 from lfrt.commands import options, parsing
 from lfrt.core import terminal
+from lfrt.core.display import check_focus
 from lfrt.core.errors import Error
 from lfrt.core.io import video
 from lfrt.core.rig import Rig
@@ -67,6 +68,7 @@ def batch(
     )
     reading = InputOptions(layout, grid, key, orientation)
     wanted = list(map(parsing.position, select or ()))
+    check_focus(focus)
     if workers and not ray:
         raise Error("--workers goes with --ray. One process already uses every core.")
     if rig not in ("auto", "none"):
@@ -82,9 +84,15 @@ def batch(
         focus,
     )
     tasks = find_tasks(inputs, output, layout is not None)
-    if to == "video" or any(task.is_take for task in tasks):
+    has_takes = any(task.is_take for task in tasks)
+    if segment and not has_takes:
+        raise Error("--segment cuts takes, and these inputs hold none. Leave it out.")
+    has_loops = to == "video" and not all(task.is_take for task in tasks)
+    if focus is not None and not (to == "quilt" or has_loops):
+        raise Error("--focus is for quilts and loops. Leave it out.")
+    if to == "video" or has_takes:
         video.pyav()
-    if unused := left_out(inputs, tasks, output):
+    if unused := left_out(inputs, tasks):
         terminal.aside.print(f"Not light fields, and so not used: {', '.join(map(str, unused))}")
     outcomes: list[Outcome] = []
     with job.ledger.claimed():
@@ -99,6 +107,9 @@ def batch(
                     terminal.aside.print(f"failed: {outcome.name}: {outcome.detail}")
                 for note in outcome.notes:
                     terminal.aside.print(f"warning: {outcome.name}: {note}")
+        failed = {outcome.name for outcome in outcomes if outcome.state == "failed"}
+        for line in job.remove_stale_segments(tasks, failed):
+            terminal.aside.print(line)
     counts = Counter(outcome.state for outcome in outcomes)
     if as_json:
         terminal.print_json({"outputs": [outcome._asdict() for outcome in sorted(outcomes)]})

@@ -12,7 +12,6 @@ from lfrt.core import terminal
 from lfrt.core.colour import from_unit, to_unit
 from lfrt.core.crops import luma_of
 from lfrt.core.errors import require_exporter
-from lfrt.core.io.animation import write_animation
 from lfrt.core.io.atomic import refuse_existing, staged
 from lfrt.core.io.writing import write
 from lfrt.evaluation import timing
@@ -58,7 +57,7 @@ def demo(
         write(folder / "scene", scene)
         write(folder / "views", dense)
         blended = from_unit(plain_result(to_unit(cameras), description), scene.dtype)
-        write_animation(folder / "animation.gif", np.concatenate([blended, dense, scene], 3), 0)
+        write(folder / "animation.gif", np.concatenate([blended, dense, scene], 3), focus=0)
 
         announce("Timing PyTorch with the paper's tiling")
         row = bench.measure(engine, bundle, *cameras.shape[2:4])

@@ -10,10 +10,9 @@ import typer
 
 from lfrt.commands import options
 from lfrt.core import terminal
-from lfrt.core.colour import normalised
 from lfrt.core.crops import truth_of
-from lfrt.core.intake import in_order
 from lfrt.core.io.files import scenes_in
+from lfrt.core.ordering import in_order
 from lfrt.core.units import parse_bytes
 from lfrt.evaluation.diagonal_figure import check_figure, draw_diagonals
 from lfrt.evaluation.scoring import Trial
@@ -64,14 +63,13 @@ def evaluate(
         check_figure(figure)
     stored = [reading.open(path) for given in scenes for path in _scenes_named(given)]
     with ExitStack() as engines:
-        engine = engines.enter_context(replace(running, bits=None).load(model))
+        engine = engines.enter_context(running.load(model))
         description, unrefined = engine.manifest.description, None
         if model and len(model) == 1 and description.preview:
             unrefined = engines.enter_context(_unrefined(model[0], engine, running))
         rows = []
         for scene in terminal.track(stored, "Scoring"):
-            truth = normalised(truth_of(scene, description.grid), bits)
-            views = in_order(truth, scene.path, orientation)
+            views = in_order(truth_of(scene, description.grid), scene, bits, orientation)
             scores = _scores(Trial.of(views, description, scene.path), engine, unrefined, tiling)
             rows.append({"scene": scene.path.resolve().name, **scores})
     mean = {name: float(np.mean([r[name] for r in rows])) for name in COLUMNS if name in rows[0]}

@@ -12,10 +12,10 @@ from lfrt.commands import options, parsing
 from lfrt.core import terminal
 from lfrt.core.crops import Stored, cameras_of
 from lfrt.core.errors import Error, require_exporter
-from lfrt.core.intake import exposed_luma
 from lfrt.core.io import containers, images
 from lfrt.core.io.files import open_views
-from lfrt.core.orientation import ORIENTATIONS, measure
+from lfrt.core.ordering import measured_order
+from lfrt.core.orientation import AS_STORED, ORIENTATIONS
 from lfrt.core.units import parse_pair
 from lfrt.runtime.bundle.folder import ENGINES, MANIFEST, Bundle, open_bundle, shipped_names
 from lfrt.runtime.bundle.manifest import AS_TRACED, Manifest
@@ -81,7 +81,10 @@ def _shown(value: Any) -> str:
 def _light_field(stored: Stored) -> Facts:
     view = stored.take([0], [0])[0, 0]
     side = min(7, *stored.grid)
-    found = measure(exposed_luma(cameras_of(stored, 2, side))) if side > 1 else "as-stored"
+    found = AS_STORED
+    if side > 1:
+        corners = cameras_of(stored, 2, side)
+        found = measured_order([corners], stored.encoding(corners))
     return {
         "kind": "light field",
         "views": list(stored.grid),

@@ -7,7 +7,7 @@ from typer import Option
 
 from lfrt.core import terminal
 from lfrt.core.io.files import ImageLayout
-from lfrt.core.orientation import ORIENTATIONS
+from lfrt.core.orientation import NAMED
 from lfrt.runtime.backends.table import BACKENDS
 from lfrt.runtime.bundle.folder import DEFAULT_MODEL
 from lfrt.runtime.engine import Engine
@@ -48,7 +48,7 @@ Size = Annotated[
 Layout = Annotated[ImageLayout | None, Option(help="Of an input that is a single image.")]
 Grid = Annotated[str | None, Option(help="Views of the input, as ROWSxCOLUMNS.")]
 Key = Annotated[str | None, Option(help="Which array of a .mat, .h5 or .npz file.")]
-Orientation = Annotated[str, Option(help=f"auto, {', '.join(ORIENTATIONS)}.")]
+Orientation = Annotated[str, Option(help=f"auto, {', '.join(NAMED)}, or order-0132.")]
 Bits = Annotated[int | None, Option(min=1, max=16, help="The pixels' true depth. Default: found.")]
 Rig = Annotated[
     str, Option(help="A file from `lfrt align`, none, or auto: correct cameras that disagree.")

@@ -7,8 +7,8 @@ from typing import Any
 from typer.core import TyperCommand
 
 from lfrt.core.errors import Error
+from lfrt.core.orientation import Position
 from lfrt.core.units import parse_pair
-from lfrt.runtime.selection import Position
 
 
 def position(text: str) -> Position:

@@ -1,6 +1,5 @@
 """`lfrt report`: one page that shows what a model makes of a scene."""
 
-from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -8,12 +7,11 @@ import typer
 
 from lfrt.commands import options
 from lfrt.core import terminal
-from lfrt.core.colour import normalised
 from lfrt.core.crops import cameras_of, truth_of
-from lfrt.core.intake import in_order
 from lfrt.core.io.atomic import refuse_existing, staged
+from lfrt.core.ordering import in_order
 from lfrt.evaluation.contenders import own_source, source_of, usual_engines
-from lfrt.reconstruction import check_match
+from lfrt.reconstruction import Result, check_match, warn_of
 from lfrt.report.findings import examine
 from lfrt.report.page import render
 from lfrt.runtime.bundle.folder import open_bundle
@@ -57,18 +55,18 @@ def report(
     side_in, side_out = bundle.manifest.description.views_in, bundle.manifest.description.views_out
     is_dense = min(stored.grid) >= side_out
     views = truth_of(stored, side_out) if is_dense else cameras_of(stored, side_in, side_out)
-    views = in_order(normalised(views, bits), scene, orientation)
+    views = in_order(views, stored, bits, orientation)
     named = source or (own_source(bundle) if compare else None)
     module = source_of(bundle, named, weights, trust_checkpoint) if named else None
     with (
         staged(output) as scratch,
-        replace(running, bits=None).load(model) as engine,
+        running.load(model) as engine,
         terminal.steps() as announce,
     ):
         others = usual_engines(bundle, engine.device) if compare else []
         name = scene.resolve().name
         findings = examine(engine, views, name, others, module, announce)
-        check_match(scene, engine, engine.stats.unmatched, force=True)
+        warn_of(check_match(scene, engine, Result(views, engine.stats.unmatched), force=True))
         announce("Compressing the pictures")
         scratch.write_text(render(findings), "utf-8")
     terminal.out.print(f"Wrote {output}. Open it in a browser.")

@@ -2,15 +2,13 @@
 
 import time
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
-from numpy.typing import NDArray
 
-from lfrt.aligning import rig_and_order
+from lfrt.capture import examined
 from lfrt.commands import options, parsing
 from lfrt.core import display, terminal
-from lfrt.core.colour import normalised
 from lfrt.core.crops import Stored, cameras_of
 from lfrt.core.errors import Error
 from lfrt.core.intake import refuse_black
@@ -18,7 +16,7 @@ from lfrt.core.io import animation, images, writing
 from lfrt.core.io.atomic import refuse_existing, staged
 from lfrt.core.io.files import ImageLayout
 from lfrt.model import Description
-from lfrt.reconstruction import check_match, in_stored_order
+from lfrt.reconstruction import check_match, views_of, warn_of
 from lfrt.settings import EngineOptions, InputOptions
 
 
@@ -77,6 +75,15 @@ def run(
         raise Error(
             "--refocus makes one picture from all the views. Name an image, and select none."
         )
+    is_loop = output.suffix.lower() in animation.SUFFIXES
+    display.check_focus(focus)
+    if focus is not None and not (refocus or is_loop):
+        raise Error("--focus is for --refocus and for loops. Leave it out.")
+    if output_layout and (refocus or output.suffix.lower() not in images.SUFFIXES):
+        raise Error("--output-layout is for views that are written as one image. Leave it out.")
+    if image_format != "png" and writing.is_one_file(output):
+        raise Error("--image-format is for a folder of views. Leave it out.")
+    reading.refuse_unused(*inputs)
     stored = reading.open(*inputs)
     further = {
         n: images.read_image(Path(str(file))) for n, file in map(parsing.assignment, image or ())
@@ -86,39 +93,38 @@ def run(
         if description.makes_map:
             writing.check_map_output(output)
         one_image = refocus or description.makes_map or description.views_out == 1
-        writing.check_output(output, "mosaic" if one_image else output_layout, image_format)
+        output_layout = "mosaic" if one_image else output_layout
+        writing.check_output(output, output_layout, image_format)
         cameras = cameras_of(stored, description.views_in, description.views_out)
         if stored.grid != cameras.shape[:2]:
             say(_what_is_taken(stored, description))
-        refuse_black(cameras, stored.path)
-        found, order = rig_and_order(
-            [cameras], stored.path, rig, orientation, is_rig=stored.grid == (2, 2)
-        )
-        cameras = found.apply(cameras) if found else cameras
+        encoding = stored.encoding(cameras, bits)
+        refuse_black(cameras, encoding, stored.path)
+        is_rig = stored.grid == (2, 2)
+        capture = examined([cameras], encoding, stored.path, rig, orientation, is_rig=is_rig)
         say(f"Running {engine}")
         started = time.perf_counter()
         with terminal.progress_bar("Reconstructing", 1) as reach:
             engine.watch(reach)
-            dense, unmatched = in_stored_order(engine, cameras, order, wanted, tiling, further)
+            result = views_of(engine, cameras, capture, wanted, tiling, further)
         seconds = time.perf_counter() - started
-    check_match(stored.path, engine, unmatched, force)
+    warn_of(check_match(stored.path, engine, result, force))
+    dense, unmatched = result.views, result.unmatched
     if description.makes_map:
         writing.write_maps(output, dense)
     elif refocus:
-        _write_picture(output, display.refocus(order.apply(dense), focus))
+        with staged(output) as scratch:
+            picture = display.refocus(capture.order.apply(dense), focus)
+            images.write_picture(scratch, picture, encoding)
     elif wanted and not writing.is_one_file(output):
-        writing.write_folder(output, dict(zip(wanted, dense[0], strict=True)), image_format)
+        named = dict(zip(wanted, dense[0], strict=True))
+        writing.write_folder(output, named, encoding, image_format)
     else:
-        if output.suffix.lower() in animation.SUFFIXES:
-            # Selected views may lie anywhere, so they have no plane in common unless it is given.
-            dense, focus = (dense, focus or 0) if wanted else (order.apply(dense), focus)
-        writing.write(
-            output,
-            dense,
-            layout="mosaic" if one_image else output_layout,
-            image_format=image_format,
-            focus=focus,
-        )
+        if is_loop and wanted:
+            focus = focus or 0  # selected views may lie anywhere, so they have no plane in common
+        elif is_loop:
+            dense = capture.order.apply(dense)
+        writing.write_views(output, dense, encoding, output_layout, image_format, focus)
     rows, columns, height, width = dense.shape[:4]
     if as_json:
         made = {"views": rows * columns, "width": width, "height": height, "seconds": seconds}
@@ -140,8 +146,3 @@ def _what_is_taken(stored: Stored, description: Description) -> str:
         f"The input has {stored.grid[0]}x{stored.grid[1]} views: taking {which}its central "
         f"{grid}x{grid}."
     )
-
-
-def _write_picture(path: Path, picture: NDArray[Any]) -> None:
-    with staged(path) as scratch:
-        images.write_image(scratch, normalised(picture) if picture.dtype.kind == "f" else picture)

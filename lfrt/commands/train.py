@@ -17,13 +17,14 @@ from rich.progress import MofNCompleteColumn, Progress
 
 from lfrt.commands import options
 from lfrt.core import terminal
-from lfrt.core.colour import as_bytes, normalised, ycbcr
+from lfrt.core.colour import ycbcr
 from lfrt.core.crops import luma_of, truth_of
+from lfrt.core.encoding import Encoding
 from lfrt.core.errors import Error, require_exporter
-from lfrt.core.intake import in_order
 from lfrt.core.io import images
 from lfrt.core.io.atomic import refuse_existing
 from lfrt.core.io.files import scenes_in, visible
+from lfrt.core.ordering import in_order
 from lfrt.core.scenes.generator import generate, generate_fine
 from lfrt.settings import InputOptions
 from lfrt.training.patches import Patches
@@ -116,7 +117,7 @@ def train(
         samples = GeneratedRigs(
             settings.patch,
             seed,
-            [as_bytes(images.read_image(file)) * np.ones(3, np.uint8) for file in files],
+            list(map(_photograph, files)),
         )
     else:
         found = (
@@ -142,10 +143,14 @@ Named = Iterator[tuple[str, NDArray[Any]]]
 
 def _read(paths: list[Path], views: int, reading: InputOptions) -> Named:
     for path in terminal.track([s for p in paths for s in scenes_in(p)], "Reading scenes"):
-        yield (
-            str(path),
-            in_order(normalised(truth_of(reading.open(path), views)), path, reading.orientation),
-        )
+        stored = reading.open(path)
+        yield str(path), in_order(truth_of(stored, views), stored, named=reading.orientation)
+
+
+def _photograph(file: Path) -> NDArray[np.uint8]:
+    pixels = images.read_image(file)
+    encoding = Encoding.of(pixels, facts=images.image_facts(file))
+    return encoding.as_srgb_bytes(pixels) * np.ones(3, np.uint8)
 
 
 def _generate(count: int, side: int, views: int, seed: int, fine: bool) -> Named:

@@ -4,21 +4,16 @@ In a perfect rig, a point's four positions have three unknowns: where it is, and
 The other five numbers are zero, and each camera's correction is solved for so that they become so.
 """
 
-import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import cv2
 import numpy as np
-from numpy.typing import NDArray
 
-from lfrt.core.colour import normalised, to_unit
 from lfrt.core.depth_order import dense_flow
 from lfrt.core.errors import Error
-from lfrt.core.intake import CORNER_NAMES, exposed_luma
-from lfrt.core.orientation import DISTINCT, ORIENTATIONS
-
-Floats = NDArray[np.floating[Any]]
+from lfrt.core.matching import Floats, is_kept_back
+from lfrt.core.orientation import ORIENTATIONS
 
 CORNERS_A_FRAME, MOST_POINTS, LEAST_POINTS = 2500, 4000, 60
 GUESSING_SIDE = 480
@@ -30,9 +25,8 @@ USUAL = np.array([0.02, 0.02, 0.02, 0.006, 0.002, 0.002, 0.008, 0.008, 0.02])
 SHARED = 0.0001  # the same, for the mean of a term over the four cameras
 SIMPLE_TERMS = 3
 WORTH_MORE_TERMS, WORTH_REORDERING = 0.85, 0.7  # of the error without them
-ALIGNED = (
-    0.35  # pixels of misalignment, below which a correction costs more sharpness than it gains
-)
+ALIGNED = 0.35  # pixels of misalignment, below which a correction blurs more than it mends
+TABLE_CELLS = 48
 LEAST_COVER = 5  # of a 4x4 division of the frame, the cells that must hold corners
 WORST_FIT = 0.6  # pixels, for each thousand of the frame's longer side
 
@@ -43,8 +37,13 @@ class TextureError(Error):
 
 class Tracks(NamedTuple):
     places: Floats  # (points, 4, 2): x and y in each camera
-    colours: Floats  # (points, 4, channels)
     size: tuple[int, int]
+
+    def thinned(self) -> "Tracks":
+        return self._replace(places=self.places[:: max(1, len(self.places) // 600)])
+
+    def without_kept_back(self) -> "Tracks":
+        return self._replace(places=self.places[~is_kept_back(self.places[:, 0], self.size)])
 
 
 class Solution(NamedTuple):
@@ -54,22 +53,11 @@ class Solution(NamedTuple):
     error: float  # what is left, in pixels
 
 
-def track(frames: Iterable[NDArray[Any]]) -> Tracks:
-    """Each frame is (2, 2, H, W[, C])."""
-    places, colours, size = [], [], (0, 0)
-    for frame in frames:
-        size = frame.shape[2], frame.shape[3]
-        found = _track_one(exposed_luma(frame).reshape(4, *size))
-        pictures = to_unit(normalised(frame)).reshape(4, *size, -1)
-        x, y = np.rint(found).astype(int).T
-        colours.append(
-            np.stack(
-                [np.atleast_3d(cv2.blur(p, (7, 7)))[y[c], x[c]] for c, p in enumerate(pictures)], 1
-            )
-        )
-        places.append(found)
-    step = max(1, -(-sum(map(len, places)) // MOST_POINTS))
-    return Tracks(np.concatenate(places)[::step], np.concatenate(colours)[::step], size)
+def track(lumas: Iterable[Floats]) -> Tracks:
+    """Each frame is (4, H, W), from `exposed_luma`."""
+    frames = list(lumas)
+    places = np.concatenate(list(map(_track_one, frames)))
+    return Tracks(places[:: max(1, -(-len(places) // MOST_POINTS))], frames[0].shape[1:])
 
 
 def _track_one(lumas: Floats) -> Floats:
@@ -142,7 +130,7 @@ def _constraints(aspect: float) -> Floats:
 def _solve(tracks: Tracks, orientation: str, count: int, aspect: float = 1) -> Solution:
     """Iteratively reweighted least squares for the first `count` terms. Of the corrections that fit
     equally, the prior picks the smallest, so the picture as a whole stays where it was."""
-    order = ORIENTATIONS[orientation].apply(np.arange(4).reshape(2, 2)).ravel()
+    order = ORIENTATIONS[orientation].cameras(2)
     places, basis = tracks.places[:, order], _constraints(aspect)
     moves = displacements(places, tracks.size)[..., :count] * USUAL[:count]
     design = np.einsum("kca,ncat->nkct", basis.reshape(5, 4, 2), moves).reshape(5 * len(places), -1)
@@ -161,102 +149,69 @@ def _solve(tracks: Tracks, orientation: str, count: int, aspect: float = 1) -> S
     return Solution(stored, aspect, orientation, float(np.percentile(errors, 65)))
 
 
-def solve(tracks: Tracks) -> Solution:
-    """The simplest correction that explains the tracks."""
-    from scipy.optimize import minimize_scalar
-
+def check_cover(tracks: Tracks) -> None:
     cells = {tuple(cell) for cell in (4 * tracks.places[:, 0] / tracks.size[::-1]).astype(int)}
     if len(tracks.places) < LEAST_POINTS or len(cells) < LEAST_COVER:
         raise TextureError(
             f"The frames have too little texture to align the cameras: {len(tracks.places)} "
-            "corners "
-            "are seen by all four. Use frames with detail all over, at several distances."
+            "corners are seen by all four. Use frames with detail all over, at several distances."
         )
-    few = tracks._replace(places=tracks.places[:: max(1, len(tracks.places) // 600)])
-    best, *others = (_solve(few, name, len(USUAL)) for name in DISTINCT)
-    if (other := min(others, key=lambda each: each.error)).error < WORTH_REORDERING * best.error:
-        best = other
-    # In a flat scene, a shift explains a reversed axis too. No correction at all is likelier.
-    elif misalignment(few, best) > 2 * ALIGNED:
-        fitting = (each for each in others if each.error < max(NOISE, 1.2 * best.error))
-        best = next((each for each in fitting if misalignment(few, each) < ALIGNED), best)
+
+
+def check_fit(tracks: Tracks, solution: Solution) -> None:
+    if solution.error > WORST_FIT * max(1, max(tracks.size) / 1000):
+        raise TextureError(
+            f"No correction aligns these cameras: they still differ by {solution.error:.1f} "
+            "pixels. Use frames of one moment, from cameras at the corners of a rectangle."
+        )
+
+
+def solve(tracks: Tracks, orientations: Sequence[str]) -> Solution:
+    """In the first of the `orientations`, unless another explains the tracks far better."""
+    first, *others = (_solve(tracks.thinned(), name, len(USUAL)) for name in orientations)
+    other = min(others, key=lambda each: each.error)
+    best = other if other.error < WORTH_REORDERING * first.error else first
+    return solve_in_order(tracks, best.orientation)
+
+
+def solve_in_order(tracks: Tracks, orientation: str) -> Solution:
+    """The simplest correction that explains the tracks."""
+    from scipy.optimize import minimize_scalar
 
     def error_at(logarithm: float) -> float:
-        return _solve(few, best.orientation, len(USUAL), np.exp(logarithm)).error
+        return _solve(tracks.thinned(), orientation, len(USUAL), np.exp(logarithm)).error
 
     found = minimize_scalar(
         error_at, bounds=(-0.9, 0.9), method="bounded", options={"xatol": 0.004}
     )
-    aspect = float(np.exp(found.x)) if found.fun < WORTH_MORE_TERMS * best.error else 1
-    simple, full = (
-        _solve(tracks, best.orientation, count, aspect) for count in (SIMPLE_TERMS, len(USUAL))
-    )
-    best = full if full.error < WORTH_MORE_TERMS * simple.error else simple
-    if best.error > WORST_FIT * max(1, max(tracks.size) / 1000):
-        raise TextureError(
-            f"No correction aligns these cameras: they still differ by {best.error:.1f} pixels. "
-            "Use frames of one moment, from cameras at the corners of a rectangle."
-        )
-    return best
+    aspect = float(np.exp(found.x)) if found.fun < WORTH_MORE_TERMS * error_at(0) else 1
+    simple = _solve(tracks, orientation, SIMPLE_TERMS, aspect)
+    full = _solve(tracks, orientation, len(USUAL), aspect)
+    return full if full.error < WORTH_MORE_TERMS * simple.error else simple
+
+
+def offsets_at(solution: Solution, places: Floats, size: tuple[int, int]) -> Floats:
+    """(4, 2, rows, columns): how far from each of these corrected (rows, columns, 2) it is read."""
+    sources = np.stack([places] * 4)
+    # The terms move a seen point to its right place, and this finds the inverse.
+    for _ in range(10):
+        moves = np.einsum("cyxat,ct->cyxa", displacements(sources, size), solution.terms)
+        sources = places - moves
+    return np.moveaxis(sources - places, -1, 1)
+
+
+def offset_tables(solution: Solution, size: tuple[int, int]) -> Floats:
+    """`offsets_at` every pixel, interpolated from a few."""
+    centres = [(np.arange(TABLE_CELLS) + 0.5) * side / TABLE_CELLS - 0.5 for side in size[::-1]]
+    coarse = offsets_at(solution, np.stack(np.meshgrid(*centres), -1), size).astype(np.float32)
+    return np.array([[cv2.resize(axis, size[::-1]) for axis in camera] for camera in coarse])
 
 
 def misalignment(tracks: Tracks, solution: Solution) -> float:
     """In pixels: how far the camera that is most off must move, as a root mean square."""
     moves = np.einsum("ncat,ct->nca", displacements(tracks.places, tracks.size), solution.terms)
     # A move that only changes every disparity alike does no harm.
-    order = ORIENTATIONS[solution.orientation].apply(np.arange(4).reshape(2, 2)).ravel()
+    order = ORIENTATIONS[solution.orientation].cameras(2)
     basis = _constraints(solution.aspect)
     harmful = (moves[:, order].reshape(-1, 8) @ basis.T @ basis).reshape(-1, 4, 2)
     return float(np.sqrt(np.square(harmful).sum(2).mean(0)).max())
-
-
-def gains(tracks: Tracks) -> Floats:
-    """(4, channels): what makes each camera as bright as their mean.
-
-    Clipped patches are left out.
-    """
-    usable = ((tracks.colours > 0.02) & (tracks.colours < 0.9)).all(1, keepdims=True)
-    ratios = np.ma.masked_array(
-        np.log(tracks.colours + 1e-6), ~np.broadcast_to(usable, tracks.colours.shape)
-    )
-    logs = np.ma.filled(np.ma.median(ratios.mean(1, keepdims=True) - ratios, 0), 0)  # type: ignore[no-untyped-call]
-    return np.asarray(np.exp(logs) * np.exp(-logs).mean(0))
-
-
-def check_arrangement(tracks: Tracks, source: object) -> None:
-    """Refuses two cameras that are given twice, and four in a row."""
-    if len(tracks.places) < LEAST_POINTS:
-        return
-    pairs = list(itertools.combinations(range(4), 2))
-    apart = [
-        np.percentile(np.linalg.norm(tracks.places[:, a] - tracks.places[:, b], axis=1), 90)
-        for a, b in pairs
-    ]
-    same = [
-        pair
-        for pair, distance in zip(pairs, apart, strict=True)
-        if distance < min(0.15, max(apart) / 10)
-    ]
-    if same and max(apart) > 0.5:
-        named = ", and ".join(f"the {CORNER_NAMES[a]} and {CORNER_NAMES[b]} views" for a, b in same)
-        raise Error(
-            f"In {source}, {named} are one camera given twice. This model needs four cameras, in "
-            "a 2x2 grid."
-        )
-    # Parallax is what no smooth correction explains. It moves along the baselines.
-    moves = (tracks.places[:, 1:] - tracks.places[:, :1]).reshape(-1, 6)
-    smooth = displacements(tracks.places[:, 0], tracks.size).reshape(len(moves), -1)
-    parallax = moves - smooth @ np.linalg.lstsq(smooth, moves)[0]
-    lengths = np.linalg.norm(parallax, axis=1, keepdims=True)
-    directions = (parallax / (lengths + 1e-9))[lengths[:, 0] > 0.7]
-    has_depth = len(directions) > LEAST_POINTS / 2
-    steps = (
-        np.linalg.svd(directions, full_matrices=False)[2][0] if has_depth else np.median(moves, 0)
-    )
-    along, across = np.linalg.svd(steps.reshape(3, 2), compute_uv=False)
-    reaches = np.linalg.norm(steps.reshape(3, 2), axis=1)
-    is_plain = reaches.min() > max(0.2 * reaches.max(), 0 if has_depth else 1)
-    if is_plain and across < (0.12 if has_depth else 0.02) * along:
-        raise Error(
-            f"The four cameras of {source} lie in one row. This model needs them in a 2x2 grid."
-        )

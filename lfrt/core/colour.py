@@ -19,6 +19,7 @@ RGB_TO_YCBCR = (
 YCBCR_OFFSET = np.array([16.0, 128.0, 128.0]) / 255
 DEPTHS = (8, 10, 12, 14, 16)
 FLOAT_OVERSHOOT = 16  # past this, floats are surely not on the scale of 0 to 1
+LARGEST_HALF = float(np.finfo(np.float16).max)
 PIXEL_DTYPES = tuple(map(np.dtype, ("uint8", "uint16", "float16", "float32")))
 
 
@@ -63,23 +64,10 @@ def luma(pixels: NDArray[Any]) -> NDArray[np.float32]:
     return result
 
 
-def found_bits(pixels: NDArray[Any]) -> int | None:
-    """The least usual depth that holds these values, where their type does not settle it."""
-    if pixels.dtype == np.uint8:
-        return None
-    peak, is_float = float(pixels.max()), pixels.dtype.kind == "f"
-    if is_float and not peak > FLOAT_OVERSHOOT:
-        return None
-    return next((bits for bits in DEPTHS if peak < 2**bits * (1.5 if is_float else 1)), 16)
-
-
-def normalised(pixels: NDArray[Any], bits: int | None = None) -> NDArray[Any]:
-    """Pixels whose type gives their white: unchanged if it does already, else floats up to 1."""
-    white = white_level(pixels.dtype, bits or found_bits(pixels))
-    return pixels if white == white_level(pixels.dtype) else pixels.astype(np.float32) / white
-
-
-def as_bytes(pixels: NDArray[Any], bits: int | None = None) -> NDArray[np.uint8]:
-    """For a display."""
-    pixels = normalised(pixels, bits)
-    return pixels if pixels.dtype == np.uint8 else from_unit(to_unit(pixels), np.dtype(np.uint8))
+def store(values: NDArray[np.float32], target: NDArray[Any], white: float = 0) -> None:
+    """Integers round and saturate at `white`, and float16 at its largest. `values` is spent."""
+    if target.dtype.kind == "u":
+        np.rint(values.clip(0, white, out=values), out=values)
+    elif target.dtype == np.float16:
+        values.clip(-LARGEST_HALF, LARGEST_HALF, out=values)
+    np.copyto(target, values, "unsafe")

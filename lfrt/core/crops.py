@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lfrt.core.colour import PIXEL_DTYPES, luma, to_unit
+from lfrt.core.encoding import Encoding, FileFacts
 from lfrt.core.errors import Error
 from lfrt.core.layouts import captured_indices
 
@@ -20,6 +21,11 @@ class Stored:
     path: Path
     grid: tuple[int, int]
     take: Callable[[Sequence[int], Sequence[int]], NDArray[Any]]  # view rows, view columns
+    facts: Callable[[], FileFacts] = FileFacts
+
+    def encoding(self, views: NDArray[Any], bits: int | None = None) -> Encoding:
+        """Of views that were taken from it. `bits` is what the user stated."""
+        return Encoding.of(views, bits, self.facts(), self.path)
 
 
 def cameras_of(stored: Stored, views_in: int, views_out: int) -> NDArray[Any]:

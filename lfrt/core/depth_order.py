@@ -30,7 +30,7 @@ class Parallax(NamedTuple):
 
 
 def parallax(first: NDArray[Any], second: NDArray[Any]) -> Parallax:
-    """For two luma views from 0 to 1. Disparity is the move to the right from the first."""
+    """For two luma views from 0 to 1. Disparity is the move to the left from the first."""
     if min(first.shape) < LEAST_SIDE or not first.std() > 0:
         return Parallax(0, 0, 0, 0)
     shrink = max(min(1, WORKING_SIDE / max(first.shape)), LEAST_SIDE / min(first.shape))
@@ -39,8 +39,8 @@ def parallax(first: NDArray[Any], second: NDArray[Any]) -> Parallax:
         for view in (first, second)
     )
     forward, backward = _flow(a, b), _flow(b, a)
-    low, middle, high = np.percentile(forward, (3, 50, 97)) / shrink
-    vote = (_front_vote(a, b, forward) - _front_vote(b, a, backward)) / 2
+    low, middle, high = np.percentile(-forward, (3, 50, 97)) / shrink
+    vote = (_front_vote(b, a, backward) - _front_vote(a, b, forward)) / 2
     return Parallax(float(low), float(middle), float(high), vote)
 
 

@@ -21,7 +21,7 @@ def estimate(luma: NDArray[Any], low: float = -3, high: float = 3) -> NDArray[np
     centre = luma[middle, middle]
 
     def mismatch(down: int, right: int, disparity: float) -> NDArray[Any]:
-        shift = np.array([[1, 0, right * disparity], [0, 1, down * disparity]])
+        shift = np.array([[1, 0, -right * disparity], [0, 1, -down * disparity]])
         flags = cv2.INTER_CUBIC | cv2.WARP_INVERSE_MAP
         view = luma[middle + down, middle + right]
         moved = cv2.warpAffine(

@@ -1,10 +1,12 @@
 """From views to what people look at: a refocused picture, and a quilt for a 3D display.
 
-Disparity here is in pixels for each step between views. A point that moves right from one view
-column to the next has a positive one.
+Disparity is in pixels for each step between views, as in an engine's maps. A point that moves left
+from one view column to the next has a positive one.
 """
 
+import math
 from collections.abc import Sequence
+from numbers import Real
 from typing import Any
 
 import cv2
@@ -12,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lfrt.core.depth_order import Parallax, parallax
+from lfrt.core.encoding import Encoding
 from lfrt.core.errors import Error
 from lfrt.core.intake import exposed_luma
 
@@ -25,20 +28,26 @@ def _checked(views: Any, focus: float | None) -> NDArray[Any]:
     views = views[None] if is_list else views
     if views.ndim not in (4, 5) or views.shape[4:] not in ((), (1,), (3,)) or not views.size:
         raise Error(f"Got shape {views.shape}. Pass (U, V, H, W, C) views, or one row of them.")
-    if focus is not None and not (np.isscalar(focus) and np.isreal(focus) and np.isfinite(focus)):
-        raise Error(f"A plane of focus is one disparity, in pixels for each view, not {focus!r}.")
+    check_focus(focus)
     return np.asarray(views)
 
 
-def parallax_of(views: NDArray[Any]) -> Parallax:
+def check_focus(focus: object) -> None:
+    if focus is not None and not (isinstance(focus, Real) and math.isfinite(focus)):
+        raise Error(f"A plane of focus is one disparity, in pixels for each view, not {focus!r}.")
+
+
+def parallax_of(views: NDArray[Any], encoding: Encoding | None = None) -> Parallax:
     """Along the central row, from one end to the other."""
     steps = views.shape[1] - 1
     if not steps:
         return Parallax(0, 0, 0, 0)
-    row = exposed_luma(views[None, len(views) // 2, [0, -1]])[0]
+    ends = views[None, len(views) // 2, [0, -1]]
+    encoding = encoding or Encoding.of(ends)
+    row = exposed_luma(ends, encoding)[0]
     low, middle, high, vote = parallax(row[0], row[1])
     if len(views) > 1:  # the central column has a say in which way is near
-        column = exposed_luma(views[None, [0, -1], views.shape[1] // 2])[0]
+        column = exposed_luma(views[None, [0, -1], views.shape[1] // 2], encoding)[0]
         vote = (vote + parallax(column[0].T, column[1].T).vote) / 2
     return Parallax(low / steps, middle / steps, high / steps, vote)
 
@@ -58,13 +67,10 @@ def _shifted(view: NDArray[Any], down: float, right: float) -> NDArray[Any]:
     return np.asarray(moved, view.dtype).reshape(view.shape)
 
 
-def converged(
-    views: NDArray[Any], places: Sequence[Sequence[int]], focus: float | None
-) -> NDArray[Any]:
+def converged(views: NDArray[Any], places: Sequence[Sequence[int]], focus: float) -> NDArray[Any]:
     """These views, each moved by whole pixels or less so that the plane of focus stays still."""
-    focus = parallax_of(views).middle if focus is None else focus
     centre = (np.array(views.shape[:2]) - 1) / 2
-    return np.stack([_shifted(views[u, v], *(focus * ((u, v) - centre))) for u, v in places])
+    return np.stack([_shifted(views[u, v], *(focus * (centre - (u, v)))) for u, v in places])
 
 
 def refocus(views: NDArray[Any], disparity: float | None = None) -> NDArray[Any]:
@@ -76,7 +82,7 @@ def refocus(views: NDArray[Any], disparity: float | None = None) -> NDArray[Any]
     disparity = parallax_of(views).middle if disparity is None else disparity
     centre, total = (np.array(views.shape[:2]) - 1) / 2, np.zeros(views.shape[2:], np.float32)
     for place in np.ndindex(views.shape[:2]):
-        total += _shifted(views[place], *(disparity * (place - centre)))
+        total += _shifted(views[place], *(disparity * (centre - place)))
     total /= len(views) * views.shape[1]
     return (total if views.dtype.kind == "f" else np.rint(total)).astype(views.dtype)
 
@@ -92,11 +98,13 @@ def quilt(views: NDArray[Any], focus: float | None = None, near: int | None = No
     `near` is the sign of the disparity toward the cameras. By default, occlusions tell it.
     """
     views = _checked(views, focus)
+    if near not in (None, -1, 0, 1):
+        raise Error(f"`near` is 1 or -1, not {near!r}.")
     if focus is None or near is None:
         found = parallax_of(views)
         focus, near = found.middle if focus is None else focus, found.near if near is None else near
     row = views[None, len(views) // 2]
-    tiles = list(converged(row, list(np.ndindex(row.shape[:2])), focus)[:: -1 if near > 0 else 1])
+    tiles = list(converged(row, list(np.ndindex(row.shape[:2])), focus)[:: -1 if near < 0 else 1])
     (rows, columns), (height, width) = quilt_grid(len(tiles)), views.shape[2:4]
     if (fit := QUILT_SIDE / max(rows * height, columns * width)) < 1:
         size = [max(2, int(side * fit) // 2 * 2) for side in (width, height)]

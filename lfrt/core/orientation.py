@@ -1,24 +1,19 @@
-"""Which way a grid of views runs, measured from its parallax.
+"""Which way a grid of views runs.
 
 A network expects a point to move along the image's rows as the view column changes, and by the
 same amount down the image as the view row changes. Reversing both view axes only negates
-disparity, so four cases can be told apart.
+disparity, so four cases of a grid can be told apart, and twelve orders of four cameras.
 """
 
 import itertools
 from typing import Any, NamedTuple
 
-import cv2
 import numpy as np
 from numpy.typing import NDArray
 
-WORKING_SIDE = 512
-LARGEST_SHIFT = 20  # between corners, at that size
-WINDOW = 11
-CLEARLY_BETTER = 0.75
-NOISE = 0.001
-LEAST_VOTES = 0.02  # of the frame
-MAJORITY = 5
+from lfrt.core.errors import Error
+
+Position = tuple[float, float]
 
 
 class Orientation(NamedTuple):
@@ -28,23 +23,56 @@ class Orientation(NamedTuple):
     reverse_rows: bool
     reverse_columns: bool
     finding: str
+    # For four cameras that were not stored as a grid at all: which are its top left, top right,
+    # bottom left and bottom right. Their results come in the grid's order.
+    shuffled: tuple[int, ...] | None = None
+
+    def cameras(self, side: int) -> list[int]:
+        """The stored index of each camera of the grid, row by row."""
+        if self.shuffled is None:
+            return list(self.apply(np.arange(side * side).reshape(side, side)).ravel().tolist())
+        if side != 2:
+            raise Error(f"That orientation is for four cameras, and these are {side}x{side}.")
+        return list(self.shuffled)
+
+    def steps(self, aspect: float = 1) -> NDArray[np.float32]:
+        """(4, 2): for each stored corner, the x and y of its place on the grid."""
+        steps = np.zeros((4, 2), np.float32)
+        steps[self.cameras(2)] = (0, 0), (1, 0), (0, aspect), (1, aspect)
+        return steps
 
     def apply(self, views: NDArray[Any]) -> NDArray[Any]:
+        """From a result's stored order to the grid's."""
         return self._reversed(views.swapaxes(0, 1) if self.swap else views)
 
     def undo(self, views: NDArray[Any]) -> NDArray[Any]:
         return self._reversed(views).swapaxes(0, 1) if self.swap else self._reversed(views)
 
-    def position(self, stored: tuple[float, float], side: int) -> tuple[float, float]:
-        u, v = stored[::-1] if self.swap else stored
+    def arranged(self, cameras: NDArray[Any]) -> NDArray[Any]:
+        """Stored views in the grid's order."""
+        if self.shuffled is None:
+            return self.apply(cameras)
+        listed = cameras.reshape(-1, *cameras.shape[2:])
+        return listed[self.cameras(len(cameras))].reshape(cameras.shape)
+
+    def position(self, stored: Position, side: int) -> Position:
+        return self._reversed_position(stored[::-1] if self.swap else stored, side)
+
+    def stored_position(self, position: Position, side: int) -> Position:
+        u, v = self._reversed_position(position, side)
+        return (v, u) if self.swap else (u, v)
+
+    def _reversed_position(self, position: Position, side: int) -> Position:
+        u, v = position
         return side - 1 - u if self.reverse_rows else u, side - 1 - v if self.reverse_columns else v
 
     def _reversed(self, views: NDArray[Any]) -> NDArray[Any]:
         return views[:: -1 if self.reverse_rows else 1, :: -1 if self.reverse_columns else 1]
 
 
+AS_STORED = "as-stored"
 ORIENTATIONS = {
-    "as-stored": Orientation(False, False, False, ""),
+    AS_STORED: Orientation(False, False, False, ""),
     "reverse-rows": Orientation(False, True, False, "one view axis is reversed"),
     "swap": Orientation(True, False, False, "the view axes are swapped"),
     "swap-reverse-rows": Orientation(
@@ -52,45 +80,24 @@ ORIENTATIONS = {
     ),
     "reverse-columns": Orientation(False, False, True, "one view axis is reversed"),
 }
-DISTINCT = tuple(ORIENTATIONS)[:4]
+OF_A_GRID = tuple(ORIENTATIONS)[:4]  # those that parallax tells apart
+NAMED = tuple(ORIENTATIONS)
 
-
-def measure(corners: NDArray[Any]) -> str:
-    """For luma (2, 2, H, W). Without clear evidence, the answer is "as-stored"."""
-    shrink = min(1, WORKING_SIDE / max(corners.shape[2:]))
-    size = [max(1, round(side * shrink)) for side in corners.shape[:1:-1]]
-    small = np.array(
-        [
-            [_detail(cv2.resize(view, size, interpolation=cv2.INTER_AREA)) for view in row]
-            for row in corners
-        ]
-    )
-    costs = {name: _best_match(ORIENTATIONS[name].apply(small)) for name in DISTINCT}
-
-    def votes(name: str, against: str) -> float:
-        return float(np.mean(costs[name] + NOISE < CLEARLY_BETTER * costs[against]))
-
-    stored, best = DISTINCT[0], min(costs, key=lambda name: costs[name].mean())
-    return (
-        best if votes(best, stored) > max(LEAST_VOTES, MAJORITY * votes(stored, best)) else stored
-    )
-
-
-def _detail(view: NDArray[Any]) -> NDArray[Any]:
-    """Without pixel noise, and without the shading that differs between cameras."""
-    return np.asarray(cv2.GaussianBlur(view, (0, 0), 0.7) - cv2.blur(view, (15, 15)))
-
-
-def _best_match(corners: NDArray[Any]) -> NDArray[Any]:
-    """For each neighbourhood, how much the corners differ at the shift that suits it best."""
-    (height, width), room = corners.shape[2:], LARGEST_SHIFT
-    padded = np.pad(corners, [(0, 0), (0, 0), (room, room), (room, room)])
-    costs = []
-    for shift in range(-room, room + 1):
-        starts = room - shift // 2, room - shift // 2 + shift
-        a, b, c, d = (
-            padded[u, v, starts[u] : starts[u] + height : 2, starts[v] : starts[v] + width : 2]
-            for u, v in itertools.product((0, 1), repeat=2)
+# In a grid of any orientation, the first and the last camera stand diagonally apart.
+for _order in itertools.permutations(range(4)):
+    if _order.index(0) + _order.index(3) != 3:
+        ORIENTATIONS[f"order-{''.join(map(str, _order))}"] = Orientation(
+            False, False, False, "the cameras are not in row-major order", _order
         )
-        costs.append(cv2.blur(abs(a - b) + abs(c - d) + abs(a - c) + abs(b - d), (WINDOW, WINDOW)))
-    return np.asarray(np.min(costs, 0) / 4)
+OF_FOUR_CAMERAS = OF_A_GRID + tuple(
+    name for name, each in ORIENTATIONS.items() if each.shuffled and 0 in each.shuffled[:2]
+)
+
+
+def orientation_named(name: object) -> Orientation:
+    if name not in ORIENTATIONS:
+        raise Error(
+            f"There is no orientation {name!r}. Choose from {', '.join(NAMED)}, or for four "
+            "cameras in a circle order-0132 and the like."
+        )
+    return ORIENTATIONS[str(name)]

@@ -3,7 +3,7 @@
 import json
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Self
 
@@ -12,71 +12,128 @@ import numpy as np
 from numpy.polynomial.chebyshev import chebvander
 from numpy.typing import NDArray
 
-from lfrt.core import alignment
-from lfrt.core.colour import PIXEL_DTYPES, white_level
+from lfrt.core import alignment, fitting
+from lfrt.core import tone as tones
+from lfrt.core.buffers import PixelFormat, plain_frame
+from lfrt.core.colour import check_bits, white_level
+from lfrt.core.conversion import SHADING_TERMS, Curve, RawFrame, convert
+from lfrt.core.encoding import Encoding
 from lfrt.core.errors import Error, brief
+from lfrt.core.host_frames import frames_in
 from lfrt.core.io.atomic import staged
 from lfrt.core.io.files import as_path
 from lfrt.core.limits import MAX_SIDE
-from lfrt.core.orientation import ORIENTATIONS
+from lfrt.core.orientation import AS_STORED, ORIENTATIONS
+from lfrt.core.tone import Tone
 
-VERSION = 1
+VERSION = 2  # version 1 had no exponents, shading or whites
 TERMS = 12  # of each axis's Chebyshev series
 FITTED_POINTS = 48  # along each axis
 TABLE_ERROR = 0.1  # pixels by which the series may miss a remap table
+ARRAYS = ("gains", "exponents", "shading", "offsets")
 
 PathLike = str | os.PathLike[str]
 
 
 @dataclass(frozen=True, eq=False)
 class Rig:
-    """A corrected pixel is read from its own place plus a smooth offset, and times a gain."""
+    """A corrected pixel is read from its own place plus a smooth offset, and then gets its
+    camera's `Curve`."""
 
     size: tuple[int, int]  # (height, width)
     offsets: NDArray[np.float32]  # (4, 2, TERMS, TERMS): x and y, as series over rows and columns
     gains: NDArray[np.float32]  # (4, 3), in RGB
-    orientation: str = "as-stored"
+    orientation: str = AS_STORED
     report: dict[str, float] = field(default_factory=dict)  # how well a fitted one holds
+    exponents: NDArray[np.float32] = field(default_factory=lambda: Tone().exponents)
+    shading: NDArray[np.float32] = field(default_factory=lambda: Tone().shading)
+    # The exponents turn about white. By the name of its type, that of the frames that were fitted.
+    whites: dict[str, float] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        shaped = (self.offsets.shape, self.gains.shape) == ((4, 2, TERMS, TERMS), (4, 3))
-        sized = len(self.size) == 2 and all(side in range(2, MAX_SIDE + 1) for side in self.size)
-        finite = np.isfinite(self.offsets).all() and ((self.gains > 0) & (self.gains < 100)).all()
-        if not (shaped and sized and finite and self.orientation in ORIENTATIONS):
+        arrays = [getattr(self, name) for name in ARRAYS]
+        shapes = [(4, 3), (4,), (4, SHADING_TERMS), (4, 2, TERMS, TERMS)]
+        is_whole = (
+            [np.shape(array) for array in arrays] == shapes
+            and all(np.isfinite(array).all() for array in arrays)
+            and all(((each > 0) & (each < 100)).all() for each in (self.gains, self.exponents))
+            and len(self.size) == 2
+            and all(side in range(2, MAX_SIDE + 1) for side in self.size)
+            and all(white > 0 for white in self.whites.values())
+            and self.orientation in ORIENTATIONS
+        )
+        if not is_whole:
             raise Error(
                 "A rig has a size, an orientation, and finite corrections for four cameras. Fit "
                 "it again."
             )
+        object.__setattr__(self, "size", tuple(map(int, self.size)))
 
     @classmethod
-    def fit(cls, frames: Any) -> Self:
-        """From one frame as an engine takes it, (2, 2, H, W[, C]) or a list of four, or from
-        several."""
-        tracks = alignment.track(_frames_in(frames))
-        alignment.check_arrangement(tracks, "these frames")
-        return cls.from_tracks(tracks)
+    def fit(
+        cls,
+        frames: Any,
+        *,
+        channel_order: str = "rgb",
+        bits: int | None = None,
+        layout: str | None = None,
+        pixel_format: str | None = None,
+        matrix: str = "bt601",
+        full_range: bool = False,
+        black_level: float = 0,
+        white_balance: tuple[float, float, float] = (1, 1, 1),
+        gamma: float = 1,
+    ) -> Self:
+        """From one frame on the host, or several. The keywords are those of `lfrt.load`."""
+        check_bits(bits)
+        pixels = PixelFormat.named(
+            pixel_format,
+            matrix=matrix,
+            full_range=full_range,
+            black_level=black_level,
+            white_balance=white_balance,
+            gamma=gamma,
+        )
+        views = frames_in(frames, pixels, bits, layout, channel_order)
+        bits = pixels.depth(views[0].dtype, bits) if pixels else bits
+        return cls.fit_views(views, Encoding.of(views[0], bits), "these frames")
 
     @classmethod
-    def from_tracks(cls, tracks: alignment.Tracks) -> Self:
-        solution = alignment.solve(tracks)
-        places = np.stack(np.meshgrid(*_fitted_places(tracks.size)[::-1]), -1)
-        sources = np.stack([places] * 4)
-        for _ in range(
-            10
-        ):  # the terms move a seen point to its right place, and this is the inverse
-            sources = places - np.einsum(
-                "cyxat,ct->cyxa", alignment.displacements(sources, tracks.size), solution.terms
-            )
-        gains = np.broadcast_to(alignment.gains(tracks), (4, 3))
-        report = {
-            "corners": len(tracks.places),
-            "misalignment": alignment.misalignment(tracks, solution),
-            "error": solution.error,
-            "gain_difference": float((gains.max(0) / gains.min(0)).max() - 1),
-            "baseline_ratio": solution.aspect,
-        }
-        offsets = _series(np.moveaxis(sources - places, -1, 1), tracks.size)[0]
-        return cls(tracks.size, offsets, gains.astype(np.float32), solution.orientation, report)
+    def fit_views(cls, frames: Sequence[NDArray[Any]], encoding: Encoding, source: object) -> Self:
+        """`fit`, for frames (2, 2, H, W[, C]) in RGB."""
+        geometry = fitting.fit_geometry(fitting.corner_lumas(frames, encoding), source)
+        if geometry.doubt:
+            raise geometry.doubt
+        return cls.of(frames[0], encoding, geometry, tones.measure(frames, encoding))
+
+    @classmethod
+    def of(
+        cls,
+        like: NDArray[Any],
+        encoding: Encoding,
+        geometry: fitting.Geometry,
+        difference: tones.Difference,
+    ) -> Self:
+        """For frames `like` this one."""
+        size = like.shape[2], like.shape[3]
+        offsets = np.zeros((4, 2, TERMS, TERMS), np.float32)
+        if geometry.correction:
+            places = np.stack(np.meshgrid(*_fitted_places(size)[::-1]), -1)
+            offsets = _series(alignment.offsets_at(geometry.correction, places, size), size)[0]
+        gains, exponents, shading = difference.tone
+        report = geometry.report | {"gain_difference": difference.size}
+        whites = {like.dtype.name: white_level(like.dtype, encoding.bits)}
+        return cls(size, offsets, gains, geometry.orientation, report, exponents, shading, whites)
+
+    @property
+    def tone(self) -> Tone:
+        return Tone(self.gains, self.exponents, self.shading)
+
+    def with_tone(self, tone: Tone) -> Self:
+        """It shares this one's tables, which are slow to make."""
+        rig = replace(self, gains=tone.gains, exponents=tone.exponents, shading=tone.shading)
+        vars(rig)["_tables"] = self._tables
+        return rig
 
     @classmethod
     def from_maps(
@@ -147,31 +204,32 @@ class Rig:
             content = json.loads(as_path(path).read_bytes())
             if content["version"] > VERSION:
                 raise Error(f"{path} was written by a newer lfrt. Upgrade lfrt.")
-            offsets, gains = (np.array(content[name], np.float32) for name in ("offsets", "gains"))
+            arrays: dict[str, Any] = {
+                name: np.array(content[name], np.float32) for name in ARRAYS if name in content
+            }
             return cls(
                 (content["height"], content["width"]),
-                offsets,
-                gains,
-                content["orientation"],
-                content["report"],
+                orientation=content["orientation"],
+                report=dict(content["report"]),
+                whites=dict(content.get("whites", {})),
+                **arrays,
             )
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise Error(
                 f"Cannot read the rig {path} ({brief(error)}). Make one with `lfrt align`."
             ) from error
 
+    def corrections(self) -> dict[str, Any]:
+        """All that decides a picture, as its file has it."""
+        height, width = self.size
+        arrays = {name: getattr(self, name).tolist() for name in ARRAYS}
+        facts = {"height": height, "width": width, "orientation": self.orientation}
+        return {**facts, "whites": self.whites, **arrays}
+
     def save(self, path: PathLike) -> None:
-        content = {
-            "version": VERSION,
-            "height": self.size[0],
-            "width": self.size[1],
-            "orientation": self.orientation,
-        }
-        arrays = {"gains": self.gains.tolist(), "offsets": self.offsets.tolist()}
+        content = {"version": VERSION, "report": self.report, **self.corrections()}
         with staged(as_path(path)) as scratch:
-            scratch.write_text(
-                json.dumps(content | {"report": self.report} | arrays) + "\n", "utf-8"
-            )
+            scratch.write_text(json.dumps(content) + "\n", "utf-8")
 
     def check_size(self, size: Sequence[int]) -> None:
         if tuple(size) != self.size:
@@ -181,74 +239,68 @@ class Rig:
                 "Fit one at this size."
             )
 
-    def gains_for(self, channels: int) -> NDArray[np.float32]:
-        return self.gains if channels == 3 else self.gains.mean(1, keepdims=True)
-
     @cached_property
+    def _tables(self) -> list[NDArray[np.float32]]:
+        """It is filled on first use."""
+        return []
+
+    @property
     def tables(self) -> NDArray[np.float32]:
         """(4, 2, H, W): the x and y at which each corrected pixel is read."""
-        rows, columns = (_basis(np.arange(side), side) for side in self.size)
-        return np.asarray(rows @ self.offsets @ columns.T + np.indices(self.size)[::-1], np.float32)
+        if not self._tables:
+            rows, columns = (_basis(np.arange(n), n).astype(np.float32) for n in self.size)
+            tables = rows @ self.offsets.astype(np.float32) @ columns.T
+            tables += np.indices(self.size, np.float32)[::-1]
+            self._tables.append(tables)
+        return self._tables[0]
 
-    def corrected(self, camera: int, pixels: NDArray[Any]) -> NDArray[np.float32]:
-        """One camera's (H, W, C) pixels, moved but with no gain.
+    def moved(self, camera: int, pixels: NDArray[np.float32]) -> NDArray[np.float32]:
+        """One camera's (H, W, C) pixels at their corrected places.
 
         A Lanczos filter keeps them sharp: sharp scenes lose 0.4 dB more to a bicubic one.
         """
         x, y = self.tables[camera]
-        moved = cv2.remap(
-            pixels.astype(np.float32, order="C", copy=False),
-            x,
-            y,
-            cv2.INTER_LANCZOS4,
-            borderMode=cv2.BORDER_REPLICATE,
-        )
+        moved = cv2.remap(pixels, x, y, cv2.INTER_LANCZOS4, borderMode=cv2.BORDER_REPLICATE)
         return np.asarray(moved, np.float32).reshape(pixels.shape)
 
-    def apply(self, frame: Any) -> NDArray[Any]:
-        """A frame's cameras, corrected, in its own dtype and order."""
-        [views] = _frames_in(frame)
-        self.check_size(views.shape[2:4])
-        cameras = views.reshape(4, *self.size, -1)
-        gains = self.gains_for(cameras.shape[3])
-        result = np.stack(
-            [self.corrected(index, camera) * gains[index] for index, camera in enumerate(cameras)]
-        )
-        if views.dtype.kind == "u":
-            result = np.rint(result.clip(0, white_level(views.dtype)))
-        return result.astype(views.dtype).reshape(views.shape)
+    def added_to(self, raw: RawFrame, camera: int, bits: int | None, is_bgr: bool) -> RawFrame:
+        """That camera's buffer, with this correction as well."""
+        first = raw.planes[0]
+        self.check_size(first.shape)
+        gains = self.gains[camera, :: -1 if is_bgr else 1]
+        if len(raw.planes) == 1 and raw.bayer < 0:
+            gains = np.full(3, gains.mean())
+        exponent = float(self.exponents[camera])
+        white = raw.white if bits else self.whites.get(first.dtype.name, raw.white)
+        gains = gains * (white / raw.white) ** (1 - exponent)
+        curve = Curve(gains.astype(np.float32), raw.curve.exponent * exponent, self.shading[camera])
+        return raw._replace(curve=curve, rig=self if self.offsets.any() else None, camera=camera)
+
+    def apply(self, frame: Any, *, bits: int | None = None) -> NDArray[Any]:
+        """A frame's RGB cameras, corrected, in its own dtype and order."""
+        frames = frames_in(frame)
+        if len(frames) > 1:
+            raise Error(f"Got {len(frames)} frames. Correct them one at a time.")
+        result = np.empty(frames[0].shape, frames[0].dtype)
+        for camera, place in enumerate(np.ndindex(2, 2)):
+            raw = plain_frame(frames[0][place], white_level(result.dtype, bits))
+            convert(self.added_to(raw, camera, bits, False), np.atleast_3d(result[place]))
+        return result
 
     def __str__(self) -> str:
-        if not self.report:
+        report = self.report
+        if "misalignment" not in report:
             return f"A rig for {self.size[1]}x{self.size[0]} views."
-        return (
-            "The cameras are up to {misalignment:.1f} pixels and {gain_difference:.0%} of "
-            "brightness apart. "
-            "Once corrected, they agree to {error:.2f} pixels on {corners} corners."
-        ).format(**self.report)
-
-
-def _frames_in(given: Any) -> list[NDArray[Any]]:
-    try:
-        array = np.asarray(given if isinstance(given, np.ndarray) else list(given))
-    except (TypeError, ValueError) as error:
-        raise Error(
-            "The frames are not pictures of one size, on the host. Pass NumPy arrays."
-        ) from error
-    pixel = 3 if array.ndim > 3 and array.shape[-1] in (1, 3) else 2
-    leading = array.shape[:-pixel]
-    if (
-        (leading[-2:] != (2, 2) and leading[-1:] != (4,))
-        or array.dtype not in PIXEL_DTYPES
-        or not array.size
-    ):
-        raise Error(
-            f"Got {array.shape} {array.dtype}. Pass frames of (2, 2, H, W, 3), in uint8, uint16 "
-            "or float32."
+        apart = (
+            f"The cameras are up to {report['misalignment']:.1f} pixels and "
+            f"{report['gain_difference']:.0%} of brightness apart."
         )
-    if array.dtype.kind == "f" and not np.isfinite(array).all():
-        raise Error("The frames hold NaN or infinity. Replace those pixels.")
-    return list(array.reshape(-1, 2, 2, *array.shape[-pixel:]))
+        if not self.offsets.any():
+            return f"{apart} They are best left where they are."
+        return (
+            f"{apart} Once corrected, they agree to {report['error']:.2f} pixels on "
+            f"{report['corners']} corners."
+        )
 
 
 def _fitted_places(size: tuple[int, int]) -> list[NDArray[Any]]:

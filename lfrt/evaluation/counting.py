@@ -15,8 +15,9 @@ import numpy as np
 import torch
 from numpy.typing import DTypeLike, NDArray
 
+from lfrt.core.arrays import DeviceArray
+from lfrt.core.cache import COMPILER_CACHES, library_caches
 from lfrt.evaluation.cards import Card
-from lfrt.kernels.arrays import DeviceArray
 from lfrt.kernels.compiler import compile_kernel
 from lfrt.kernels.launcher import BLOCK, PEAK_ROWS, Launch, Launcher
 from lfrt.kernels.machine_code import MachineCode, disassembled
@@ -34,7 +35,7 @@ from lfrt.runtime.fallbacks import Program
 from lfrt.runtime.request import Request
 
 FIRST_ADDRESS = 2**40
-LOOP_TRIPS = {"brightest": (PEAK_ROWS,)}  # the other CUDA kernels' loops are unrolled
+LOOP_TRIPS = {"count_levels": (PEAK_ROWS,)}  # the other CUDA kernels' loops are unrolled
 MOST_SPILLED_BYTES = 32
 
 
@@ -54,7 +55,8 @@ def counted_launches(
         port.name: device.empty([height * port.scale, width * port.scale, 3], np.uint8)
         for port in description.inputs[1:]
     }
-    with Engine([StageBackends(bundle, kinds, precision, device, use_kernel=True)]) as engine:
+    graph = StageBackends(bundle, kinds, precision, device, use_kernel=True)
+    with Engine([graph]) as engine, library_caches(COMPILER_CACHES):
         engine(frames, images=images)
     return device.launches
 

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from lfrt.core.cache import library_caches
 from lfrt.core.errors import Error, require
 from lfrt.core.io.atomic import refuse_existing, staged
 
@@ -16,7 +17,8 @@ def check_figure(path: Path) -> Any:
     refuse_existing(path)
     if path.suffix.lower() not in SUFFIXES:
         raise Error(f"{path} is not a figure's name. End it in {', '.join(SUFFIXES)}.")
-    return require("matplotlib.figure", "figures", "--figure")
+    with library_caches({"MPLCONFIGDIR": "matplotlib"}):  # it lists the fonts as it is imported
+        return require("matplotlib.figure", "figures", "--figure")
 
 
 def draw_diagonals(path: Path, scenes: Sequence[tuple[str, Mapping[str, list[float]]]]) -> None:

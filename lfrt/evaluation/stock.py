@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from lfrt.core.cache import COMPILER_CACHES, library_caches
 from lfrt.core.errors import Error, brief
 from lfrt.evaluation.timing import milliseconds
 from lfrt.export.checks.cases import generated_views, with_images
@@ -134,9 +135,8 @@ def _tensorrt(module: nn.Module, inputs: list[Tensor], device: str, precision: s
 
 def _compiled(module: nn.Module, inputs: list[Tensor], device: str, precision: str) -> Run:
     on_gpu = device != "cpu"
-    compiled = torch.compile(
-        copy.deepcopy(module).to(device), mode="max-autotune-no-cudagraphs" if on_gpu else None
-    )
+    mode = "max-autotune-no-cudagraphs" if on_gpu else None
+    compiled = torch.compile(copy.deepcopy(module).to(device), mode=mode)
     inputs = [tensor.to(device) for tensor in inputs]
 
     def run() -> None:
@@ -147,6 +147,8 @@ def _compiled(module: nn.Module, inputs: list[Tensor], device: str, precision: s
         if on_gpu:
             torch.cuda.synchronize(device)
 
+    with library_caches(COMPILER_CACHES):
+        run()
     return run
 
 

@@ -202,11 +202,11 @@ function refocused(stack, disparity) {
     row.drawImage(stack[u * side + middle], 0, 0);
     for (const v of range(side)) {
       row.globalAlpha = 1 / (v + 1);
-      row.drawImage(stack[u * side + v], (middle - v) * disparity, 0);
+      row.drawImage(stack[u * side + v], (v - middle) * disparity, 0);
     }
     if (u === 0) whole.drawImage(stack[middle * side + middle], 0, 0);
     whole.globalAlpha = 1 / (u + 1);
-    whole.drawImage(row.canvas, 0, (middle - u) * disparity);
+    whole.drawImage(row.canvas, 0, (u - middle) * disparity);
   }
   return whole.canvas;
 }

@@ -15,7 +15,7 @@ from lfrt.core import disparity
 from lfrt.core.colour import from_unit
 from lfrt.core.crops import luma_of
 from lfrt.core.display import parallax_of
-from lfrt.core.intake import corners_of
+from lfrt.core.encoding import Encoding
 from lfrt.report.findings import Findings
 
 BYTES_A_PIXEL = 52  # of all the pictures together, as text: 13.6 MB for 512x512 views
@@ -38,7 +38,7 @@ def render(findings: Findings) -> str:
         for n, e in findings.errors.items()
     )
     pictures = _within_budget([from_unit(stack, BYTE) for stack in (*fields.values(), *errors)])
-    corners = corners_of(findings.cameras)
+    corners = findings.cameras[np.ix_([0, -1], [0, -1])]
     data = findings.facts | {
         "side": side,
         "width": width,
@@ -105,7 +105,7 @@ def _within_budget(stacks: list[NDArray[Any]]) -> list[list[str]]:
 
 
 def _consistency(fields: dict[str, NDArray[Any]]) -> dict[str, Any]:
-    rough = parallax_of(fields["lfrt"])
+    rough = parallax_of(fields["lfrt"], Encoding())
     swept = min(-3, rough.low - 1), max(3, rough.high + 1)
     maps = {
         n: disparity.estimate(luma_of(fields[n]), *swept) for n in ("lfrt", "Truth") if n in fields
@@ -114,7 +114,7 @@ def _consistency(fields: dict[str, NDArray[Any]]) -> dict[str, Any]:
     shades = {name: from_unit((each - low) / (high - low), BYTE) for name, each in maps.items()}
     found: dict[str, Any] = {
         "range": [float(low), float(high)],
-        "near": rough.near or -1,
+        "near": rough.near or 1,
         "levels": _encoded(shades["lfrt"], 95),
         "maps": {
             n: _encoded(cv2.applyColorMap(s, cv2.COLORMAP_VIRIDIS)[..., ::-1], 85)

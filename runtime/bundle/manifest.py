@@ -17,6 +17,7 @@ AS_TRACED = "kept as traced: "  # starts the entries of `rewrites` that say what
 UNSIGNED = "int8_unsigned"  # the variant of INT8 for ONNX Runtime on a CPU, where a bundle has it
 EQUALISED = ".equalised"  # ends the name of what an INT8 layer rounds
 INEXACT_MARGIN = 8  # for a network with no finite reach, as BasicLFSR has it
+LONGEST_SLIVER, MOST_ELONGATION = 512, 64
 SHARE = "share"  # (1, 1, H, W): each pixel's weight in the frame's mean; 0 in a tile's margin
 
 
@@ -115,6 +116,16 @@ class Manifest:
 
     def takes(self, height: int, width: int) -> bool:
         return holds(self.sizes, *map(self.description.padded, (height, width)))
+
+    def check_shape(self, height: int, width: int) -> None:
+        """A model that searches the whole frame looks as far across a sliver as along it. What it
+        finds there is rounding, and differs between back ends."""
+        longest = max(LONGEST_SLIVER, MOST_ELONGATION * min(height, width))
+        if max(height, width) > longest and any(stage.whole for stage in self.stages):
+            raise Error(
+                f"{self.name} takes views up to {MOST_ELONGATION} times as long as they are wide, "
+                f"and these are {width}x{height}. Cut them shorter."
+            )
 
     def unrefined(self) -> "Manifest":
         """Without the last stage, for a model that has a preview."""

@@ -7,8 +7,8 @@ from typing import Any
 
 from numpy.typing import DTypeLike, NDArray
 
+from lfrt.core.arrays import DeviceArray, array_at
 from lfrt.core.errors import Error
-from lfrt.kernels.arrays import DeviceArray, array_at
 from lfrt.kernels.driver import open_gpu, release
 from lfrt.kernels.launcher import Launcher
 from lfrt.runtime.devices.base import Report

@@ -15,9 +15,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from lfrt.core.arrays import DeviceArray, array_at
 from lfrt.core.limits import MAX_VIEWS
 from lfrt.core.threads import copy_in_threads
-from lfrt.kernels.arrays import DeviceArray, array_at
 from lfrt.kernels.driver import Gpu, release
 from lfrt.kernels.launcher import Launcher
 from lfrt.kernels.pixels import Frame

@@ -5,7 +5,7 @@ from typing import Any, ClassVar, NamedTuple, Protocol
 
 from numpy.typing import NDArray
 
-from lfrt.kernels.arrays import Array
+from lfrt.core.arrays import Array
 from lfrt.kernels.pixels import Frame
 from lfrt.runtime.bundle.manifest import Manifest
 from lfrt.runtime.devices.base import Device, Job

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from lfrt.kernels.arrays import Array
+from lfrt.core.arrays import Array
 from lfrt.runtime.bundle.manifest import Stage
 from lfrt.runtime.devices.base import Device, Job, phase
 from lfrt.runtime.output.base import TileTargets
@@ -33,7 +33,7 @@ class ScatteredGraph:
             for output, parts in targets.outputs:
                 frame = targets.frame
                 if not output.is_picture:
-                    frame = frame._replace(colour=output.colour, peak=None)
+                    frame = frame._replace(colour=output.colour, scale=None)
                 planes = self.buffers[output.tensor][held, :, *targets.inside]
                 for slots, target in _made_by(parts, views):
                     self.device.ops.scatter(frame, planes, slots, target, job.bad_output)

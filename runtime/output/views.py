@@ -9,8 +9,8 @@ from typing import Any, ClassVar
 import numpy as np
 from numpy.typing import NDArray
 
+from lfrt.core.arrays import Array
 from lfrt.core.errors import brief
-from lfrt.kernels.arrays import Array
 from lfrt.kernels.view_jobs import MAP_BYTES, Drawing, Geometry, Renderer, aims_at
 from lfrt.kernels.views_gpu import GpuRenderer
 from lfrt.runtime.bundle.manifest import Manifest

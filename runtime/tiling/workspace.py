@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from lfrt.kernels import twins
 from lfrt.kernels.pixels import Frame
 from lfrt.model import POSITIONS, VIEWS
 from lfrt.runtime.backends.stages import StageBackends
@@ -49,7 +48,6 @@ class Workspace:
                 if name not in unused
             }
             self._stored = {name: self._buffer(name, plan.frame) for name in plan.stored}
-            self._peak = self._allocate([1])
             # With one tile, partial means are final, so nothing needs separate storage.
             self.totals = {
                 name: self.buffers[name] if self._one_tile else self._buffer(name, (1, 1))
@@ -134,8 +132,6 @@ class Workspace:
         self._positions = job.readable(
             np.resize(positions, (max(len(positions), self.plan.group), 2))
         )
-        with phase(job, "in"):
-            self._measure_peak(request)
         for number, (stages, tiles, target) in enumerate(self.plan.passes):
             tiled = self._arrays(target) is self.buffers
             for index, tile in enumerate(tiles):
@@ -171,16 +167,8 @@ class Workspace:
         )
         return lambda views: self._last_stage.write(request, job, views, targets)
 
-    def _measure_peak(self, request: Request) -> None:
-        if request.colour.adapts and request.on_gpu:
-            self._ops.brightest(Frame(request.cameras, request.colour, peak=self._peak))
-        elif request.colour.adapts:
-            self._ops.fill(self._peak, twins.peak_of(list(map(np.asarray, request.cameras))))
-
     def _frame(self, request: Request, job: Job, window: Box, origin: Box) -> Frame:
-        return job.frame(window, origin)._replace(
-            peak=self._peak if request.colour.adapts else None
-        )
+        return job.frame(window, origin)._replace(scale=request.scale)
 
     def _run_group(self, stage: int, job: Job, views: slice) -> None:
         described, arrays = self.manifest.stages[stage], self._arrays(stage)

@@ -249,3 +249,25 @@ def test_scenes_are_found_beside_previews_and_videos_and_at_any_depth(capsys, tm
         0,
         [f"{n}.npy" for n in "abcde"],
     )
+
+
+def test_a_record_covers_a_rigs_gains_and_order(batch, tmp_path):
+    for gain, order, state in (
+        (1, "as-stored", "made"),
+        (1, "as-stored", "skipped"),
+        (1.01, "as-stored", "made"),
+        (1.01, "swap", "made"),
+    ):
+        rig = lfrt.Rig((20, 24), np.zeros((4, 2, 12, 12)), np.full((4, 3), gain), order)
+        (tmp_path / "rig.json").unlink(missing_ok=True)
+        rig.save(tmp_path / "rig.json")
+        assert batch("--to", "npy", "--rig", tmp_path / "rig.json", *QUICK)[0] == [state] * 3
+
+
+def test_an_input_beside_an_earlier_batchs_outputs_is_made(capsys, scenes, tmp_path):
+    day = tmp_path / "data/day1"
+    day.mkdir(parents=True)
+    shutil.copy(scenes / "c.npy", day)
+    run_lfrt(capsys, "batch", day, "-o", day, "--to", "mat", *QUICK)
+    run_lfrt(capsys, "batch", day.parent, "-o", tmp_path / "out", "--to", "npy", *QUICK)
+    assert [Path(name).name for name in contents(tmp_path / "out")] == ["c.npy"]

@@ -7,6 +7,7 @@ import pytest
 
 import lfrt
 from lfrt.core.io import video
+from lfrt.core.io.takes import Take
 from lfrt.core.metrics import psnr
 from lfrt.core.scenes.generator import generate
 from tests.support.commands import run_lfrt
@@ -18,7 +19,7 @@ RATE = Fraction(30000, 1001)
 
 def frames_of(path):
     index = video.index_of(path)
-    return np.stack(list(video.read_frames(path, index, range(len(index.seconds)))))
+    return np.stack(list(map(video.Reader(path, index).frame, range(len(index.seconds)))))
 
 
 @pytest.fixture
@@ -144,10 +145,9 @@ def test_any_frames_of_any_container_are_those_of_the_whole(tmp_path, name, code
     path = encode(tmp_path / name, panning(30)[0], codec, **options)
     with av.open(path) as container:
         whole = np.stack([frame.to_ndarray(format="rgb24") for frame in container.decode(video=0)])
+    reader = video.Reader(path, video.index_of(path))
     for wanted in (range(11, 22), range(23, 30), [2, 2, 28], [17]):
-        assert np.array_equal(
-            list(video.read_frames(path, video.index_of(path), wanted)), whole[wanted]
-        )
+        assert np.array_equal(list(map(reader.frame, wanted)), whole[wanted])
 
 
 def test_cameras_are_paired_by_time_and_the_timing_is_kept(capsys, tmp_path):
@@ -248,3 +248,107 @@ def test_untagged_video_is_read_as_a_player_reads_it(tmp_path, height, shares):
             [*stream.encode(av.VideoFrame.from_ndarray(planes, "yuv444p")), *stream.encode()]
         )
     assert np.abs(frames_of(tmp_path / "plain.mp4")[0, 9, 9] - red).max() <= 3
+
+
+def batch_of(capsys, folder, *more):
+    """The top right view of each frame, by its number, and what the command said."""
+    out = folder.with_name("out")
+    outcome = run_lfrt(capsys, "batch", folder, "-o", out, "--to", "npy", "--select", "0,6", *more)
+    return {int(f.stem[-6:]): np.load(f)[0, 0] for f in out.rglob("frame*.npy")}, outcome
+
+
+def test_a_camera_that_starts_late_is_paired_on_the_same_clock(capsys, tmp_path):
+    cameras = panning(40)
+    for camera, pictures in enumerate(cameras):
+        ticks = range(33 * (camera == 1), 40)
+        encode(tmp_path / f"take/{camera}.mkv", pictures[ticks], ticks=ticks)
+    made, outcome = batch_of(capsys, tmp_path / "take", *QUICK)
+    assert "1.mkv lacks frames 0 to 32" in outcome.err
+    assert sorted(made) == list(range(33, 40))
+    assert psnr(made[35], cameras[1, 35], 255) > 28
+
+
+def moving_patch(scene, count):
+    """(camera, frame, H, W, 3): a still scene, which a patch crosses at an uneven pace."""
+    cameras = np.repeat(scene[::6, ::6, :96, :128].reshape(4, 1, 96, 128, 3), count, 1)
+    for number, left in enumerate(np.cumsum(np.random.default_rng(0).integers(2, 8, count))):
+        cameras[:, number, 30:62, left : left + 32] = 255 - scene[3, 3, 100:132, 100:132]
+    return cameras
+
+
+def test_a_camera_that_is_out_of_step_is_named_and_paired(capsys, scene, tmp_path):
+    cameras = moving_patch(scene, 17)
+    for camera, pictures in enumerate(cameras):
+        encode(tmp_path / f"take/{camera}.mp4", pictures[3 * (camera == 1) :][:14], crf="12")
+    made, outcome = batch_of(capsys, tmp_path / "take", *QUICK)
+    assert "1.mp4 is 3 frames ahead" in outcome.err
+    assert psnr(made[8], cameras[1, 8], 255) > 30
+
+
+def test_flicker_is_matched_in_each_frame(capsys, scene, tmp_path):
+    cameras = moving_patch(scene, 4)
+    gains = 1 + 0.06 * (np.array([[1, -1, 1, -1], [-1, 1, 1, -1]] * 2).T)
+    for camera, pictures in enumerate(np.uint8((cameras.T * gains.T).T.clip(0, 255))):
+        encode(tmp_path / f"take/{camera}.mp4", pictures, crf="12")
+    made, outcome = batch_of(capsys, tmp_path / "take", "--backend", "onnxruntime")
+    assert (outcome.status, "ghosts" in outcome.err) == (0, False)
+    assert np.ptp([made[number][70:].mean() for number in range(4)]) < 2
+
+
+def test_each_segment_keeps_its_own_stretch_of_sound(capsys, tmp_path):
+    rising = np.sin(np.arange(44100 * 2, dtype="f4") / 8) * np.linspace(
+        0, 0.8, 44100 * 2, dtype="f4"
+    )
+    (tmp_path / "take").mkdir()
+    for camera, pictures in enumerate(panning(8)):
+        with av.open(tmp_path / f"take/{camera}.mov", "w") as container:
+            stream = container.add_stream("libx264", 4, width=64, height=48)
+            if camera == 2:
+                track = container.add_stream("pcm_s16le", 44100, layout="mono")
+                sound = av.AudioFrame.from_ndarray(rising[None], "flt", "mono")
+                sound.sample_rate, sound.pts = 44100, 0
+                container.mux(track.encode(sound))
+            for picture in [*map(av.VideoFrame.from_ndarray, pictures), None]:
+                container.mux(stream.encode(picture))
+    options = "--to", "quilt", "--segment", 6, *QUICK
+    run_lfrt(capsys, "batch", tmp_path / "take", "-o", tmp_path / "out", *options)
+    stretches = np.split(rising, [44100 * 3 // 2])
+    for path, expected in zip(sorted(tmp_path.glob("out/*.mp4")), stretches, strict=True):
+        with av.open(path) as container:
+            heard = np.hstack([frame.to_ndarray()[0] for frame in container.decode(audio=0)])
+        assert len(heard) / 48000 == pytest.approx(len(expected) / 44100, abs=0.03)
+        assert heard.std() == pytest.approx(expected.std(), 0.05)
+
+
+def test_other_segments_leave_no_stale_one(capsys, take, tmp_path):
+    for frames in (2, 4):
+        options = "--to", "quilt", "--segment", frames, *QUICK
+        run_lfrt(capsys, "batch", take, "-o", tmp_path / "out", *options)
+    assert [len(frames_of(path)) for path in sorted(tmp_path.glob("out/*.mp4"))] == [4, 3]
+
+
+def test_a_mirrored_video_with_wide_pixels_reads_as_a_player_shows_it(tmp_path):
+    picture = np.zeros((16, 16, 3), np.uint8)
+    picture[:8, :8] = 255
+    with av.open(tmp_path / "a.mov", "w") as container:
+        stream = container.add_stream("libx264", 30, width=16, height=16)
+        stream.set_display_rotation(0, hflip=True)
+        stream.codec_context.sample_aspect_ratio = Fraction(2)
+        container.mux([*stream.encode(av.VideoFrame.from_ndarray(picture)), *stream.encode()])
+    assert np.array_equal(frames_of(tmp_path / "a.mov")[0] > 128, picture[:, ::-1].repeat(2, 1) > 0)
+
+
+def test_segments_of_a_raw_stream_decode_each_frame_once(monkeypatch, tmp_path):
+    path = encode(tmp_path / "raw.h264", panning(30)[0])
+    decoded, counted = video._decoded, []
+
+    def counting(*arguments):
+        for frame in decoded(*arguments):
+            counted.append(frame)
+            yield frame
+
+    monkeypatch.setattr(video, "_decoded", counting)
+    take = Take([path], 2, "mosaic")
+    for first in range(0, 30, 3):
+        assert len(list(take.read(range(first, first + 3)))) == 3
+    assert len(counted) == 30

@@ -146,7 +146,7 @@ def test_a_grey_scene_too_small_for_the_papers_border(opened, tmp_path):
 def test_the_disparity_of_a_plane():
     texture = noise(np.random.default_rng(0), 80, 0.8) / 8
     views = [[np.roll(texture, (2 * u, 2 * v), (0, 1)) for v in range(-3, 4)] for u in range(-3, 4)]
-    assert np.abs(disparity.estimate(np.array(views))[12:-12, 12:-12] - 2).max() < 0.03
+    assert np.abs(disparity.estimate(np.array(views))[12:-12, 12:-12] + 2).max() < 0.03
 
 
 @pytest.mark.slow

@@ -2,36 +2,44 @@ import numpy as np
 import pytest
 
 import lfrt
-from lfrt.core.crops import cameras_of, luma_of
+from lfrt.core.crops import cameras_of
+from lfrt.core.encoding import Encoding
 from lfrt.core.io.files import open_views
-from lfrt.core.orientation import DISTINCT, ORIENTATIONS, measure
+from lfrt.core.ordering import measured_order
+from lfrt.core.orientation import OF_A_GRID, OF_FOUR_CAMERAS, ORIENTATIONS
 from lfrt.core.scenes.generator import generate
 from tests.support.commands import run_lfrt
 
 SCENE = generate((1, 3), 96, 96)
 
 
-@pytest.mark.parametrize("name", DISTINCT)
+def measure(views):
+    return measured_order([views], Encoding.of(views))
+
+
+@pytest.mark.parametrize("name", OF_FOUR_CAMERAS)
 def test_each_fault_is_found(name):
-    assert measure(luma_of(ORIENTATIONS[name].undo(SCENE)[::6, ::6])) == name
+    cameras = SCENE[::6, ::6]
+    stored = cameras.reshape(4, 96, 96, 3)[np.argsort(ORIENTATIONS[name].cameras(2))]
+    assert measure(stored.reshape(cameras.shape)) == name
 
 
 def test_no_evidence_changes_nothing():
     noise = np.random.default_rng(0).random((2, 2, 60, 70), np.float32)
     still = noise[:1, :1] + 0.02 * noise
-    for corners in (noise, still, 0 * noise, noise[:, :, :1, :1], luma_of(SCENE[::-6, ::-6])):
+    for corners in (noise, still, 0 * noise, noise[:, :, :1, :1], SCENE[::-6, ::-6]):
         assert measure(corners) == "as-stored"
 
 
 def test_real_scenes_in_every_order(shared):
     for path in [*(shared / "data/tune").iterdir(), *(shared / "data/corners").iterdir()]:
-        corners = luma_of(cameras_of(open_views(path), 2, 7))
-        assert [measure(ORIENTATIONS[name].undo(corners)) for name in DISTINCT] == list(DISTINCT), (
-            path
-        )
+        corners = cameras_of(open_views(path), 2, 7)
+        assert [measure(ORIENTATIONS[name].undo(corners)) for name in OF_A_GRID] == list(
+            OF_A_GRID
+        ), path
 
 
-@pytest.mark.parametrize("name", DISTINCT[1:])
+@pytest.mark.parametrize("name", OF_A_GRID[1:])
 def test_run_mends_the_order_says_so_and_writes_the_users_own(capsys, caplog, tmp_path, name):
     stored = ORIENTATIONS[name].undo(SCENE)
     np.save(tmp_path / "in.npy", stored[::6, ::6])

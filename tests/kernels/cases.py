@@ -4,10 +4,11 @@ import itertools
 
 import numpy as np
 
+from lfrt.core.buffers import SHAPES, PixelFormat
+from lfrt.core.conversion import Curve
 from lfrt.core.rig import TERMS, Rig
 from lfrt.kernels import layouts, twins
-from lfrt.kernels.buffers import SHAPES, Correction, Development, PixelFormat
-from lfrt.kernels.pixels import SLOT, Frame, adapting_colour, colour_for
+from lfrt.kernels.pixels import OCTAVES, SLOT, Frame, adapting_colour, colour_for
 from lfrt.kernels.view_jobs import Drawing, Geometry, aims_at
 from lfrt.kernels.views_gpu import CONSTANT_VALUES, MAP_VALUES, GpuRenderer
 from tests.kernels import view_cases
@@ -104,42 +105,58 @@ def frame(run, dtype, space, planes, scale):
         assert run(gather, stored, gathered, flag)[2]
 
 
-def dark_frames(run):
-    colour = adapting_colour("rgb", np.dtype("uint16"), None, True)
+def scales(run):
+    """A dark frame, one with a hot pixel, one with a lamp, and a black one."""
+    for dtype, level, outlier in (
+        ("uint16", 1000, 0),
+        ("uint16", 1000, 65535),
+        ("float32", 0.9, 60000),
+        ("float16", 250, 0),
+        ("uint8", 0, 0),
+    ):
+        stored = (noise((4, 19, 70, 3), "float32") * level).astype(dtype)
+        stored[2, 5, 6] = outlier
+        scaled(run, stored, adapting_colour("rgb", stored.dtype, None, True))
 
-    def gather(ops, array, peak, target, flag):
-        frame = Frame([array[index] for index in range(4)], colour, peak=peak)
-        ops.brightest(frame)
-        ops.gather(frame, target, flag)
 
-    arrays = (
-        noise((4, 19, 70, 3), "uint16") >> 6,
-        np.ones(1, np.float32),
-        np.zeros((4, 3, 19, 70), np.float32),
-        np.zeros(1, np.int32),
-    )
-    compare(run, gather, *arrays, tolerance=2e-7)
-    assert run(gather, *arrays)[2].max() > 0.85
+def scaled(run, stored, colour):
+    slots = np.array([((1, 0, 0, 0), (0,) * 4, camera, -1) for camera in range(4)], SLOT)
+
+    def there_and_back(ops, array, scale, histogram, planes, target, flag):
+        frame = Frame([array[index] for index in range(4)], colour, scale=scale)
+        ops.measure_scale(frame, histogram)
+        ops.fill(histogram, 0)  # the twin has no use for it
+        ops.gather(frame, planes, flag)
+        ops.scatter(frame, planes, slots, target, flag)
+
+    scratch = [np.zeros(shape, "f4") for shape in (3, OCTAVES + 1, (4, 3, 19, 70))]
+    arrays = stored, *scratch, 0 * stored, np.zeros(1, np.int32)
+    _, scale, _, planes, restored, _ = run(there_and_back, *arrays)
+    _, expected_scale, _, expected_planes, *_ = on_twins(there_and_back, *arrays)
+    assert scale.tolist() == expected_scale.tolist()
+    np.testing.assert_allclose(planes, expected_planes, 1e-6, 1e-6)
+    np.testing.assert_allclose(restored.astype(float), stored.astype(float), 1e-3, 1e-4)
+    assert 0.4 < np.median(planes[:, 0]) < 0.7 or not stored.any()
 
 
 def raw_buffers(run):
     series = np.zeros((4, 2, TERMS, TERMS), np.float32)
     series[:, :, :3, :3] = np.random.default_rng(0).normal(0, 1, (4, 2, 3, 3))
-    for name, rig in itertools.product(SHAPES, (None, Rig((12, 20), series, np.ones((4, 3))))):
-        pixels = PixelFormat(name)
+    curve = Curve(np.float32([1.1, 1, 0.9]), 0.8, np.float32([0.1, -0.1, 0.2, 0.1, -0.1]))
+    corrections = {}, {"curve": curve}, {"rig": Rig((12, 20), series, np.ones((4, 3))), "camera": 2}
+    for name, correction in itertools.product(SHAPES, corrections):
+        pixels, moves = PixelFormat(name), "rig" in correction
         dtype, level = ("uint16", 256) if name == "p010" else ("uint8", 1)
-        white = np.iinfo(dtype).max
 
-        def develop(ops, buffer, offsets, samples, target, pixels=pixels, rig=rig, white=white):
-            matrix = np.float32(pixels.to_rgb(white))
-            source = Development(pixels.planes([buffer]), matrix, pixels.bayer, white)
-            ops.develop(source, rig and Correction(rig, 2, offsets[2], samples), target)
+        def convert(ops, buffer, offsets, samples, target, pixels=pixels, correction=correction):
+            raw = pixels.raw_frame(pixels.planes([buffer]), None, False)._replace(**correction)
+            ops.convert(raw, target, *([offsets[2], samples] if raw.rig else []))
             ops.fill(samples, 0)  # the twin has no use for it
 
         # OpenCV rounds a place to 1/32 pixel, which moves noise by a few levels.
         buffer = 96 * level + noise(pixels.shape(12, 20), dtype) // 4
         arrays = buffer, series, np.zeros((12, 20, 4), "f4"), np.zeros((12, 20, 3), dtype)
-        compare(run, develop, *arrays, tolerance=4 * level if rig else 1)
+        compare(run, convert, *arrays, tolerance=4 * level if moves else 1)
 
 
 def views(run):
@@ -165,7 +182,7 @@ def views(run):
     assert run(draw, *targets, *geometry, *scratch)[2]
 
 
-ALL = [layout_changes, pixel_shuffles, windows, frames, dark_frames, raw_buffers, views]
+ALL = [layout_changes, pixel_shuffles, windows, frames, scales, raw_buffers, views]
 
 
 if __name__ == "__main__":  # AddressSanitizer must be the first library of a process

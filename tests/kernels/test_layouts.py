@@ -20,6 +20,12 @@ def test_on_the_host_and_on_a_gpu(rig, name):
     assert np.array_equal(rig.download(back(rig.upload(image), (2, 3))), VIEWS)
 
 
+def test_a_result_may_not_overlap_its_input():
+    image = np.zeros((6, 6, 3), np.uint8)
+    with pytest.raises(lfrt.Error, match="shares memory"):
+        layouts.mosaic_to_macpi(image, (3, 3), out=image)
+
+
 def test_pixel_shuffles_are_pytorchs():
     planes = np.random.default_rng(0).random((2, 18, 4, 5), np.float32)
     image = torch.pixel_shuffle(torch.tensor(planes), 3).numpy()

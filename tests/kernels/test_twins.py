@@ -40,7 +40,7 @@ def test_black_and_white_have_luma_16_and_235(space, channels):
 def test_chroma_is_enlarged_by_the_fields_bicubic():
     ycbcr = np.random.default_rng(0).random((9, 11, 3), np.float32)
     same = np.eye(3, 4, dtype=np.float32)
-    frame = Frame([ycbcr], type(colour_for("rgb", ycbcr.dtype))(same, same, 3, 1))
+    frame = Frame([ycbcr], type(colour_for("rgb", ycbcr.dtype))(same, same, 3, 1, False))
     slots, target = (
         np.array([((1, 0, 0, 0), (0,) * 4, 0, -1)], SLOT),
         np.zeros((1, 36, 44, 3), "f4"),

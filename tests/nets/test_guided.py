@@ -65,9 +65,11 @@ def test_a_selection_is_the_same_picture_for_less_work(engine, monkeypatch):
     assert np.array_equal(every[::6, ::6], frame)
     run = OnnxRuntime._run
     monkeypatch.setattr(OnnxRuntime, "_run", lambda *arguments: made.append(run(*arguments)))
-    chosen = engine(frame, select=[(3, 1), (6, 6), (3, 5), (3, 1)])
+    with lfrt.load("guided", backend="onnxruntime", device="cpu") as selecting:
+        made.clear()
+        chosen = selecting(frame, select=[(3, 1), (6, 6), (3, 5), (3, 1)])
     np.testing.assert_allclose(chosen, every[[3, 6, 3, 3], [1, 6, 5, 1]], atol=1e-5)
-    assert (len(made), engine.plan.group, maps.shape) == (2, 2, (7, 7, SIZE, SIZE))
+    assert (len(made), selecting.plan.group, maps.shape) == (2, 2, (7, 7, SIZE, SIZE))
 
 
 def test_tiles_and_groups_on_a_gpu(rig, engine):

@@ -1,79 +1,19 @@
-"""Real cameras: their depth, their buffers and their misalignment."""
+"""Cameras that are misaligned or differ in tone, and cameras that do neither."""
 
 import json
+from functools import cache
 
 import cv2
 import numpy as np
 import pytest
 
 import lfrt
-from lfrt.core import depth_order
+from lfrt.capture import examined
+from lfrt.core.encoding import Encoding
 from lfrt.core.metrics import psnr
 from lfrt.core.scenes.generator import generate
+from tests.support.cameras import QUICK, as_buffer, inner_psnr, misaligned, noise, three_planes
 from tests.support.commands import run_lfrt
-
-QUICK = {"backend": "onnxruntime", "device": "cpu"}
-CENTRE = [(3, 3)]
-
-
-def noise(rng, side, sigma):
-    blurred = cv2.GaussianBlur(rng.normal(size=(side, side)), (0, 0), sigma)
-    return blurred / blurred.std()
-
-
-@pytest.fixture(scope="module")
-def scene():
-    """Three textured planes, of which the nearest moves left."""
-    rng = np.random.default_rng(0)
-    textures = [
-        np.dstack([0.5 + noise(rng, 256, 1.5) / 12 + noise(rng, 256, 6) / 12] * 3)
-        * rng.uniform(0.6, 1, 3)
-        for _ in range(3)
-    ]
-    masks = [np.ones((256, 256), bool), noise(rng, 256, 24) > 0.3, noise(rng, 256, 20) > 0.8]
-    views = np.zeros((7, 7, 256, 256, 3))
-    for u, v in np.ndindex(7, 7):
-        for texture, mask, step in zip(textures, masks, (1, 0, -1), strict=True):
-            moved, covered = (
-                np.roll(each, (step * (u - 3), step * (v - 3)), (0, 1)) for each in (texture, mask)
-            )
-            views[u, v][covered] = moved[covered]
-    return np.uint8(255 * views[:, :, 32:-32].clip(0, 1))
-
-
-def misaligned(cameras, barrel=0.0):
-    """Shift, roll, gain and distortion that are zero on average, so that the truth stays the
-    truth."""
-    (height, width), result = cameras.shape[2:4], []
-    y, x = (
-        np.indices((height, width), np.float32)
-        - np.float32([height - 1, width - 1])[:, None, None] / 2
-    )
-    faults = zip(
-        (3, -1, -4, 2),
-        (-2, 4, 1, -3),
-        (0.01, -0.008, 0.004, -0.006),
-        (1, -1, -0.5, 0.5),
-        (1.07, 0.95, 1.02, 0.965),
-        strict=True,
-    )
-    for view, (right, down, roll, bend, gain) in zip(
-        cameras.reshape(4, height, width, 3), faults, strict=True
-    ):
-        zoom = 1 + barrel * bend * (x * x + y * y) / (x * x + y * y).max()
-        tables = (
-            zoom * x - roll * y + right + (width - 1) / 2,
-            zoom * y + roll * x + down + (height - 1) / 2,
-        )
-        result.append(
-            cv2.remap(np.float32(view), *tables, cv2.INTER_LANCZOS4, borderMode=cv2.BORDER_REFLECT)
-            * gain
-        )
-    return np.uint8(np.rint(result).clip(0, 255)).reshape(cameras.shape)
-
-
-def inner_psnr(result, truth):
-    return psnr(result[..., 16:-16, 16:-16, :], truth[..., 16:-16, 16:-16, :], 255)
 
 
 @pytest.mark.parametrize("barrel", [0, 0.03])
@@ -152,129 +92,95 @@ def test_opencvs_calibration(scene):
     assert np.abs(rig.tables[3] - tables).max() < 0.01
 
 
-def as_buffer(rgb, name):
-    if name in ("nv12", "nv21", "i420"):
-        i420 = cv2.cvtColor(rgb, cv2.COLOR_RGB2YUV_I420)
-        woven = (
-            i420[len(rgb) :]
-            .reshape(2, -1)[:: -1 if name == "nv21" else 1]
-            .T.reshape(-1, rgb.shape[1])
-        )
-        return i420 if name == "i420" else np.vstack([i420[: len(rgb)], woven])
-    if name in ("yuyv", "uyvy", "bgra", "rgba"):
-        return cv2.cvtColor(rgb, getattr(cv2, f"COLOR_RGB2{'YUV_' * ('y' in name)}{name.upper()}"))
-    mosaic = np.empty(rgb.shape[:2], np.uint8)
-    for site, colour in enumerate(name):
-        mosaic[site // 2 :: 2, site % 2 :: 2] = rgb[
-            site // 2 :: 2, site % 2 :: 2, "rgb".index(colour)
-        ]
-    return mosaic
+def aligned_case(seed):
+    """A crop of a scene, or one plane that may repeat. Half of them have noise."""
+    rng = np.random.default_rng(seed)
+    height, width = rng.integers(64, 150, 2)
+    if seed % 4 < 2:
+        top, left = rng.integers(0, 42, 2)
+        scene = three_planes() if seed % 8 < 2 else wide_scene(seed % 5)
+        cameras = scene[::6, ::6, top : top + height, left : left + width]
+    else:
+        texture = np.dstack([128 + 30 * noise(rng, 200, rng.uniform(0.8, 4))] * 3)
+        if seed % 8 < 4:
+            period = rng.integers(6, 30)
+            texture = np.tile(texture[:period, :period], (34, 34, 1))
+        step = rng.integers(-12, 13)
+        rows = [[np.roll(texture, (step * u, step * v), (0, 1)) for v in (0, 1)] for u in (0, 1)]
+        cameras = np.array(rows)[:, :, 16 : 16 + height, 16 : 16 + width]
+    return np.uint8((cameras + rng.normal(0, 4 * (seed % 2), cameras.shape)).clip(0, 255))
 
 
-@pytest.mark.parametrize("name", "nv12 nv21 i420 yuyv uyvy bgra rgba rggb grbg gbrg bggr".split())
-def test_a_cameras_own_buffers_alone_or_combined(scene, tiny, name):
-    cameras = np.ascontiguousarray(scene[::6, ::6, :24, :32])
-    combined = np.vstack([np.hstack(row) for row in cameras])
-    with (
-        lfrt.load(tiny.path, pixel_format=name, channel_order="bgr", **QUICK) as apart,
-        lfrt.load(tiny.path, pixel_format=name, layout="mosaic", **QUICK) as together,
+@cache
+def wide_scene(seed):
+    return generate(seed, 192, 192)
+
+
+@pytest.mark.parametrize(
+    "seeds", [range(48), pytest.param(range(48, 200), marks=pytest.mark.slow)], ids=str
+)
+def test_aligned_cameras_are_neither_changed_nor_refused(seeds):
+    for seed in seeds:
+        capture = examined([aligned_case(seed)], Encoding(), seed, "auto", "auto", is_rig=True)
+        assert (capture.rig, capture.orientation) == (None, "as-stored"), seed
+
+
+def with_tone(cameras, fault):
+    levels = cameras.reshape(4, *cameras.shape[2:]) / 255
+    y, x = np.meshgrid(*(np.linspace(-1, 1, n) for n in levels.shape[1:3]), indexing="ij")
+    each = np.array([1, -1, 0.5, -0.5])[:, None, None, None]
+    changed = {
+        "gain": levels * (1 + 0.08 * each),
+        "gamma": levels ** (1.2**each),
+        "shading": levels * np.exp(0.12 * each * (x * x + y * y)[..., None]),
+    }[fault]
+    return np.uint8(np.rint(255 * changed).clip(0, 255)).reshape(cameras.shape)
+
+
+@pytest.mark.parametrize("fault", ["gain", "gamma", "shading"])
+def test_tone_is_matched_and_never_taken_for_parallax(capsys, scene, tmp_path, fault):
+    cameras = with_tone(scene[::6, ::6], fault)
+    assert inner_psnr(lfrt.Rig.fit(cameras).apply(cameras), scene[::6, ::6]) > 42
+    np.save(tmp_path / "in.npy", cameras)
+    for rig in ("auto", "none"):
+        run = "run", tmp_path / "in.npy", "-o", tmp_path / f"{rig}.npy", "--select", "1,1"
+        outcome = run_lfrt(capsys, *run, "--rig", rig, "--backend", "onnxruntime")
+        assert (outcome.status, "ghosts" in outcome.err) == (0, False)
+        assert ("Matching the tone" in outcome.err) == (rig == "auto")
+
+
+def test_a_running_engine_takes_a_new_rig_and_refuses_other_settings(scene, tiny):
+    cameras = misaligned(scene[::6, ::6])
+    fitted = lfrt.Rig.fit(cameras)
+    with lfrt.load(tiny.path, **QUICK) as engine:
+        for engine.rig, expected in ((fitted, fitted.apply(cameras)), (None, cameras)):
+            assert np.array_equal(engine(cameras, select=[(6, 0)])[0], expected[1, 0])
+        with pytest.raises(lfrt.Error, match="no effect"):
+            engine.precision = "fp16"
+
+
+def test_a_rig_is_fitted_from_the_buffers_that_an_engine_takes(scene):
+    cameras = misaligned(scene[::6, ::6])
+    expected = lfrt.Rig.fit(cameras)
+    buffers = [as_buffer(view, "nv12") for row in cameras for view in row]
+    for fitted in (
+        lfrt.Rig.fit(buffers, pixel_format="nv12"),
+        lfrt.Rig.fit(cameras[..., ::-1], channel_order="bgr"),
     ):
-        apart.warm_up((24, 32))
-        [made] = apart.stream([[as_buffer(view, name) for row in cameras for view in row]])
-        assert psnr(made[::6, ::6, ..., ::-1], cameras, 255) > 30
-        assert (
-            np.abs(
-                together(as_buffer(combined, name))[::6, ::6].astype(int)
-                - made[::6, ::6, ..., ::-1]
-            ).max()
-            <= 1
-        )
-        with pytest.raises(lfrt.Error, match=f"A {name} frame is"):
-            apart(cameras)
+        assert np.abs(fitted.tables - expected.tables).max() < 0.2
+        assert np.abs(fitted.gains - expected.gains).max() < 0.02
 
 
-def test_ten_bit_yuv_needs_its_depth_and_then_keeps_its_colour(rig, tiny):
-    red = np.full((12, 16, 3), (200, 30, 30), np.uint8)
-    low_bits = [as_buffer(red, "i420").astype(np.uint16) << 2] * 4
-    with (
-        rig.load(tiny.path, pixel_format="i420") as engine,
-        pytest.raises(lfrt.Error, match="bits"),
-    ):
-        engine(low_bits)
-    with rig.load(tiny.path, pixel_format="i420", bits=10) as engine:
-        assert np.abs(engine(low_bits)[0, 0] / 1023 * 255 - red).max() < 2
-    with rig.load(tiny.path, pixel_format="p010") as engine:
-        high_bits = [as_buffer(red, "nv12").astype(np.uint16) << 8] * 4
-        assert np.abs(engine(high_bits)[0, 0] / 257 - red).max() < 2
-
-
-def test_a_decoders_padded_surface_is_read_in_place_as_two_planes(rig, scene, tiny):
-    buffers = [as_buffer(view, "nv12") for row in scene[::6, ::6, :20, :24] for view in row]
-    surfaces = np.full((4, 48, 32), 77, np.uint8)  # 32 rows are kept for luma, and 16 for chroma
-    for surface, buffer in zip(surfaces, buffers, strict=True):
-        surface[:20, :24], surface[32:42, :24] = buffer[:20], buffer[20:]
-    with rig.load(tiny.path, pixel_format="nv12") as engine:
-        expected = engine(buffers)
-        for given, fetch in ((surfaces, np.asarray), (rig.upload(surfaces), rig.download)):
-            planes = [(given[n, :20, :24], given[n, 32:42, :24]) for n in range(4)]
-            assert np.array_equal(fetch(engine(planes)), expected)
-        with pytest.raises(lfrt.Error, match="pair of luma"):
-            engine([(surface[:20], surface[32:]) for surface in surfaces])
-
-
-def test_every_depth_and_exposure_gives_the_same_quality():
-    truth = generate((1, 5), 64, 64)
-    forms = [
-        (np.uint8, 255),
-        (np.uint16, 1023),
-        (np.uint16, 16383),
-        (np.float32, 255),
-        (np.float32, 0.25),
-    ]
-    with lfrt.load("vslfafe-small", **QUICK) as engine:
-        scores = [
-            psnr(
-                engine((truth[::6, ::6] * (white / 255)).astype(dtype), select=CENTRE)[0] / white,
-                truth[3, 3] / 255,
-            )
-            for dtype, white in forms
-        ]
-    assert np.ptp(scores) < 0.3
-
-
-def test_eval_scores_ten_bits_as_it_does_eight(capsys, tmp_path):
-    truth = generate((1, 5), 64, 64)
-    lfrt.write(tmp_path / "8.npy", truth)
-    lfrt.write(tmp_path / "10.npy", np.uint16(np.rint(truth * (1023 / 255))))
-    rows = json.loads(
-        run_lfrt(
-            capsys,
-            "eval",
-            tmp_path / "8.npy",
-            tmp_path / "10.npy",
-            "--model",
-            "vslfafe-small",
-            "--json",
-        ).out
-    )["scenes"]
-    assert rows[0]["psnr"] == pytest.approx(rows[1]["psnr"], abs=0.1)
-
-
-def test_a_quilt_is_the_same_with_both_axes_reversed_and_holds_its_focus_still(scene):
-    assert depth_order.parallax(scene[3, 0, ..., 1] / 255, scene[3, 6, ..., 1] / 255).near == -1
-    assert np.array_equal(lfrt.quilt(scene[::-1, ::-1], -1), lfrt.quilt(scene, 1))
-    sliding = np.stack([np.roll(scene[3, 3], 5 * column, 1) for column in range(7)])
-    tiles = np.split(lfrt.quilt(sliding), 7, 1)
-    assert inner_psnr(tiles[0], tiles[6]) > 40
-
-
-def test_refocus_is_sharp_on_its_plane_only(scene):
-    plane = np.array(
-        [[np.roll(scene[3, 3], (2 * u, 2 * v), (0, 1)) for v in range(-3, 4)] for u in range(-3, 4)]
-    )
-    assert (
-        inner_psnr(lfrt.refocus(plane), scene[3, 3])
-        > 45
-        > 30
-        > inner_psnr(lfrt.refocus(plane, 0), scene[3, 3])
-    )
+def test_a_rig_file_of_version_1_opens_whole(tmp_path):
+    offsets = np.zeros((4, 2, 12, 12))
+    offsets[1, 0, 0, 0] = 2  # the second camera is read two pixels to the right
+    gains = [[1, 1, 1], [1, 1, 1], [0.5, 1, 1], [1, 1, 1]]
+    content = {"version": 1, "height": 8.0, "width": 12, "orientation": "swap", "report": {}}
+    content |= {"gains": gains, "offsets": offsets.tolist()}
+    (tmp_path / "rig.json").write_text(json.dumps(content))
+    rig = lfrt.Rig.load(tmp_path / "rig.json")
+    cameras = np.random.default_rng(0).integers(0, 127, (2, 2, 8, 12, 3), np.uint8) * 2
+    made = rig.apply(cameras)
+    assert rig.orientation == "swap"
+    assert np.array_equal(made[0, 1, :, :-2], cameras[0, 1, :, 2:])
+    assert np.array_equal(made[1, 0], cameras[1, 0] * gains[2])

@@ -199,12 +199,42 @@ def test_a_lagging_consumer_holds_the_source_back(engine):
 
 
 def test_or_loses_the_oldest_results(engine):
-    pulled, before = [], engine.stats
-    results = engine.stream(numbered(20, pulled), depth=3, on_lag="drop")
+    before = engine.stats
+
+    def slow_camera():
+        for count, frame in enumerate(numbered(20, [])):
+            wait_until(lambda: engine.stats.frames == before.frames + count)  # noqa: B023
+            yield frame
+
+    results = engine.stream(slow_camera(), depth=3, on_lag="drop")
     next(results)
     wait_until(lambda: engine.stats.frames == before.frames + 20)
     assert [dense[0, 0, 0, 0, 0] for dense in results] == [17, 18, 19]
     assert engine.stats.dropped - before.dropped == 16
+
+
+def test_a_slow_engine_takes_the_newest_frame(tiny):
+    pulled, has_begun = [], threading.Event()
+
+    def fast_camera():
+        for frame in numbered(20, pulled):
+            yield frame
+            assert has_begun.wait(30)
+        pulled.append("all")
+
+    def slowly(share):
+        has_begun.set()
+        wait_until(lambda: "all" in pulled)
+
+    with lfrt.load(tiny.path, backend="onnxruntime", device="cpu") as engine:
+        engine.watch(slowly)
+        made = [dense[0, 0, 0, 0, 0] for dense in engine.stream(fast_camera(), on_lag="drop")]
+        assert (made, engine.stats.dropped) == ([0, 19], 18)
+
+
+def test_a_sliver_is_refused_where_back_ends_would_disagree():
+    with lfrt.load(backend="onnxruntime") as engine, pytest.raises(lfrt.Error, match="4000x8"):
+        engine(np.zeros((2, 2, 8, 4000, 3), np.uint8))
 
 
 def test_errors_come_in_their_turn_and_threads_end(engine):

@@ -10,10 +10,10 @@ import numpy as np
 import pytest
 
 import lfrt
+from lfrt.core.arrays import DeviceArray, array_at
 from lfrt.core.metrics import psnr
 from lfrt.core.scenes.generator import generate
 from lfrt.kernels import driver
-from lfrt.kernels.arrays import DeviceArray, array_at
 from lfrt.runtime import interop
 from lfrt.runtime.backends import tensorrt_builder
 from lfrt.runtime.backends.pytorch.backend import Torch

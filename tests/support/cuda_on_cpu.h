@@ -8,6 +8,8 @@
 #define __forceinline__ inline
 #define __launch_bounds__(threads, blocks)
 #define __sinf sinf
+#define __logf logf
+#define __powf powf
 
 struct Index {
     unsigned x, y, z;
@@ -22,6 +24,12 @@ inline int __float_as_int(float value) {
     memcpy(&bits, &value, 4);
     return bits;
 }
+inline float __int_as_float(int bits) {
+    float value;
+    memcpy(&value, &bits, 4);
+    return value;
+}
+inline void atomicAdd(int* at, int value) { *at += value; }
 inline void atomicMax(int* at, int value) { *at = max(*at, value); }
 
 inline float __saturatef(float value) { return fminf(fmaxf(value, 0), 1); }

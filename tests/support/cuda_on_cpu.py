@@ -6,7 +6,7 @@ import tempfile
 from functools import cache
 from pathlib import Path
 
-from lfrt.kernels.arrays import DeviceArray
+from lfrt.core.arrays import DeviceArray
 from lfrt.kernels.compiler import source_text
 from lfrt.kernels.launcher import BLOCK
 

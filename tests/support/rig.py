@@ -3,8 +3,8 @@
 import numpy as np
 
 import lfrt
+from lfrt.core.arrays import array_at
 from lfrt.kernels import driver
-from lfrt.kernels.arrays import array_at
 from lfrt.kernels.compiler import compile_kernel
 from lfrt.kernels.launcher import Launcher
 from lfrt.runtime.backends import tensorrt_builder
@@ -71,6 +71,14 @@ class Rig:
             return self.gpu.free_memory()
 
 
+def ours_win(backend, program):
+    """In place of a timing. Triton's interpreter would lose every race, and so never be tried."""
+    from lfrt.runtime.backends.pytorch.interpreter import Specialised
+
+    program()
+    return 1 if isinstance(program, Specialised) else 2
+
+
 def simulate(monkeypatch, real_tensorrt, torch_too=False, **tensorrt):
     from tests.support.simulated_gpu import SimulatedDriver
     from tests.support.simulated_libraries import SimulatedTorch, run_triton
@@ -98,6 +106,7 @@ def simulate(monkeypatch, real_tensorrt, torch_too=False, **tensorrt):
             lambda device: SimulatedTorch(simulation, device),
         )
         monkeypatch.setattr("lfrt.runtime.backends.pytorch.fused.run", run_triton)
+        monkeypatch.setattr("lfrt.runtime.backends.pytorch.backend.Torch._seconds", ours_win)
     if real_tensorrt:
         monkeypatch.setattr(tensorrt_builder, "library", library)
     driver.open_gpu.cache_clear()

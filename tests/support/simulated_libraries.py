@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from lfrt.kernels.arrays import DeviceArray
+from lfrt.core.arrays import DeviceArray
 from lfrt.runtime.backends.pytorch import triton_code
 from lfrt.runtime.backends.pytorch.backend import OnCpu
 

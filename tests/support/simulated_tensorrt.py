@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 import onnxruntime as ort
 
-from lfrt.kernels.arrays import array_at
+from lfrt.core.arrays import array_at
 
 MAGIC = b"simulated engine"
 ALIGNMENT = 256

@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from lfrt.core.colour import as_bytes
-from lfrt.core.display import converged
+from lfrt.core.display import converged, parallax_of
+from lfrt.core.encoding import Encoding
 from lfrt.core.io.video import video_writer
 
 VIDEOS = (".mp4", ".m4v", ".mov", ".mkv")
@@ -18,18 +18,21 @@ STEPS, RATE = 16, 15
 VIDEO_LOOPS = 3  # a player does not repeat a video by itself
 
 
-def tour(views: NDArray[Any], focus: float | None = None) -> NDArray[np.uint8]:
+def tour(views: NDArray[Any], encoding: Encoding, focus: float | None = None) -> NDArray[np.uint8]:
     """A grid is circled. A single row of views is played as it is."""
     turn = np.linspace(0, 2 * np.pi, STEPS, endpoint=False)
     circle = np.rint(
         (np.array(views.shape[:2])[:, None] - 1) / 2 * (1 + np.stack([np.sin(turn), np.cos(turn)]))
     )
     places = circle.astype(int).T.tolist() if len(views) > 1 else list(np.ndindex(views.shape[:2]))
-    return as_bytes(converged(views, places, focus))
+    focus = parallax_of(views, encoding).middle if focus is None else focus
+    return np.stack(list(map(encoding.as_srgb_bytes, converged(views, places, focus))))
 
 
-def write_animation(path: Path, views: NDArray[Any], focus: float | None = None) -> None:
-    frames = tour(views, focus)
+def write_animation(
+    path: Path, views: NDArray[Any], encoding: Encoding, focus: float | None = None
+) -> None:
+    frames = tour(views, encoding, focus)
     if path.suffix.lower() == ".gif":
         first, *rest = map(Image.fromarray, frames[..., 0] if frames.shape[3:] == (1,) else frames)
         first.save(path, save_all=True, append_images=rest, duration=1000 // RATE, loop=0)

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from lfrt.core import limits
 from lfrt.core.crops import luma_of
+from lfrt.core.encoding import Encoding
 from lfrt.core.errors import Error
 from lfrt.core.layouts import captured, from_views, to_views
 
@@ -130,7 +131,7 @@ def _mosaic_grid(path: Path, name: str, arrays: Mapping[str, Any]) -> Grid:
     raise Error(f"{path} does not say how many views its mosaic has. Give them, as in --grid 5x5.")
 
 
-def write_container(path: Path, views: NDArray[Any]) -> None:
+def write_container(path: Path, views: NDArray[Any], encoding: Encoding) -> None:
     suffix = path.suffix.lower()
     if suffix == ".npy":
         with path.open("wb") as stream:
@@ -139,7 +140,7 @@ def write_container(path: Path, views: NDArray[Any]) -> None:
         with path.open("wb") as stream:
             np.savez(stream, LF=views)
     elif suffix != ".mat":
-        _write_distgasr(path, views)
+        _write_distgasr(path, views, encoding)
     else:
         _write_mat(path, views.astype(np.float32) if views.dtype == np.float16 else views)
 
@@ -158,7 +159,7 @@ def _write_mat(path: Path, views: NDArray[Any]) -> None:
         stream.write(MAT_HEADER)
 
 
-def _write_distgasr(path: Path, views: NDArray[Any]) -> None:
+def _write_distgasr(path: Path, views: NDArray[Any], encoding: Encoding) -> None:
     """Its luma mosaics, with the views themselves beside them so that no colour is lost."""
     import h5py
 
@@ -166,7 +167,7 @@ def _write_distgasr(path: Path, views: NDArray[Any]) -> None:
         file["LF"] = views
         file["LF"].attrs["axes"] = AXES
         if views.shape[0] == views.shape[1] > 1:
-            luma = luma_of(views)
+            luma = luma_of(encoding.normalised(views))
             file["data"], file["label"] = (
                 from_views(v, "mosaic").T for v in (captured(luma, 2), luma)
             )

@@ -4,6 +4,7 @@ import math
 import os
 import re
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -12,6 +13,7 @@ from numpy.typing import NDArray
 
 from lfrt.core import limits
 from lfrt.core.crops import Stored
+from lfrt.core.encoding import FileFacts, is_same_colour_space
 from lfrt.core.errors import Error, brief
 from lfrt.core.io import containers, images, naming
 from lfrt.core.layouts import checked_grid, to_views
@@ -79,6 +81,9 @@ def open_views(
             "or .h5."
         )
 
+    if grid not in (None, views.shape[:2]):
+        raise Error(f"{path} holds {views.shape[0]}x{views.shape[1]} views. Leave the grid out.")
+
     def take(rows: Sequence[int], columns: Sequence[int]) -> NDArray[Any]:
         taken = _allocate(
             path, (len(rows), len(columns), *views.shape[2:]), views.dtype.newbyteorder("=")
@@ -87,7 +92,9 @@ def open_views(
             taken[u, v] = views[rows[u], columns[v]]
         return taken
 
-    return Stored(path, (views.shape[0], views.shape[1]), take)
+    is_image = path.suffix.lower() in images.SUFFIXES
+    facts = partial(images.image_facts, path) if is_image else FileFacts
+    return Stored(path, (views.shape[0], views.shape[1]), take, facts)
 
 
 def _allocate(source: Path, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
@@ -126,21 +133,21 @@ def scenes_in(path: Path) -> list[Path]:
     return [path] * (holds_views(path) or not inner) + inner
 
 
-def scenes_beside(folder: Path) -> list[Path]:
+def scenes_beside(folder: Path, entries: list[Path] | None = None) -> list[Path]:
     """Its folders and array files. Beside views, those are often depth maps, so each is tried."""
+    entries = visible(folder) if entries is None else entries
     inner = [
-        e
-        for e in visible(folder)
-        if e.is_dir() or e.suffix.lower() in containers.SUFFIXES or is_eslf(e)
+        e for e in entries if e.is_dir() or e.suffix.lower() in containers.SUFFIXES or is_eslf(e)
     ]
-    if not holds_views(folder):
+    if not holds_views(folder, entries):
         return inner
     return [e for e in inner if not naming.COMPANIONS.search(e.stem.lower()) and _opens(e)]
 
 
-def holds_views(folder: Path) -> bool:
+def holds_views(folder: Path, entries: list[Path] | None = None) -> bool:
     """A picture that is named after another input is its preview, and not a view."""
-    entries = visible(folder) if folder.is_dir() else []
+    if entries is None:
+        entries = visible(folder) if folder.is_dir() else []
     pictures = [e for e in entries if e.suffix.lower() in images.SUFFIXES and not is_eslf(e)]
     inputs = [
         e.stem.removesuffix("_eslf")
@@ -175,7 +182,7 @@ def _open_folder(folder: Path, grid: tuple[int, int] | None) -> Stored:
     return _open_files(folder, files)
 
 
-def open_listed(paths: Sequence[Path]) -> Stored:
+def open_listed(paths: Sequence[Path], grid: tuple[int, int] | None = None) -> Stored:
     """One image for each camera of a square grid, row by row."""
     side = math.isqrt(len(paths))
     if side**2 != len(paths) or any(path.suffix.lower() not in images.SUFFIXES for path in paths):
@@ -183,6 +190,8 @@ def open_listed(paths: Sequence[Path]) -> Stored:
             f"Got {len(paths)} inputs. Name one light field, or one image for each camera, row by "
             "row. For many light fields, use `lfrt batch`."
         )
+    if grid not in (None, (side, side)):
+        raise Error(f"{len(paths)} images are {side}x{side} views. Leave --grid out.")
     return _open_files(paths[0].parent, [paths[row * side :][:side] for row in range(side)])
 
 
@@ -206,7 +215,15 @@ def _open_files(folder: Path, files: Sequence[Sequence[Path]]) -> Stored:
             views[u, v] = view
         return views
 
-    return Stored(folder, (len(files), len(files[0])), take)
+    def facts() -> FileFacts:
+        corners = [files[u][v] for u in (0, -1) for v in (0, -1)]
+        first, *others = map(images.image_facts, corners)
+        profiles = [each.profile for each in (first, *others) if each.profile]
+        if not all(is_same_colour_space(profiles[0], other) for other in profiles[1:]):
+            raise Error(f"The views of {folder} have different colour profiles. Save them alike.")
+        return first._replace(profile=next(iter(profiles), None))
+
+    return Stored(folder, (len(files), len(files[0])), take, facts)
 
 
 def _describe(image: NDArray[Any]) -> str:

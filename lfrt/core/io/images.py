@@ -8,16 +8,26 @@ from typing import Any
 import cv2
 import numpy as np
 from numpy.typing import NDArray
+from PIL.JpegImagePlugin import JpegImageFile
 from PIL.PngImagePlugin import PngImageFile
+from PIL.WebPImagePlugin import WebPImageFile
 
 from lfrt.core.colour import from_unit, white_level
+from lfrt.core.encoding import Encoding, FileFacts
 from lfrt.core.errors import Error, brief
-from lfrt.core.io.tiff import read_tiff
+from lfrt.core.io.tiff import read_tiff, tiff_facts, write_with_profile
 from lfrt.core.limits import MAX_IMAGE_PIXELS, check_bytes
 
 SUFFIXES = (".png", ".tif", ".tiff", ".bmp", ".jpg", ".jpeg", ".webp", ".ppm", ".pgm", ".pnm")
 SIXTEEN_BIT = (".png", ".tif", ".tiff", ".ppm", ".pgm", ".pnm")
+TAKE_A_PROFILE = (".png", ".tif", ".tiff", ".jpg", ".jpeg", ".webp")
+HEADER_BYTES = 2**16
 PNG_SIGNATURE = b"\x89PNG"
+PROFILED: dict[bytes, Any] = {
+    PNG_SIGNATURE: PngImageFile,
+    b"\xff\xd8\xff": JpegImageFile,
+    b"RIFF": WebPImageFile,
+}
 TIFF_SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 PNM_HEADER = re.compile(rb"P([2356])(?:(?:\s|#[^\n]*\n)+(\d+)){3}")
 
@@ -55,23 +65,56 @@ def read_image(path: Path) -> NDArray[Any]:
     return image[..., None] if image.ndim == 2 else image[..., 2::-1]
 
 
-def write_image(path: Path, image: NDArray[Any]) -> None:
-    """Floats take the format's deepest integers."""
+def image_facts(path: Path) -> FileFacts:
+    """From the header of a file that `read_image` has read."""
+    with path.open("rb") as stream:
+        start = stream.read(HEADER_BYTES)
+        stream.seek(0)
+        if start.startswith(TIFF_SIGNATURES):
+            return tiff_facts(stream)
+        if header := PNM_HEADER.match(start):
+            white = int(header[2])
+            return FileFacts(None if white in (255, 65535) else white.bit_length())
+        # Not `Image.open`, which refuses as many pixels as a MacPI may have.
+        kinds = [kind for signature, kind in PROFILED.items() if start.startswith(signature)]
+        profile = kinds[0](stream).info.get("icc_profile") if kinds else None
+    significant = start.partition(b"IDAT")[0].partition(b"sBIT")[2][:1]
+    is_scaled = start.startswith(PNG_SIGNATURE) and significant and significant[0] < start[24]
+    return FileFacts(significant[0] if is_scaled else None, profile or None)
+
+
+def write_image(path: Path, image: NDArray[Any], encoding: Encoding = Encoding()) -> None:
+    """Integers keep their values, and floats take the format's deepest integers."""
     suffix = path.suffix.lower()
     deepest = np.dtype(np.uint16 if suffix in SIXTEEN_BIT else np.uint8)
-    if image.dtype.kind == "f":
-        if not np.isfinite(image).all():
-            raise Error(f"{path.name} holds NaN or infinity, which an image cannot. Write a .npy.")
-        image = from_unit(image.astype(np.float32), deepest)
+    if image.dtype.kind == "f" and not np.isfinite(image).all():
+        raise Error(f"{path.name} holds NaN or infinity, which an image cannot. Write a .npy.")
+    profile = encoding.profile
+    if profile and suffix not in TAKE_A_PROFILE:
+        image, profile = encoding.as_srgb_bytes(image), None
+    elif image.dtype.kind == "f":
+        image = from_unit(encoding.to_unit(image), deepest)
     if image.itemsize > deepest.itemsize:
         raise Error(f"A {suffix} file holds only 8 bits. Write 16-bit pixels as png or tif.")
+    if profile and suffix.startswith(".tif"):
+        write_with_profile(path, image, profile)
+        return
     try:
-        coloured = image.shape[2:] == (3,)
-        done, encoded = cv2.imencode(
-            suffix, cv2.cvtColor(image, cv2.COLOR_RGB2BGR) if coloured else image
-        )
+        ordered = cv2.cvtColor(image, cv2.COLOR_RGB2BGR) if image.shape[2:] == (3,) else image
+        if profile:
+            attached = [cv2.IMAGE_METADATA_ICCP], [np.frombuffer(profile, np.uint8)]
+            done, encoded = cv2.imencodeWithMetadata(suffix, ordered, *attached)
+        else:
+            done, encoded = cv2.imencode(suffix, ordered)
     except cv2.error:
         done = False
     if not done:
         raise Error(f"A {suffix} file cannot hold an image of shape {image.shape}. Use png or tif.")
     path.write_bytes(encoded.tobytes())
+
+
+def write_picture(path: Path, picture: NDArray[Any], encoding: Encoding) -> None:
+    """One that is meant to be looked at, and so fills its file's range."""
+    if picture.dtype == np.uint16 or encoding.bits:
+        picture = encoding.to_unit(picture)
+    write_image(path, picture, Encoding(profile=encoding.profile))

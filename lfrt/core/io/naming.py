@@ -25,6 +25,7 @@ AXIS_LETTER_NUMBER = re.compile(r"(?:(?<![\d.])[-+])?\d+")  # u-1_v0, where othe
 ROW_AND_COLUMN = re.compile(
     r"^view_-?\d+_-?\d+$|(?<![a-z])(r|row|u|y|c|col|column|x)\W?_?\d+[\W_]*(c|col|column|v|x|r|row|y)\W?_?\d+$"
 )
+TWO_INDICES = re.compile(r"(?:^|[\W_])(\d+)[\W_](\d+)$")
 COLUMN_FIRST = re.compile(r"(?<![a-z])(c|col|column)[\W_]*\d+[\W_]*(r|row)[\W_]*\d+$")
 HOW_TO_NAME = "Name the views by row and column, as in view_00_06.png."
 
@@ -38,7 +39,11 @@ def arrange(folder: Path, files: Iterable[Path], grid: tuple[int, int] | None) -
     fields = list(zip(*views.values(), strict=True))
     varying = [index for index, field in enumerate(fields) if len(set(field)) > 1]
     stem = next(iter(views)).stem.lower()
-    names_both = len(fields) > 1 and ROW_AND_COLUMN.search(stem)  # even if it is a single row
+    names_both = len(fields) > 1 and bool(ROW_AND_COLUMN.search(stem))  # even if it is a single row
+    if len(varying) == 1 and grid is None and (pair := TWO_INDICES.search(stem)):
+        # In cam0_0001, the second number is a frame's.
+        start_alike = len(pair[1]) == len(pair[2]) and min(fields[-2]) == min(fields[-1])
+        names_both = names_both or (start_alike and varying[0] >= len(fields) - 2)
     if len(varying) > 1 or names_both:
         row, column = varying[-2:] if len(varying) > 1 else (-2, -1)  # a counter may come first
         if COLUMN_FIRST.search(stem):

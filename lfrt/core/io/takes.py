@@ -1,5 +1,7 @@
 """A rig's videos as one sequence of moments, with each camera's frame found by its time."""
 
+import copy
+import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -7,8 +9,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from lfrt.core.encoding import FileFacts
 from lfrt.core.errors import Error
 from lfrt.core.io import video
+from lfrt.core.io.sound import Sound
 from lfrt.core.layouts import to_views
 
 SAME_MOMENT = 0.51  # of the time between two frames
@@ -32,34 +36,41 @@ class Take:
                 f"There are {len(paths)} videos, but the model takes {side}x{side} cameras. "
                 f"{remedy}"
             )
-        self._indices = [video.index_of(path) for path in paths]
-        times = [np.array(index.seconds) for index in self._indices]
-        steps = [
-            float(np.percentile(np.diff(t), 40)) if len(t) > 1 else float(1 / i.rate)
-            for t, i in zip(times, self._indices, strict=True)
-        ]
-        rates = [float(index.rate) for index in self._indices]
-        if (
-            not all(map(len, times))
-            or min(max(each) / min(each) for each in (steps, rates)) > 1 + RATE_TOLERANCE
-        ):
-            listed = ", ".join(
-                f"{p.name} has {len(t)} frames at {1 / s:.2f}"
-                for p, t, s in zip(paths, times, steps, strict=True)
-            )
-            raise Error(f"The videos are not in step: {listed} a second. Record them at one rate.")
+        self._indices = indices = [video.index_of(path) for path in paths]
+        self._readers = list(map(video.Reader, paths, indices))
+        times = [np.array(index.seconds) for index in indices]
+        self._step = _common_step(paths, indices)
+        if max(each[0] for each in times) > min(each[-1] for each in times):
+            times = [each - each[0] for each in times]  # each camera has a clock of its own
         lead = max(range(len(paths)), key=lambda camera: len(times[camera]))
-        self.rate, self.seconds, reach = (
-            self._indices[lead].rate,
-            times[lead],
-            SAME_MOMENT * max(steps) + 1e-3,
-        )
-        for own in times:  # a moment that the leading camera dropped
-            self.seconds = np.sort(
-                [*self.seconds, *own[_nearest(self.seconds, own, reach) == MISSING]]
-            )
-        # (moments, cameras): the number of each camera's frame at each moment.
-        self.frames = np.stack([_nearest(own, self.seconds, reach) for own in times], 1)
+        self.rate, self.seconds = indices[lead].rate, times[lead]
+        for each in times:  # a moment that the leading camera lacks
+            lacking = each[_nearest(self.seconds, each, self._reach) == MISSING]
+            self.seconds = np.sort([*self.seconds, *lacking])
+        self._times = times * (side * side // len(paths))
+        self.frames = self._paired(self._times)
+        # Sixteen bits may well be a container for fewer.
+        self.facts = FileFacts(indices[0].depth if indices[0].depth < 16 else None)
+
+    @property
+    def _reach(self) -> float:
+        return SAME_MOMENT * self._step + 1e-3
+
+    def _paired(self, times: list[NDArray[Any]]) -> NDArray[Any]:
+        """(moments, cameras): the number of each camera's frame at each moment."""
+        return np.stack([_nearest(each, self.seconds, self._reach) for each in times], 1)
+
+    def in_step(self, lags: Sequence[int]) -> "Take":
+        """With each camera's frames taken as that many earlier."""
+        take = copy.copy(self)
+        times = [each - lag * self._step for each, lag in zip(self._times, lags, strict=True)]
+        take.frames = self._paired(times)
+        if self._layout:  # its cameras now lie in different frames of the one video
+            take._readers = [video.Reader(self.paths[0], self._indices[0]) for _ in lags]
+        return take
+
+    def count(self, camera: int) -> int:
+        return len(self._times[camera])
 
     def __len__(self) -> int:
         return len(self.seconds)
@@ -69,40 +80,72 @@ class Take:
         return [moment for moment in moments if self.frames[moment].min() != MISSING]
 
     def gaps(self, moments: range) -> list[str]:
-        lacking = (
-            (path, [m for m in moments if own[m] == MISSING])
-            for path, own in zip(self.paths, self.frames.T, strict=True)
-        )
-        return [f"{path.name} lacks {in_ranges(missed)}" for path, missed in lacking if missed]
+        lacking = ([m for m in moments if numbers[m] == MISSING] for numbers in self.frames.T)
+        return [
+            f"{self.camera_name(camera)} lacks {in_ranges(missed)}"
+            for camera, missed in enumerate(lacking)
+            if missed
+        ]
+
+    def _view(self, camera: int, number: int) -> NDArray[Any]:
+        pixels = self._readers[camera % len(self._readers)].frame(number)
+        if not self._layout:
+            return pixels
+        views = to_views(pixels, self._layout, (self._side, self._side))
+        return np.asarray(views[camera // self._side, camera % self._side])
+
+    def read_camera(self, camera: int, numbers: Sequence[int]) -> Iterator[NDArray[Any]]:
+        return (self._view(camera, number) for number in numbers)
 
     def read(self, moments: Sequence[int]) -> Iterator[NDArray[Any]]:
         """(side, side, H, W, 3) for each of these whole moments."""
-        numbers = self.frames[list(moments)].T.tolist()
-        for views in zip(*map(video.read_frames, self.paths, self._indices, numbers), strict=True):
+        for moment in moments:
+            views = list(itertools.starmap(self._view, enumerate(self.frames[moment].tolist())))
             if len({(view.shape, view.dtype) for view in views}) > 1:
                 raise Error("The videos differ in size or depth. Convert them to one.")
-            grid = self._side, self._side
-            yield (
-                to_views(views[0], self._layout, grid)
-                if self._layout
-                else np.stack(views).reshape(*grid, *views[0].shape)
-            )
+            yield np.stack(views).reshape(self._side, self._side, *views[0].shape)
 
-    def samples(self) -> list[NDArray[Any]]:
-        """A few frames from all over the take, so that every part of it is judged alike."""
+    def spread(self, count: int) -> list[int]:
+        """Whole moments from all over the take, so that every part of it is judged alike."""
         whole = self.whole(range(len(self)))
         if not whole:
             raise Error(
                 "The videos have no moment in common. Trim them so that they start together."
             )
-        return list(
-            self.read(
-                sorted({whole[int((n + 0.5) * len(whole) / SAMPLES)] for n in range(SAMPLES)})
-            )
-        )
+        return sorted({whole[int((n + 0.5) * len(whole) / count)] for n in range(count)})
+
+    def samples(self) -> list[NDArray[Any]]:
+        return list(self.read(self.spread(SAMPLES)))
+
+    def sound(self, first: int, last: int) -> Sound | None:
+        """From one whole moment to the end of another, as the first camera with sound has it."""
+        for camera, index in enumerate(self._indices):
+            if index.has_sound:
+                start = index.seconds[self.frames[first, camera]]
+                length = self.seconds[last] - self.seconds[first] + self._step
+                return Sound(self.paths[camera], start, float(length))
+        return None
 
     def camera_name(self, camera: int) -> str:
         return f"camera {camera}" if self._layout else self.paths[camera].name
+
+
+def _common_step(paths: Sequence[Path], indices: Sequence[video.Index]) -> float:
+    """The seconds between two frames."""
+    steps = [
+        float(np.percentile(np.diff(index.seconds), 40) if index.seconds[1:] else 1 / index.rate)
+        for index in indices
+    ]
+    rates = [float(index.rate) for index in indices]
+    spread = min(max(each) / min(each) for each in (steps, rates))
+    if spread > 1 + RATE_TOLERANCE or not all(index.seconds for index in indices):
+        listed = ", ".join(
+            f"{path.name} has {len(index.seconds)} frames at {1 / step:.2f}"
+            for path, index, step in zip(paths, indices, steps, strict=True)
+        )
+        raise Error(f"The videos are not in step: {listed} a second. Record them at one rate.")
+    # A container may round its times to milliseconds, which would add up over a long lag.
+    return 1 / min(rates) if abs(max(steps) * min(rates) - 1) < 0.1 else max(steps)
 
 
 def _nearest(times: NDArray[Any], wanted: NDArray[Any], reach: float) -> NDArray[Any]:

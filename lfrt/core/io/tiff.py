@@ -2,12 +2,13 @@
 
 import io
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 from numpy.typing import NDArray
 
 from lfrt.core.colour import from_unit, white_level
+from lfrt.core.encoding import FileFacts
 from lfrt.core.errors import Error, brief
 from lfrt.core.limits import MAX_IMAGE_PIXELS
 
@@ -67,3 +68,21 @@ def write_floats(path: Path, image: NDArray[Any]) -> None:
     import tifffile
 
     tifffile.imwrite(path, np.asarray(image, np.float32))
+
+
+def tiff_facts(stream: BinaryIO) -> FileFacts:
+    import tifffile
+
+    with tifffile.TiffFile(stream) as file:
+        page: Any = file.series[0].keyframe
+        is_packed = page.bitspersample not in (8, 16, 32, 64) and page.photometric.name != "PALETTE"
+        return FileFacts(page.bitspersample if is_packed else None, page.iccprofile)
+
+
+def write_with_profile(path: Path, image: NDArray[Any], profile: bytes) -> None:
+    import tifffile
+
+    is_grey = image.shape[2:] != (3,)
+    pixels = image.reshape(image.shape[:2]) if is_grey else image
+    kind = "minisblack" if is_grey else "rgb"
+    tifffile.imwrite(path, pixels, photometric=kind, compression="zlib", iccprofile=profile)

@@ -1,17 +1,18 @@
 """Video files, through PyAV."""
 
 import bisect
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from fractions import Fraction
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import cv2
 import numpy as np
 from numpy.typing import NDArray
 
-from lfrt.core.colour import as_bytes
 from lfrt.core.errors import Error, brief, require
+from lfrt.core.io.sound import Sound, SoundTrack
 
 RAW_STREAMS = (".h264", ".264", ".h265", ".265", ".hevc")
 SUFFIXES = (
@@ -40,9 +41,18 @@ TICK = Fraction(1, 90_000)
 
 class Index(NamedTuple):
     rate: Fraction
-    seconds: list[float]  # at which each frame is shown, in that order
+    seconds: list[float]  # at which each frame is shown, by the file's clock and in that order
     stamps: list[int] | None  # the frames' own, if they can be told apart by them
     keyframes: list[tuple[int, int]]  # each one's frame number, and its packet's
+    depth: int
+    has_sound: bool
+
+
+class _Packet(NamedTuple):
+    pts: int | None
+    dts: int | None
+    is_keyframe: bool
+    is_discarded: bool
 
 
 def pyav() -> Any:
@@ -63,99 +73,121 @@ def index_of(path: Path) -> Index:
     """From the packets alone, without decoding."""
     with _opened(path) as (container, stream):
         packets = [
-            (p.pts, p.dts, p.is_keyframe, p.is_discard) for p in container.demux(stream) if p.size
+            _Packet(p.pts, p.dts, p.is_keyframe, p.is_discard)
+            for p in container.demux(stream)
+            if p.size
         ]
-        rate, unit, kind = (
-            stream.guessed_rate or stream.average_rate or Fraction(25),
-            stream.time_base,
-            container.format.name,
-        )
-    shown = [packet for packet in packets if not packet[3]]
-    stamps = sorted({pts for pts, *_ in shown if pts is not None})
+        rate = stream.guessed_rate or stream.average_rate or Fraction(25)
+        unit, kind = stream.time_base, container.format.name
+        depth = stream.format.components[0].bits if stream.format else 8
+        has_sound = bool(container.streams.audio)
+    shown = [packet for packet in packets if not packet.is_discarded]
+    stamps = sorted({packet.pts for packet in shown if packet.pts is not None})
     # AVI and raw streams stamp their frames in the order of decoding, or not at all.
     if kind in ("avi", "h264", "hevc") or len(stamps) < len(shown):
-        ticks = [dts for _, dts, *_ in shown]
-        steady = kind != "avi" or None in ticks
+        ticks: list[Any] = [packet.dts for packet in shown]
+        is_steady = kind != "avi" or None in ticks
         seconds = [
-            float(n / rate if steady else (tick - ticks[0]) * unit) for n, tick in enumerate(ticks)
+            float(number / rate if is_steady else (tick - ticks[0]) * unit)
+            for number, tick in enumerate(ticks)
         ]
-        return Index(rate, seconds, None, [])
+        return Index(rate, seconds, None, [], depth, has_sound)
     keyframes = [
-        (bisect.bisect_left(stamps, pts), n) for n, (pts, _, key, _) in enumerate(packets) if key
+        (bisect.bisect_left(stamps, packet.pts or 0), number)
+        for number, packet in enumerate(packets)
+        if packet.is_keyframe
     ]
-    # Elsewhere, a late start is real: that camera missed the first frames. Here it is the clock's.
-    origin = stamps[0] if stamps and (kind in ("mpegts", "mxf") or abs(stamps[0] * unit) > 1) else 0
-    return Index(rate, [float((stamp - origin) * unit) for stamp in stamps], stamps, keyframes)
+    seconds = [float(stamp * unit) for stamp in stamps]
+    return Index(rate, seconds, stamps, keyframes, depth, has_sound)
 
 
-def read_frames(path: Path, index: Index, wanted: Sequence[int]) -> Iterator[NDArray[Any]]:
-    """These frames, whose numbers never fall, as upright RGB; in 16 bits if the video has over
-    8."""
-    with _opened(path) as (container, stream):
-        frames, reached, pixels = _numbered(container, stream, index, wanted), -1, None
-        for number in wanted:
-            while reached < number:
-                reached, frame = next(frames, (len(index.seconds), None))
-                pixels = None
-            if frame is None or reached != number or frame.is_corrupt:
-                raise Error(f"{path} is damaged at frame {number}. Copy it again.")
-            yield (pixels := _rgb(frame) if pixels is None else pixels)
+class Reader:
+    """A video's frames by number. It goes on from where it is, so reading in order is cheap.
+
+    It never seeks, since a seek may land anywhere. It reads every packet, and decodes from the
+    keyframe before last, because a frame may refer to pictures before its own keyframe.
+    """
+
+    def __init__(self, path: Path, index: Index) -> None:
+        self._path = path
+        self._index = index
+        self._frames: Generator[tuple[int, Any, Fraction], None, None] | None = None
+        self._first_needed = [0]  # a packet's number, which the decoding reads as it goes
+        self._last: tuple[int, NDArray[Any]] | None = None
+
+    def frame(self, number: int) -> NDArray[Any]:
+        """As upright RGB with square pixels; in 16 bits if the video has over 8."""
+        if self._last and self._last[0] == number:
+            return self._last[1]
+        keyframes = self._index.keyframes
+        run = bisect.bisect_right(keyframes, number, key=lambda keyframe: keyframe[0]) - 1
+        self._first_needed[0] = keyframes[run - 1][1] if run > 0 else 0
+        if self._frames is None or self._last is None or number < self._last[0]:
+            self._frames = _numbered(self._path, self._index, self._first_needed)
+        self._last = None
+        for reached, frame, aspect in self._frames:
+            if reached == number and not frame.is_corrupt:
+                self._last = number, _rgb(frame, aspect)
+                return self._last[1]
+            if reached >= number:
+                break
+        raise Error(f"{self._path} is damaged at frame {number}. Copy it again.")
 
 
 def _numbered(
-    container: Any, stream: Any, index: Index, wanted: Sequence[int]
-) -> Iterator[tuple[int, Any]]:
-    """It never seeks, since a seek may land anywhere. It reads every packet, and decodes from the
-    keyframe before last, because a frame may refer to pictures before its own keyframe."""
-    starts = [number for number, _ in index.keyframes]
-    runs = sorted({bisect.bisect_right(starts, number) - 1 for number in wanted})
-    needed = {run - back for run in runs for back in (-1, 0, 1)}
-    first_packets, count = [packet for _, packet in index.keyframes], 0
-    packets = enumerate(packet for packet in container.demux(stream) if packet.size)
-
-    def decoded() -> Iterator[Any]:
-        skipping = False
-        for number, packet in packets:
-            if index.stamps and bisect.bisect_right(first_packets, number) - 1 not in needed:
-                skipping = True
-                continue
-            if skipping:
-                stream.codec_context.flush_buffers()
-                skipping = False
-            yield from packet.decode()
-        yield from stream.codec_context.decode(None)
-
-    for frame in decoded():
-        if index.stamps is None:
-            yield count, frame
-            count += 1
-        elif (
-            index.stamps[
-                (number := bisect.bisect_left(index.stamps, frame.pts)) % len(index.stamps)
-            ]
-            == frame.pts
-        ):
-            yield number, frame
+    path: Path, index: Index, first_needed: list[int]
+) -> Generator[tuple[int, Any, Fraction], None, None]:
+    """Each frame with its number and the shape of its pixels."""
+    with _opened(path) as (container, stream):
+        aspect = stream.sample_aspect_ratio or stream.codec_context.sample_aspect_ratio or 1
+        numbers = {stamp: number for number, stamp in enumerate(index.stamps or ())}
+        for count, frame in enumerate(_decoded(container, stream, first_needed)):
+            if index.stamps is None:
+                yield count, frame, Fraction(aspect)
+            elif frame.pts in numbers:
+                yield numbers[frame.pts], frame, Fraction(aspect)
 
 
-def _rgb(frame: Any) -> NDArray[Any]:
+def _decoded(container: Any, stream: Any, first_needed: list[int]) -> Iterator[Any]:
+    has_skipped = False
+    for number, packet in enumerate(p for p in container.demux(stream) if p.size):
+        if number < first_needed[0]:
+            has_skipped = True
+            continue
+        if has_skipped:
+            stream.codec_context.flush_buffers()
+            has_skipped = False
+        yield from packet.decode()
+    yield from stream.codec_context.decode(None)
+
+
+def _rgb(frame: Any, aspect: Fraction) -> NDArray[Any]:
     is_hd = frame.height > LARGEST_SD[0] or frame.width > LARGEST_SD[1]
     if frame.colorspace == UNTAGGED and is_hd and not frame.format.is_rgb:
         frame.colorspace = BT709
-    deep = frame.format.components[0].bits > 8
-    upright: NDArray[Any] = np.rot90(
-        frame.to_ndarray(format="rgb48le" if deep else "rgb24"), round(frame.rotation / 90)
-    )
-    return upright
+    is_deep = frame.format.components[0].bits > 8
+    pixels: NDArray[Any] = frame.to_ndarray(format="rgb48le" if is_deep else "rgb24")
+    if aspect != 1:
+        size = 2 * max(1, round(frame.width * aspect / 2)), frame.height
+        pixels = cv2.resize(pixels, size, interpolation=cv2.INTER_LANCZOS4)
+    matrix = frame.side_data.get("DISPLAYMATRIX")
+    if matrix is None:
+        return pixels
+    # A display shows (x, y) at (a·x + c·y, b·x + d·y).
+    (a, b), (c, d) = np.frombuffer(bytes(matrix), np.int32).reshape(3, 3)[:2, :2].tolist()
+    if abs(b) > abs(a):
+        pixels, a, d = pixels.swapaxes(0, 1), c, b
+    return pixels[:: -1 if d < 0 else 1, :: -1 if a < 0 else 1]
 
 
 @contextmanager
-def video_writer(path: Path, rate: Fraction) -> Iterator[Callable[[NDArray[Any], float], None]]:
-    """H.264. It takes (H, W[, C]) pixels of any type, and the second at which they are shown."""
+def video_writer(
+    path: Path, rate: Fraction, sound: Sound | None = None
+) -> Iterator[Callable[[NDArray[Any], float], None]]:
+    """H.264. It takes 8-bit (H, W[, C]) pixels, and the second at which they are shown."""
     av = pyav()
 
     def add(pixels: NDArray[Any], second: float) -> None:
-        pixels = as_bytes(pixels, 16 if pixels.dtype == np.uint16 else None)
         height, width = pixels.shape[:2]
         if not stream.codec_context.is_open:
             stream.height, stream.width = height, width
@@ -168,18 +200,25 @@ def video_writer(path: Path, rate: Fraction) -> Iterator[Callable[[NDArray[Any],
         )
         converted.pts, converted.time_base = round(second / TICK), TICK
         mux(stream.encode(converted))
+        if track:
+            track.write_until(second)
 
     def mux(packets: Sequence[Any]) -> None:
         for packet in packets:
-            packet.duration = round(
-                1 / rate / packet.time_base
-            )  # or the last frame would have none
+            # Without this, the last frame would have no duration.
+            packet.duration = round(1 / rate / packet.time_base)
             container.mux(packet)
 
     try:
-        with av.open(str(path.resolve()), "w") as container:
+        with av.open(str(path.resolve()), "w") as container, ExitStack() as sources:
             stream = container.add_stream("libx264", rate, options=QUALITY)
+            track = None
+            if sound:
+                source = av.open(str(sound.path.resolve()), container_options=CONTAINERS)
+                track = SoundTrack(av, sources.enter_context(source), container, sound)
             yield add
             mux(stream.encode())
+            if track:
+                track.finish()
     except av.FFmpegError as error:
         raise Error(f"Cannot write {path.name} ({brief(error)}). Check the free space.") from error

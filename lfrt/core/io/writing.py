@@ -3,19 +3,21 @@
 import mimetypes
 import os
 from collections.abc import Mapping
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from lfrt.core.colour import found_bits, normalised
+from lfrt.core.colour import check_bits
+from lfrt.core.display import check_focus
+from lfrt.core.encoding import Encoding
 from lfrt.core.errors import Error
 from lfrt.core.io import animation, containers, images, tiff, video
 from lfrt.core.io.atomic import staged
 from lfrt.core.io.files import ESLF_GRID, ImageLayout, as_path, is_eslf
 from lfrt.core.layouts import from_views
+from lfrt.core.threads import for_each
 
 # Endings that name a kind of file, beside those in the standard library's table.
 OTHER_FILES = (
@@ -30,11 +32,13 @@ def write(
     layout: ImageLayout | None = None,
     image_format: str = "png",
     focus: float | None = None,
+    bits: int | None = None,
 ) -> None:
     """Write (U, V, H, W[, C]) in the form that the path's ending names, or else as a folder.
 
     A single image needs a `layout`. A folder gets `view_UU_VV` files in the `image_format`.
     An animation keeps still what lies at the disparity `focus`, by default the scene's middle.
+    `bits` is the pixels' depth, where their type does not give it. By default it is found.
     """
     path, views = as_path(path), np.asarray(views)
     if views.shape[4:] not in ((), (1,), (3,)) or views.ndim < 4 or not views.size:
@@ -45,32 +49,39 @@ def write(
         )
     if views.dtype.kind != "f" and views.dtype not in (np.uint8, np.uint16):
         raise Error(f"Cannot write {views.dtype} pixels. Convert them to uint8, uint16 or float.")
+    check_bits(bits)
+    check_focus(focus)
+    write_views(path, views, Encoding.of(views, bits), layout, image_format, focus)
+
+
+def write_views(
+    path: Path,
+    views: NDArray[Any],
+    encoding: Encoding,
+    layout: ImageLayout | None = None,
+    image_format: str = "png",
+    focus: float | None = None,
+) -> None:
     check_output(path, layout, image_format)
     if not is_one_file(path):
-        write_folder(
-            path, {(u, v): views[u, v] for u, v in np.ndindex(views.shape[:2])}, image_format
-        )
+        named: Any = {(u, v): views[u, v] for u, v in np.ndindex(views.shape[:2])}
+        write_folder(path, named, encoding, image_format)
         return
     with staged(path) as scratch:
         if path.suffix.lower() in containers.SUFFIXES:
-            containers.write_container(scratch, views)
+            containers.write_container(scratch, views, encoding)
         elif path.suffix.lower() in animation.SUFFIXES:
-            animation.write_animation(scratch, views, focus)
+            animation.write_animation(scratch, views, encoding, focus)
         elif is_eslf(path):
-            images.write_image(scratch, from_views(_in_eslf_grid(_storable(views)), "macpi"))
+            images.write_image(scratch, from_views(_in_eslf_grid(views), "macpi"), encoding)
         else:
-            images.write_image(scratch, from_views(_storable(views), layout or "mosaic"))
-
-
-def _storable(views: NDArray[Any]) -> NDArray[Any]:
-    """Integers keep their values. Floats may have their white at 255, which an image must undo."""
-    return normalised(views) if views.dtype.kind == "f" else views
+            images.write_image(scratch, from_views(views, layout or "mosaic"), encoding)
 
 
 def write_maps(path: Path, maps: NDArray[Any]) -> None:
     """(U, V, H, W) values that are no picture, and so stay floats in every form."""
     if path.suffix.lower() in containers.SUFFIXES:
-        write(path, maps)
+        write_views(path, maps, Encoding())
         return
     with staged(path) as scratch:
         if is_one_file(path):
@@ -124,13 +135,16 @@ def view_name(u: float, v: float) -> str:
 
 
 def write_folder(
-    path: Path, views: Mapping[tuple[float, float], NDArray[Any]], image_format: str
+    path: Path,
+    views: Mapping[tuple[float, float], NDArray[Any]],
+    encoding: Encoding,
+    image_format: str,
 ) -> None:
-    with staged(path) as scratch, ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
+    with staged(path) as scratch:
         scratch.mkdir()
-        pictures: Any = list(views.values())
-        if pictures[0].dtype.kind == "f":
-            bits = found_bits(np.array([picture.max() for picture in pictures]))
-            pictures = (normalised(picture, bits) if bits else picture for picture in pictures)
-        names = [scratch / f"{view_name(u, v)}.{image_format}" for u, v in views]
-        list(pool.map(images.write_image, names, pictures))
+
+        def write_view(place: tuple[float, float]) -> None:
+            name = f"{view_name(*place)}.{image_format}"
+            images.write_image(scratch / name, views[place], encoding)
+
+        for_each(write_view, views)

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch.profiler import ProfilerActivity, profile
 
+from lfrt.core.cache import COMPILER_CACHES, library_caches
 from lfrt.core.errors import AbsentError, Error
 from lfrt.kernels.driver import CAPTURE_LOCK
 from lfrt.runtime.backends.base import Backend, LayerTime, Tensors
@@ -164,7 +165,8 @@ class Torch(Backend):
         with self._settings(), self._uncaptured(benchmark=compiling):
             self._place.wait()
             if compiling:
-                self._compile()
+                with library_caches(COMPILER_CACHES):
+                    self._compile()
                 self._place.release()  # what the trials allocated
             for index, program in enumerate(self._programs if self._place.gpu else ()):
                 with self.fallbacks.attempt(CUDA_GRAPHS):

@@ -7,8 +7,9 @@ import torch._inductor
 from torch.fx import GraphModule
 from torch.fx.experimental.proxy_tensor import make_fx
 
+from lfrt.core.cache import COMPILER_CACHES, without_caches
 from lfrt.runtime.backends.pytorch.interpreter import Specialised
-from lfrt.runtime.fallbacks import Program
+from lfrt.runtime.fallbacks import Program, is_out_of_memory
 
 OPTIONS: dict[str, Any] = {
     # A sampling grid is cheap to compute again and large to store, but Inductor would store it.
@@ -16,6 +17,7 @@ OPTIONS: dict[str, Any] = {
     "realize_acc_reads_threshold": 16,
     "realize_opcount_threshold": 60,
     "pattern_matcher": False,  # it would restate a softmax with twice the passes
+    "cpp_cache_precompile_headers": False,  # those would go to a folder of Inductor's own
     "layout_optimization": False,  # the operators choose their layouts
 }
 UNCLAMPED_INDICES = {"GatherND", "ScatterND"}
@@ -42,5 +44,11 @@ def compiled(program: Specialised) -> Program:
     """
     module = traced(program)
     inputs = [node.meta["val"] for node in module.graph.find_nodes(op="placeholder")]
-    function = torch._inductor.compile(module, inputs, options_for(program))
+    try:
+        function = torch._inductor.compile(module, inputs, options_for(program))
+    except Exception as error:  # a damaged or full cache shows in many ways
+        if is_out_of_memory(error):
+            raise
+        with without_caches(COMPILER_CACHES):
+            function = torch._inductor.compile(traced(program), inputs, options_for(program))
     return partial(function, *program.arguments)

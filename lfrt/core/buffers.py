@@ -1,18 +1,18 @@
 """Camera buffers as they come, seen as strided planes with the colour matrix that they need."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from lfrt.core.arrays import Array
+from lfrt.core.colour import white_level
+from lfrt.core.conversion import Curve, RawFrame
 from lfrt.core.errors import Error
-from lfrt.kernels.arrays import Array
-
-if TYPE_CHECKING:
-    from lfrt.core.rig import Rig
 
 BAYER_ORDERS = ("rggb", "grbg", "gbrg", "bggr")  # red is at row index // 2, and column index % 2
 INTERLEAVED_CHROMA = "(H·3/2, W), or a pair of luma (H, W) and chroma (H/2, W) or (H/2, W/2, 2)"
@@ -38,37 +38,46 @@ LUMA_SHARES = {
 }  # R, B
 
 
-class Development(NamedTuple):
-    """What turns one camera's planes into the pixels that the rest of a frame reads."""
-
-    planes: list[Any]  # 2-D. Chroma may be half the size, and a Bayer mosaic is one plane.
-    matrix: NDArray[np.float32]  # 3x4 with the offset last, to the result's channels
-    bayer: int  # an index of BAYER_ORDERS, or -1
-    white: float  # integers saturate here
-
-
-class Correction(NamedTuple):
-    """One camera's part of a rig."""
-
-    rig: "Rig"
-    camera: int
-    # A GPU needs these on the device as well.
-    offsets: Any = None  # the camera's two series
-    samples: Any = None  # float32 (H, W, 4), for the pixels before they are resampled
-
-
 @dataclass(frozen=True)
 class PixelFormat:
     name: str
     matrix: str = "bt601"
     full_range: bool = False
+    # A Bayer sensor's. Black is a stored value, and the result is (value / white)^(1 / gamma).
+    black_level: float = 0
+    white_balance: tuple[float, float, float] = (1, 1, 1)
+    gamma: float = 1
+
+    @classmethod
+    def named(cls, name: str | None, **settings: Any) -> "PixelFormat | None":
+        """None for plain pixels. A setting that this format has no use for is an error."""
+        name = None if name is None else str(name).lower().removeprefix("bayer_")
+        if name is not None and name not in SHAPES:
+            raise Error(f"There is no pixel format {name!r}. Choose from {', '.join(SHAPES)}.")
+        for setting, value in settings.items():
+            formats = YUV if setting in ("matrix", "full_range") else BAYER_ORDERS
+            if name not in formats and not np.array_equal(value, getattr(cls, setting)):
+                raise Error(
+                    f"`{setting}` has no effect unless `pixel_format` is {' or '.join(formats)}. "
+                    "Name the format, or leave it out."
+                )
+        return None if name is None else cls(name, **settings)
 
     def __post_init__(self) -> None:
-        if self.name not in SHAPES:
-            raise Error(f"There is no pixel format {self.name!r}. Choose from {', '.join(SHAPES)}.")
         if self.matrix not in LUMA_SHARES:
             raise Error(
                 f"There is no matrix {self.matrix!r}. Choose from {', '.join(LUMA_SHARES)}."
+            )
+        try:
+            red, green, blue = self.white_balance
+            factors = all(0 < number < math.inf for number in (red, green, blue, self.gamma))
+            is_valid = factors and 0 <= self.black_level < math.inf
+        except (TypeError, ValueError):
+            is_valid = False
+        if not is_valid:
+            raise Error(
+                "`white_balance` is three positive gains for red, green and blue, `gamma` is a "
+                "positive number such as 2.2, and `black_level` is a stored value."
             )
 
     @property
@@ -142,13 +151,29 @@ class PixelFormat:
                 f"{self.name} in uint16 does not say where grey lies. Load the engine with "
                 "`bits`: 10 or 12 for samples in the low bits, and 16 for those in the high bits."
             )
+        if dtype == np.uint16 and bits is None and (self.black_level or self.gamma != 1):
+            raise Error("A black level or a gamma needs white too. Load the engine with `bits`.")
         return bits
 
-    def to_rgb(self, white: float) -> NDArray[Any]:
+    def raw_frame(self, planes: list[Array], bits: int | None, is_bgr: bool) -> RawFrame:
+        white = white_level(planes[0].dtype, self.depth(planes[0].dtype, bits))
+        matrix = self._to_rgb(white)[:: -1 if is_bgr else 1].astype(np.float32)
+        return RawFrame(planes, matrix, self.bayer, white, Curve(exponent=1 / self.gamma))
+
+    def _to_rgb(self, white: float) -> NDArray[Any]:
         """3x4, on the scale of the stored values."""
-        return (
-            _yuv_to_rgb(self.matrix, self.full_range, white) if self.name in YUV else np.eye(3, 4)
-        )
+        if self.name in YUV:
+            return _yuv_to_rgb(self.matrix, self.full_range, white)
+        if self.black_level >= white:
+            raise Error(f"`black_level` is {self.black_level:g}, and white only {white:g}.")
+        gains = np.array(self.white_balance) * white / (white - self.black_level)
+        return np.column_stack([np.diag(gains), -gains * self.black_level])
+
+
+def plain_frame(pixels: Array, white: float) -> RawFrame:
+    """For (H, W[, C]) pixels that only a rig changes."""
+    planes = [pixels[..., c] for c in range(pixels.shape[2])] if pixels.ndim == 3 else [pixels]
+    return RawFrame(planes, np.eye(3, 4, dtype=np.float32), -1, white)
 
 
 @cache

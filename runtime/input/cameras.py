@@ -1,93 +1,63 @@
 """The forms in which a caller may hand over a frame, each seen as one array for each camera."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from lfrt.core.colour import PIXEL_DTYPES, check_bits, white_level
+from lfrt.core.arrays import Array, DeviceArray
+from lfrt.core.buffers import PixelFormat, plain_frame
+from lfrt.core.colour import PIXEL_DTYPES, white_level
+from lfrt.core.conversion import RawFrame
 from lfrt.core.errors import Error
-from lfrt.core.layouts import captured_indices, checked_grid
+from lfrt.core.layouts import captured_indices
 from lfrt.core.limits import MAX_SIDE
-from lfrt.kernels.arrays import Array, DeviceArray
-from lfrt.kernels.buffers import Development, PixelFormat
-from lfrt.kernels.pixels import Space
 from lfrt.runtime.bundle.manifest import Manifest
-
-if TYPE_CHECKING:
-    from lfrt.core.rig import Rig
+from lfrt.runtime.input.format import FrameFormat
 
 
-@dataclass(frozen=True)
-class FrameFormat:
-    channel_order: Space = "rgb"
-    bits: int | None = None
-    layout: str | None = None  # of a single image that holds all the views
-    grid: tuple[int, int] | None = None  # of that image; by default the model's own
-    pixel_format: PixelFormat | None = None
-    rig: "Rig | None" = None
-    orientation: Any = (
-        None  # an `Orientation`, if the results must be put back in a rig's own order
-    )
+class Cameras(NamedTuple):
+    """A frame's cameras, in the grid's order."""
+
+    example: Any  # one of the caller's own arrays
+    pixels: list[Array]  # with `raws`, these only stand in for what those will become
+    raws: list[RawFrame]
 
     @property
-    def develops(self) -> bool:
-        return bool(self.pixel_format or self.rig)
-
-    def depth(self, dtype: np.dtype[Any]) -> int | None:
-        return self.pixel_format.depth(dtype, self.bits) if self.pixel_format else self.bits
-
-    def __post_init__(self) -> None:
-        check_bits(self.bits)
-        if self.channel_order not in ("rgb", "bgr"):
-            raise Error(f"channel_order is 'rgb' or 'bgr', not {self.channel_order!r}.")
-        if self.layout not in (None, "mosaic", "macpi") or (self.grid and not self.layout):
-            raise Error("A frame that is a single image has the `layout` 'mosaic' or 'macpi'.")
-        if self.grid is not None:
-            checked_grid(self.grid)
-        if self.pixel_format and self.layout == "macpi":
-            raise Error(
-                "A MacPI mixes its views' chroma in such a buffer. Convert it to RGB first."
-            )
+    def read(self) -> list[Array]:
+        """The caller's memory."""
+        return [plane for raw in self.raws for plane in raw.planes] or self.pixels
 
 
-PLAIN = FrameFormat()
-
-
-def developments(
-    frames: Any, manifest: Manifest, form: FrameFormat, view: Callable[[Any], Array]
-) -> tuple[Any, list[Development], list[Array]]:
-    """For a frame with a pixel format or a rig: one of the caller's arrays, each camera's planes,
-    and an empty stand-in with the shape of the pixels that they become."""
-    if (pixels := form.pixel_format) is None:
-        model, cameras = cameras_of(frames, {}, manifest, form, view)
-        pixel, bayer = cameras[0].shape[2:], -1
-        planes = [
-            [camera[..., c] for c in range(pixel[0])] if pixel else [camera] for camera in cameras
-        ]
+def cameras_in(
+    frames: Any,
+    images: Mapping[str, Any],
+    manifest: Manifest,
+    form: FrameFormat,
+    view: Callable[[Any], Array],
+) -> Cameras:
+    order = form.order.cameras(manifest.description.views_in)
+    is_bgr = form.channel_order == "bgr"
+    if form.pixel_format:
+        example, planes = _planes_in_buffers(frames, manifest, form, form.pixel_format, view)
+        raws = [form.pixel_format.raw_frame(each, form.bits, is_bgr) for each in planes]
+        like = np.broadcast_to(np.zeros((), planes[0][0].dtype), (*planes[0][0].shape, 3))
+        further = _further_images(images, manifest, like, view)
     else:
-        (model, planes), pixel, bayer = (
-            _planes_in_buffers(frames, manifest, form, pixels, view),
-            (3,),
-            pixels.bayer,
-        )
-    first, is_bgr = planes[0][0], form.channel_order == "bgr"
-    white = white_level(first.dtype, form.depth(first.dtype))
-    matrix = pixels.to_rgb(white)[:: -1 if is_bgr else 1] if pixels else np.eye(3, 4)
-    gains = np.ones((len(planes), 1), np.float32)
+        if form.layout:
+            example, cameras = frames, _cameras_in_image(view(frames), manifest, form)
+        else:
+            example, cameras = _listed(frames, manifest, view)
+        _check_cameras(cameras)
+        further = _further_images(images, manifest, cameras[0], view)
+        if not form.rig:
+            return Cameras(example, [cameras[index] for index in order] + further, [])
+        raws = [plain_frame(camera, white_level(camera.dtype, form.bits)) for camera in cameras]
+        like = np.broadcast_to(np.zeros((), cameras[0].dtype), cameras[0].shape)
     if form.rig:
-        form.rig.check_size(first.shape)
-        gains = form.rig.gains_for(pixel[0] if pixel else 1)[:, :: -1 if is_bgr else 1]
-    found = [
-        Development(own, (gain[:, None] * matrix).astype(np.float32), bayer, white)
-        for own, gain in zip(planes, gains, strict=True)
-    ]
-    return (
-        model,
-        found,
-        [np.broadcast_to(np.zeros((), first.dtype), (*first.shape, *pixel))] * len(planes),
-    )
+        bits = form.depth(like.dtype)
+        raws = [form.rig.added_to(raw, index, bits, is_bgr) for index, raw in enumerate(raws)]
+    return Cameras(example, [like] * len(raws), [raws[index] for index in order])
 
 
 def _planes_in_buffers(
@@ -114,23 +84,6 @@ def _planes_in_buffers(
         planes = [pixels.planes([buffer]) for buffer in buffers]
     _check_cameras([camera[0] for camera in planes])
     return model[0] if isinstance(model, list | tuple) else model, planes
-
-
-def cameras_of(
-    frames: Any,
-    images: Mapping[str, Any],
-    manifest: Manifest,
-    form: FrameFormat,
-    view: Callable[[Any], Array],
-) -> tuple[Any, list[Array]]:
-    """One of the caller's own arrays, and each camera's pixels in row-major order."""
-    model, cameras = (
-        (frames, _cameras_in_image(view(frames), manifest, form))
-        if form.layout
-        else _listed(frames, manifest, view)
-    )
-    _check_cameras(cameras)
-    return model, cameras + _further_images(images, manifest, cameras[0], view)
 
 
 def _listed(frames: Any, manifest: Manifest, view: Callable[[Any], Any]) -> tuple[Any, list[Any]]:

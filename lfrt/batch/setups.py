@@ -1,0 +1,116 @@
+"""What is measured once for a scene, or for a whole take, before its frames are made."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lfrt.batch.job import Job
+from lfrt.batch.lags import find_lags
+from lfrt.batch.outputs import Convergence
+from lfrt.batch.watching import Watcher, thumbnails
+from lfrt.capture import NO_RIG, Capture, examined
+from lfrt.core import tone
+from lfrt.core.display import parallax_of
+from lfrt.core.encoding import Encoding
+from lfrt.core.fitting import Geometry
+from lfrt.core.io.takes import Take
+from lfrt.core.ordering import AUTO
+from lfrt.core.orientation import AS_STORED, ORIENTATIONS
+from lfrt.core.rig import Rig
+from lfrt.model import Description
+from lfrt.reconstruction import NOTICEABLE_TONE
+
+SUSPICIOUS_LEVELS = 0.015  # between the cameras' mean levels: past it, their tone is measured
+
+
+@dataclass(frozen=True)
+class Setup:
+    capture: Capture
+    toward: Convergence
+    take: Take | None = None
+    notes: list[str] = field(default_factory=list)
+    matches_each_frame: bool = False
+
+    def capture_for(self, cameras: NDArray[Any]) -> Capture:
+        """With this frame's own gains, if the cameras flicker."""
+        capture = self.capture
+        if not self.matches_each_frame:
+            return capture
+        known = capture.rig.tone if capture.rig else tone.Tone()
+        small = thumbnails(cameras, capture.encoding) ** known.exponents[:, None, None, None]
+        levels = small.mean((1, 2)) * known.gains
+        if (np.ptp(levels, axis=0) <= SUSPICIOUS_LEVELS * levels.mean(0)).all():
+            return capture
+        difference = tone.measure([cameras], capture.encoding, known=known)
+        if difference.size < NOTICEABLE_TONE:
+            return capture
+        rig = capture.rig or Rig.of(cameras, capture.encoding, Geometry(), difference)
+        return replace(capture, rig=rig.with_tone(difference.tone))
+
+
+def scene_setup(
+    job: Job, model: Description, cameras: NDArray[Any], encoding: Encoding, name: str, is_rig: bool
+) -> Setup:
+    capture = examined([cameras], encoding, name, job.rig, job.reading.orientation, is_rig=is_rig)
+    is_for_display = job.form.kind in ("quilt", "video")
+    return Setup(capture, _convergence(job, model, capture, [cameras] if is_for_display else []))
+
+
+def take_setup(job: Job, model: Description, take: Take, name: str) -> Setup:
+    samples = take.samples()
+    encoding = Encoding.of(
+        samples[0] if len(samples) == 1 else np.stack(samples)[:, :, :, ::3, ::3],
+        job.running.bits,
+        take.facts,
+        name,
+    )
+    has_four = model.views_in == 2
+    lags = find_lags(take, encoding, ORIENTATIONS[AS_STORED].steps(), None) if has_four else []
+    if any(lags):
+        take = take.in_step(lags)
+    capture, samples = _examined(job, take, encoding, name)
+    is_moved = capture.rig is not None and bool(capture.rig.offsets.any())
+    if has_four and not any(lags) and (is_moved or capture.orientation != AS_STORED):
+        correct = capture.rig.moved if capture.rig and is_moved else None
+        lags = find_lags(take, encoding, capture.order.steps(), correct)
+        if any(lags):
+            take = take.in_step(lags)
+            capture, samples = _examined(job, take, encoding, name)
+    notes = [
+        f"{take.camera_name(camera)} is {abs(lag)} frame{'s' * (abs(lag) > 1)} "
+        f"{'behind' if lag > 0 else 'ahead of'} the others, and is paired accordingly."
+        for camera, lag in enumerate(lags)
+        if lag
+    ]
+    toward = _convergence(job, model, capture, samples if job.form.kind == "quilt" else [])
+    return Setup(capture, toward, take, notes, has_four and job.rig != NO_RIG)
+
+
+def _examined(
+    job: Job, take: Take, encoding: Encoding, name: str
+) -> tuple[Capture, list[NDArray[Any]]]:
+    """A dead or frozen camera would look like a fault of the rig, so such frames are left out."""
+    samples, watcher = take.samples(), Watcher(take.camera_name, encoding)
+    sound = [frame for number, frame in enumerate(samples) if watcher.see_cameras(number, frame)]
+    rig, orientation = job.rig, job.reading.orientation
+    # The first sample has nothing before it, so alone it does not show that no camera is frozen.
+    if len(sound) <= 1 < len(samples):
+        sound = samples
+        rig = NO_RIG if rig == AUTO else rig
+        orientation = AS_STORED if (rig, orientation) == (NO_RIG, AUTO) else orientation
+    return examined(sound, encoding, name, rig, orientation, is_rig=True), sound
+
+
+def _convergence(
+    job: Job, model: Description, capture: Capture, frames: Sequence[NDArray[Any]]
+) -> Convergence:
+    if not frames:
+        return Convergence(0, 0)
+    found = [parallax_of(capture.corrected(frame), capture.encoding) for frame in frames]
+    shift = float(np.median([each.middle for each in found])) * (model.views_in - 1) * model.scale
+    if job.focus is not None:
+        shift = job.focus * (model.views_out - 1)
+    return Convergence(shift, int(np.sign(sum(each.near for each in found))))

@@ -1,0 +1,78 @@
+"""Four cameras' frames on the host, in any form that an engine takes, as plain RGB arrays."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lfrt.core.buffers import PixelFormat
+from lfrt.core.colour import PIXEL_DTYPES
+from lfrt.core.conversion import convert
+from lfrt.core.errors import Error
+from lfrt.core.layouts import to_views
+
+MOST_CHANNELS = 4  # a last axis up to this long is a pixel's, and not a row
+
+
+def frames_in(
+    given: Any,
+    pixel_format: PixelFormat | None = None,
+    bits: int | None = None,
+    layout: str | None = None,
+    channel_order: str = "rgb",
+) -> list[NDArray[Any]]:
+    """Each is (2, 2, H, W[, C]). `given` is one frame, or several."""
+    if layout not in (None, "mosaic", "macpi") or channel_order not in ("rgb", "bgr"):
+        raise Error("`layout` is 'mosaic' or 'macpi', and `channel_order` is 'rgb' or 'bgr'.")
+    try:
+        buffers = list(_buffers_in(given))
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise Error("The frames are not pictures on the host. Pass NumPy arrays.") from error
+    if not buffers or (not layout and len(buffers) % 4):
+        raise Error(f"Got {len(buffers)} pictures. Pass frames of four, as (2, 2, H, W, 3).")
+    pictures = [_picture(parts, pixel_format, bits, channel_order) for parts in buffers]
+    if len({(picture.shape, picture.dtype) for picture in pictures}) > 1:
+        raise Error("The pictures differ in size or type. Pass those of one rig.")
+    if layout:
+        return [to_views(p, "mosaic" if layout == "mosaic" else "macpi", (2, 2)) for p in pictures]
+    return list(np.reshape(pictures, (-1, 2, 2, *pictures[0].shape)))
+
+
+def _is_picture(thing: Any) -> bool:
+    shape: tuple[int, ...] = getattr(thing, "shape", ())
+    return len(shape) == 2 or (len(shape) == 3 and shape[2] <= MOST_CHANNELS)
+
+
+def _buffers_in(given: Any) -> Iterator[list[NDArray[Any]]]:
+    """Each picture's one buffer, or its separate planes."""
+    if _is_picture(given):
+        yield [np.asarray(given)]
+        return
+    if isinstance(given, str | bytes):
+        raise TypeError
+    items = list(given)
+    is_planes = len(items) in (2, 3) and all(map(_is_picture, items))
+    if is_planes and len(items[0]) == 2 * len(items[1]):
+        yield list(map(np.asarray, items))
+        return
+    for item in items:
+        yield from _buffers_in(item)
+
+
+def _picture(
+    parts: list[NDArray[Any]], pixel_format: PixelFormat | None, bits: int | None, order: str
+) -> NDArray[Any]:
+    picture = parts[0]
+    if picture.dtype not in PIXEL_DTYPES or not picture.size:
+        raise Error(f"Got {picture.shape} {picture.dtype}. Pass uint8, uint16 or float32 pixels.")
+    if picture.dtype.kind == "f" and not all(np.isfinite(part).all() for part in parts):
+        raise Error("The frames hold NaN or infinity. Replace those pixels.")
+    if pixel_format:
+        raw = pixel_format.raw_frame(pixel_format.planes(parts), bits, is_bgr=False)
+        picture = np.empty((*raw.planes[0].shape, 3), picture.dtype)
+        convert(raw, picture)
+        return picture
+    if len(parts) > 1 or picture.shape[2:] not in ((), (1,), (3,)):
+        raise Error(f"Got buffers of shape {picture.shape}. Name their `pixel_format`.")
+    return picture[..., ::-1] if order == "bgr" and picture.ndim == 3 else picture

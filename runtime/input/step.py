@@ -1,0 +1,80 @@
+"""The first step of a frame: conversion and the rig's correction, and then the frame's scale."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from lfrt.core.conversion import RawFrame
+from lfrt.kernels import twins
+from lfrt.kernels.pixels import OCTAVES, Frame, Scale
+from lfrt.runtime.devices.base import Device, Job, phase
+from lfrt.runtime.request import Request
+
+
+class InputStep:
+    """It owns the converted pixels, which the rest of the frame reads in place of the caller's."""
+
+    def __init__(self, device: Device) -> None:
+        self._device = device
+        self._arrays: dict[str, Any] = {}
+        self._uploaded_offsets: object = None
+        self.converted: Any = None  # (cameras, H, W, C) of the last frame, in the grid's order
+
+    def _array(self, name: str, shape: tuple[int, ...], dtype: DTypeLike = np.float32) -> Any:
+        held = self._arrays.get(name)
+        if held is not None and (held.shape, held.dtype) != (shape, dtype):
+            self._device.free(self._arrays.pop(name))
+        if name not in self._arrays:
+            self._arrays[name] = self._device.empty(shape, dtype)
+        return self._arrays[name]
+
+    def prepared(self, request: Request) -> Request:
+        """As the rest of the frame sees it."""
+        self.converted = None
+        if request.raws:
+            first = request.cameras[0]
+            self.converted = self._array("pixels", (len(request.raws), *first.shape), first.dtype)
+            request = replace(
+                request, cameras=[self.converted[n] for n in range(len(request.raws))]
+            )
+        if request.colour.exposure:
+            request = replace(request, scale=self._array("scale", (len(Scale._fields),)))
+        return request
+
+    def run(self, request: Request, job: Job) -> None:
+        """`request` is the `prepared` one."""
+        ops = self._device.ops
+        with phase(job, "in"):
+            for index, raw in enumerate(request.raws):
+                planes = [job.on_device(f"plane {index} {n}", p) for n, p in enumerate(raw.planes)]
+                ops.convert(
+                    raw._replace(planes=planes), request.cameras[index], *self._rig_arrays(raw, job)
+                )
+            if request.scale is None:
+                return
+            frame = Frame(request.cameras, request.colour, scale=request.scale)
+            # It is made for a frame on the host too, since that may be a warm-up.
+            histogram = self._array("histogram", (OCTAVES + 1,))
+            if request.on_gpu:
+                ops.measure_scale(frame, histogram)
+            else:  # a frame on the host crosses to a GPU one tile at a time
+                for index, value in enumerate(twins.measured_scale(frame)):
+                    ops.fill(request.scale[index : index + 1], value)
+
+    def _rig_arrays(self, raw: RawFrame, job: Job) -> list[Any]:
+        """What a GPU needs to move this camera's pixels."""
+        if raw.rig is None or self._device.gpu is None:
+            return []
+        offsets = self._array("offsets", raw.rig.offsets.shape)
+        if self._uploaded_offsets is not raw.rig.offsets:
+            on_host = np.asarray(raw.rig.offsets, np.float32)
+            self._device.ops.copy(job.on_device("rig", on_host), offsets)
+            self._uploaded_offsets = raw.rig.offsets
+        return [offsets[raw.camera], self._array("samples", (*raw.rig.size, 4))]
+
+    def close(self) -> None:
+        while self._arrays:
+            self._device.free(self._arrays.popitem()[1])
+        self.converted = self._uploaded_offsets = None
