@@ -8,6 +8,7 @@ import numpy as np
 
 from lfrt.catalogue import NETWORKS
 from lfrt.core.crops import luma_of, truth_of
+from lfrt.core.grid import CORNERS_OF_7X7
 from lfrt.core.io.files import open_views
 from lfrt.core.metrics import mean_psnr
 from lfrt.core.scenes.generator import generate
@@ -33,7 +34,7 @@ parser.add_argument("--seeds", type=int, default=2)
 options = parser.parse_args()
 recipe = replace(RECIPES["quick"], steps=options.steps)
 training = {str(i): luma_of(generate((0, i), 96, 96)).astype(np.float16) for i in range(300)}
-truths = [luma_of(truth_of(open_views(path), 7)) for path in options.scenes]
+truths = [luma_of(truth_of(open_views(path), (7, 7))) for path in options.scenes]
 for seed in range(options.seeds):
     for name, changes in VARIANTS.items():
         network = initialised(replace(NETWORKS["vslfafe-small"], **changes), seed)
@@ -41,5 +42,7 @@ for seed in range(options.seeds):
         while trainer.step < trainer.total_steps:
             trainer.advance()
         source = Source(name, network.eval(), Description())
-        score = np.mean([mean_psnr(source(truth[::6, ::6]), truth, 2) for truth in truths])
+        score = np.mean(
+            [mean_psnr(source(truth[::6, ::6]), truth, CORNERS_OF_7X7) for truth in truths]
+        )
         print(f"seed {seed}  {name:28} {score:.2f} dB", flush=True)

@@ -25,7 +25,7 @@ select = [(3, 1), (3, 5)] if options.stereo else None
 first = None
 for model, backend, precision in (run.rsplit(":", 2) for run in options.runs):
     with lfrt.load(model, backend=backend, device="cpu", precision=precision) as engine:
-        side = engine.manifest.description.views_in
+        side = engine.manifest.description.grid.cameras[0]
         frame = generate((1, 7), *options.size, side, max_disparity=9 / (side - 1))
         engine.warm_up(options.size, select=select)
         ours = np.median(milliseconds(partial(engine, frame, select=select), 3, least=2))

@@ -44,7 +44,7 @@ def with_and_without_reference(given):
 
 
 for path in options.score:
-    trial = Trial.of(truth_of(open_views(path), 7), source.description, path)
+    trial = Trial.of(truth_of(open_views(path), (7, 7)), source.description, path)
     scores = {name: trial.psnr(views) for name, views in with_and_without_reference(trial.given)}
     for run in options.bundles:
         model, precision = run.rsplit(":", 1)

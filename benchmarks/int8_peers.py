@@ -25,6 +25,7 @@ from lfrt.export.build import Options, build_source
 from lfrt.export.checks.cases import luma_in
 from lfrt.export.checks.scenes import Scenes
 from lfrt.export.frontend.convert import convert
+from lfrt.export.graph import part, to_proto
 from lfrt.export.planes import graph_inputs, graph_outputs
 from lfrt.model import DENSE, POSITIONS, VIEWS
 from lfrt.runtime.backends.onnxruntime import open_session
@@ -91,7 +92,7 @@ def score(model, truth, geometry):
             )[DENSE]
         ),
         truth,
-        2,
+        geometry.grid,
     )
 
 
@@ -110,11 +111,11 @@ def main():
     parser.add_argument("--calibration", nargs="*", type=Path, default=[])
     options = parser.parse_args()
     [converted] = convert(open_source(Spec(options.model)))
-    geometry, graph = converted.description, converted.graph.part([DENSE])
+    geometry, graph = converted.description, part(converted.graph, converted.graph.outputs[:1])
     crops = Scenes.found_in(converted.source, options.calibration, 0).split()[0].crops(24)
     frames = [graph_inputs(case.reference.inputs, geometry, 6) for case in crops]
     shapes = {"views": [4, geometry.planes, "h", "w"], POSITIONS: ["v", 2], DENSE: list("ncyx")}
-    model = graph.to_proto({name: (np.float32, shape) for name, shape in shapes.items()})
+    model = to_proto(graph, {name: (np.float32, shape) for name, shape in shapes.items()})
     with tempfile.TemporaryDirectory() as folder:
         ours = build_source(
             converted.source, Path(folder, "b"), Options("int8", options.calibration)
@@ -122,7 +123,7 @@ def main():
         models = {"FP32": model.SerializeToString()}
         models[f"lfrt, {ours.share:.0%} in INT8"] = with_qdq(models["FP32"], ours.layers)
         models.update(peers(model, frames, Path(folder)))
-    truths = [luma_of(truth_of(open_views(path), 7)) for path in options.scenes]
+    truths = [luma_of(truth_of(open_views(path), (7, 7))) for path in options.scenes]
     timed = in_parts(graph_inputs({VIEWS: truths[0][::6, ::6, :250, :250]}, geometry))[0]
     print("dB lost on", *(path.name for path in options.scenes))
     scores = {

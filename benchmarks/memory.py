@@ -33,7 +33,7 @@ def main():
     ) as engine:
         engine.warm_up((8, 8))
         start_up = status("VmRSS") if options.beyond_start_up else 0
-        side = engine.manifest.description.views_in
+        side = engine.manifest.description.grid.cameras[0]
         frame = np.random.default_rng(0).integers(
             256, size=(side, side, height, width, 3), dtype=np.uint8
         )

@@ -12,10 +12,11 @@ import lfrt
 from lfrt.catalogue import Spec, open_source
 from lfrt.core.colour import RGB_TO_YCBCR, to_unit
 from lfrt.core.crops import luma_of, truth_of
+from lfrt.core.grid import CORNERS_OF_7X7
 from lfrt.core.io.files import open_views
-from lfrt.core.layouts import blend
 from lfrt.core.metrics import mean_psnr
 from lfrt.export.checks.cases import luma_in
+from lfrt.export.evaluation import Session
 from lfrt.export.frontend.convert import convert
 from lfrt.export.precision.half import narrowing
 from lfrt.runtime.bundle.folder import open_bundle
@@ -29,8 +30,8 @@ options = parser.parse_args()
 exact, reduced = lfrt.load(options.model, precision="fp32"), {}
 if options.fp16:
     [converted] = convert(open_source(Spec(options.model)))
-    choice = narrowing(converted.graph, converted.probe(16, 16, 2), "fp16")
-    rounded = choice.simulated(converted.graph)
+    choice = narrowing(converted.graph, *(converted.outline(n, n, 2) for n in (16, 64)), "fp16")
+    rounded = Session(choice.simulated(converted.graph))
     reduced["fp16"] = lambda views: luma_in(converted.run({"views": views}, rounded)["dense"])
 if "bf16" in open_bundle(options.model).manifest.precisions:
     reduced["bf16"] = lfrt.load(options.model, precision="bf16")
@@ -43,19 +44,20 @@ def chroma_psnr(result, truth):
         (to_unit(result) @ row + 0.5, to_unit(truth) @ row + 0.5)
         for row in np.float32(RGB_TO_YCBCR[1:])
     ]
-    return " ".join(f"{mean_psnr(*pair, 2):.2f}" for pair in planes)
+    return " ".join(f"{mean_psnr(*pair, CORNERS_OF_7X7):.2f}" for pair in planes)
 
 
 for path in options.scenes:
-    colour = truth_of(open_views(path), 7)
+    colour = truth_of(open_views(path), (7, 7))
     truth, cameras = luma_of(colour), colour[::6, ::6]
-    score = mean_psnr(exact(truth[::6, ::6]), truth, 2)
+    score = mean_psnr(exact(truth[::6, ::6]), truth, CORNERS_OF_7X7)
     lost = {
-        name: score - mean_psnr(run(truth[::6, ::6]), truth, 2) for name, run in reduced.items()
+        name: score - mean_psnr(run(truth[::6, ::6]), truth, CORNERS_OF_7X7)
+        for name, run in reduced.items()
     }
     print(
         f"{path.name:10} Y {score:.2f}  Cb Cr {chroma_psnr(exact(to_unit(cameras)), colour)}",
-        f" blended {chroma_psnr(blend(to_unit(cameras), 7), colour)}  lost:",
+        f" blended {chroma_psnr(CORNERS_OF_7X7.blend(to_unit(cameras)), colour)}  lost:",
         *(f"{name} {loss:.4f}" for name, loss in lost.items()),
         flush=True,
     )

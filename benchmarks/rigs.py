@@ -54,7 +54,7 @@ parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("scenes", nargs="+", type=Path)
 options, engine = parser.parse_args(), lfrt.load()
 for seed, path in enumerate(options.scenes):
-    truth = truth_of(open_views(path), 7)
+    truth = truth_of(open_views(path), (7, 7))
     print(f"{path.name}: {score(truth[::6, ::6], truth):.2f} dB with true cameras")
     for name, most in FAULTS.items():
         cameras = crooked(truth[::6, ::6], most, seed)

@@ -1,7 +1,7 @@
 """From a float graph to as much INT8 as the picture allows."""
 
 import bisect
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -20,6 +20,10 @@ OBSERVED_SAMPLES = 24
 JUDGED_SAMPLES = 8
 LEAST_SHARE = 0.2  # with less in INT8, the conversions cost what it saves
 GOOD_SHARE = 0.82  # of the candidates; short of it, fine-tuning is worth its time
+
+
+class BudgetError(Error):
+    """Too little runs in INT8 within the budget. The simulator is left with a useful share."""
 
 
 class Ranked(NamedTuple):
@@ -64,7 +68,7 @@ def calibrate(
     _enable(simulator.layers)
     if not simulator.layers or simulator.share() < LEAST_SHARE:
         raise Error(
-            "Too little of this network can run in INT8 to make it faster. Build it in fp16."
+            "Too little of this network can run in INT8 to make it faster. Leave --precision out."
         )
     observed, judged = [s.inputs for s in samples[:OBSERVED_SAMPLES]], samples[:JUDGED_SAMPLES]
     with torch.random.fork_rng(devices=[]):
@@ -85,10 +89,7 @@ def calibrate(
         aim = GOOD_SHARE * sum(layer.multiply_adds for layer in order) / simulator.multiply_adds
         if steps and best.share < aim:
             # The worst few go back to float anyway, so the tuning is spent on the others.
-            for returned in reversed(range(len(order))):
-                _enable(order, returned)
-                if simulator.share() >= aim:
-                    break
+            _enable_share(simulator, order, aim)
             fine_tune(simulator, samples, steps, progress)
             base = replace(base, fine_tuning_steps=steps)
             tuned = _searched(simulator, _worst_first(simulator, ranked), holds, base)
@@ -96,9 +97,10 @@ def calibrate(
         if best.share < LEAST_SHARE:
             best = _searched(simulator, _worst_first(simulator, ranked), barely_holds, base)
     if best.share < LEAST_SHARE:
-        raise Error(
+        _enable_share(simulator, _worst_first(simulator, ranked), aim)
+        raise BudgetError(
             f"Only {best.share:.0%} of the multiply-adds can run in INT8 within the budget, which "
-            "is no faster than float. Build it in fp16, or raise --max-loss or --fine-tune."
+            "is no faster than float."
         )
     return best
 
@@ -106,6 +108,13 @@ def calibrate(
 def _enable(layers: Iterable[Layer], returned: int = 0) -> None:
     for index, layer in enumerate(layers):
         layer.enabled = index >= returned
+
+
+def _enable_share(simulator: Simulator, worst_first: Collection[Layer], share: float) -> None:
+    for returned in reversed(range(len(worst_first))):
+        _enable(worst_first, returned)
+        if simulator.share() >= share:
+            return
 
 
 def _set_ranges(simulator: Simulator, statistics: Statistics, method: str) -> None:

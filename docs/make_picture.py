@@ -6,8 +6,8 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 import lfrt
+from lfrt.core.grid import CORNERS_OF_7X7
 from lfrt.core.io.animation import tour
-from lfrt.core.layouts import blend
 from lfrt.core.scenes.generator import generate
 
 SIDE, GAP = 256, 8
@@ -15,7 +15,7 @@ SIDE, GAP = 256, 8
 scene = generate((1, 12), SIDE, SIDE)
 with lfrt.load() as engine:
     panels = {
-        "A plain blend": blend(scene[::6, ::6] / np.float32(255), 7),
+        "A plain blend": CORNERS_OF_7X7.blend(scene[::6, ::6] / np.float32(255)),
         "lfrt": engine(scene[::6, ::6]),
         "The truth": scene,
     }

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -15,14 +15,17 @@ from lfrt.core.errors import Error
 from lfrt.core.io.atomic import staged
 from lfrt.core.io.files import as_path
 from lfrt.core.limits import MAX_SIDE
-from lfrt.core.units import parse_pair
+from lfrt.core.units import parse_pair, parse_views
 from lfrt.export.checks.parity import file_checks
+from lfrt.export.checks.preview import PREVIEW, preview_of
 from lfrt.export.checks.scenes import Scenes
 from lfrt.export.engines import build_engines, check_targets
+from lfrt.export.frontend.borrowing import borrowed
 from lfrt.export.frontend.convert import convert
-from lfrt.export.frontend.discovery import Hints, in_words, source_for
+from lfrt.export.frontend.discovery import source_for
+from lfrt.export.frontend.hints import Hints, Views, in_words
 from lfrt.export.frontend.sources import Source
-from lfrt.export.plain_onnx import plain_files, plain_paths
+from lfrt.export.plain_onnx import plain_files, plain_paths, polygraphy_line
 from lfrt.export.precision.fp32 import check_fp32
 from lfrt.export.precision.int8 import add_int8
 from lfrt.export.precision.narrow import add_narrow_float
@@ -89,12 +92,15 @@ def build(
     *,
     description: Description | None = None,
     layout: str | None = None,
-    views: tuple[int, int] | None = None,
+    views: Views | str | None = None,
+    cameras: Sequence[int] = (),
     scale: int | None = None,
     colour: Literal["luma", "rgb"] | None = None,
     range: float | None = None,
     result: Literal["picture", "map"] | None = None,
+    result_layout: str | None = None,
     key: str | int | None = None,
+    inputs: Mapping[str, Any] | None = None,
     precision: str | None = None,
     calibration: PathLike | Sequence[PathLike] = (),
     max_loss: float | None = None,
@@ -137,12 +143,25 @@ def build(
         list(map(as_path, many(check, str | os.PathLike))),
         None if onnx is None else as_path(onnx),
     )
-    hints = Hints(layout, views, scale, colour, range, result, key)
-    progress("Trying the network")
-    source = source_for(module, name or type(module).__name__, hints, description, sizes)
-    return build_source(
-        replace(source, random_weights=random_weights), as_path(output), options, progress
+    grids = parse_views(views) if isinstance(views, str) else views
+    hints = Hints(
+        layout,
+        grids,
+        scale,
+        colour,
+        range,
+        result,
+        key,
+        tuple(cameras),
+        result_layout,
+        inputs or {},
     )
+    progress("Trying the network")
+    with borrowed(module):
+        name = name or type(module).__name__
+        source = source_for(module, name, hints, description, sizes, is_tested=not random_weights)
+        source = replace(source, random_weights=random_weights)
+        return build_source(source, as_path(output), options, progress)
 
 
 def build_source(
@@ -151,69 +170,87 @@ def build_source(
     check_targets(options.targets)
     with ExitStack() as outputs:
         folder = outputs.enter_context(staged(output))
-        inside = options.onnx and output.resolve() in options.onnx.resolve().parents
-        plain = [
-            folder / path.resolve().relative_to(output.resolve())
-            if inside
-            else outputs.enter_context(staged(path))
-            for path in (plain_paths(options.onnx) if options.onnx else ())
-        ]
+        plain = [_scratch_for(path, output, folder, outputs) for path in _plain_paths(options)]
         scenes = Scenes.found_in(source, options.calibration, options.seed)
         calibrating, gating = scenes.split() if options.precision == "int8" else (scenes, scenes)
-        graphs, calibrations = [], []
-        for number, converted in enumerate(convert(source, options.sizes, options.patch, progress)):
-            progress("Measuring each stage's reach and cost")
-            prefix = f"graph{number}_" if number else ""
-            graphs.append(
-                made := Variants(converted, gating, options.precision, options.max_loss, prefix)
-            )
-            _add_floats(made, options.precision, progress)
-            if options.precision == "int8":
-                calibrations.append(
-                    add_int8(made, calibrating, options.fine_tuning_steps, progress)
-                )
-        checks = {
-            p: [c for g in graphs for c in g.checks[p]]
-            for p in graphs[0].checks
-            if all(p in g.checks for g in graphs)
-        }
-        calibration = calibrations[0] if calibrations else None
-        reports: dict[str, object] = {
-            PARITY_REPORT: {p: list(map(asdict, each)) for p, each in checks.items()}
-        }
-        if calibration:
-            used = [path.name for path in calibrating.paths] or "generated scenes"
-            reports[CALIBRATION_REPORT] = {
-                **calibration.summary(),
-                "seed": options.seed,
-                "calibrated_on": used,
-            }
+        graphs, calibration = _gated_graphs(source, options, calibrating, gating, progress)
+        held = [p for p in graphs[0].checks if all(p in graph.checks for graph in graphs)]
+        checks = {p: [check for graph in graphs for check in graph.checks[p]] for p in held}
         files = {name: data for graph in graphs for name, data in graph.files.items()}
-        files |= {name: json.dumps(report, indent=1).encode() for name, report in reports.items()}
-        first, *others = (replace(graph.manifest, precisions=list(checks)) for graph in graphs)
-        bundle = write_bundle(folder, replace(first, others=others), files)
+        files |= _reports(checks, calibration, calibrating)
+        first, *others = (replace(graph.manifest, precisions=held) for graph in graphs)
+        manifest = replace(first, others=others)
+        notes = [*_claims(manifest), *(note for graph in graphs for note in graph.notes)]
+        preview = None if source.random_weights else preview_of(graphs[0].source)
+        bundle = write_bundle(
+            folder, manifest, files | ({PREVIEW: preview.picture} if preview else {})
+        )
         if options.check:
             progress("Comparing on your frames")
             checks["fp32"] += _check_files(
-                bundle, replace(source, description=first.description), options.check
+                bundle, replace(graphs[0].source, size=None), options.check
             )
-        if plain:
-            if others:
-                raise Error(
-                    "--onnx writes one graph, and this network needs several. Give one --size."
-                )
-            for path, data in zip(
-                plain,
-                plain_files(graphs[0], calibration.layers if calibration else None),
-                strict=True,
-            ):
-                path.parent.mkdir(parents=True, exist_ok=True)
-                path.write_bytes(data)
+        if options.onnx:
+            tolerance = _write_plain_files(plain, graphs, calibration)
+            notes.append(f"To check a runner: {polygraphy_line(options.onnx, tolerance)}")
         progress("Building TensorRT engines")
-        notes = [*_claims(bundle.manifest), *(note for graph in graphs for note in graph.notes)]
+        notes += build_engines(bundle, options.targets)
         return Built(
-            bundle.manifest, checks, calibration, notes + build_engines(bundle, options.targets)
+            bundle.manifest, checks, calibration, notes + ([preview.finding] if preview else [])
         )
+
+
+def _plain_paths(options: Options) -> list[Path]:
+    return plain_paths(options.onnx) if options.onnx else []
+
+
+def _scratch_for(path: Path, output: Path, folder: Path, outputs: ExitStack) -> Path:
+    """Where to write a file, so that it appears together with the bundle."""
+    if output.resolve() in path.resolve().parents:
+        return folder / path.resolve().relative_to(output.resolve())
+    return outputs.enter_context(staged(path))
+
+
+def _gated_graphs(
+    source: Source, options: Options, calibrating: Scenes, gating: Scenes, progress: Progress
+) -> tuple[list[Variants], Calibration | None]:
+    """With the first one's calibration, if there is one."""
+    graphs, calibrations = [], []
+    for number, converted in enumerate(convert(source, options.sizes, options.patch, progress)):
+        progress("Measuring each stage's reach and cost")
+        prefix = f"graph{number}_" if number else ""
+        made = Variants(converted, gating, options.precision, options.max_loss, prefix)
+        _add_floats(made, options.precision, progress)
+        if options.precision == "int8":
+            calibrations.append(add_int8(made, calibrating, options.fine_tuning_steps, progress))
+        graphs.append(made)
+    return graphs, calibrations[0] if calibrations else None
+
+
+def _reports(
+    checks: Mapping[str, list[Check]], calibration: Calibration | None, scenes: Scenes
+) -> dict[str, bytes]:
+    reports: dict[str, object] = {
+        PARITY_REPORT: {p: list(map(asdict, c)) for p, c in checks.items()}
+    }
+    if calibration:
+        used = [path.name for path in scenes.paths] or "generated scenes"
+        facts = {"seed": scenes.seed, "calibrated_on": used}
+        reports[CALIBRATION_REPORT] = calibration.summary() | facts
+    return {name: json.dumps(report, indent=1).encode() for name, report in reports.items()}
+
+
+def _write_plain_files(
+    paths: Sequence[Path], graphs: Sequence[Variants], calibration: Calibration | None
+) -> float:
+    """Returns their tolerance."""
+    if len(graphs) > 1:
+        raise Error("--onnx writes one graph, and this network needs several. Give one --size.")
+    files, tolerance = plain_files(graphs[0], calibration.layers if calibration else None)
+    for path, data in zip(paths, files, strict=True):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(data)
+    return tolerance
 
 
 def _add_floats(made: Variants, named: str | None, progress: Progress) -> None:
@@ -233,7 +270,7 @@ def _add_floats(made: Variants, named: str | None, progress: Progress) -> None:
 
 def _check_files(bundle: Bundle, source: Source, paths: Sequence[Path]) -> list[Check]:
     def starter(_: int | None) -> Engine:
-        return start(bundle, "onnxruntime", None, "fp32")
+        return start(bundle, "onnxruntime", None, "fp32", checked=False)
 
     checks = file_checks(starter, source, paths)
     if missed := next((check for check in checks if not check.passed), None):
@@ -248,8 +285,8 @@ def _claims(manifest: Manifest) -> list[str]:
     notes = [] if manifest.description.parts else [in_words(manifest.description)]
     if manifest.in_patches and manifest.size:
         notes.append(
-            f"It runs on {manifest.size[1]}x{manifest.size[0]} patches that overlap by half, each "
-            "giving its centre, as the field's test scripts do."
+            f"It runs on {manifest.size[1]}x{manifest.size[0]} patches that overlap by half, with "
+            "the frame mirrored at its edges, as BasicLFSR's test does."
         )
     if manifest.sizes:
         known = " or ".join(f"[{graph.sizes}]" for graph in (manifest, *manifest.others))

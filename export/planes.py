@@ -5,42 +5,49 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from lfrt.export.graph import Values
+from lfrt.export.evaluation import blank
 from lfrt.kernels import twins
 from lfrt.kernels.pixels import Frame, colour_for
 from lfrt.model import POSITIONS, VIEWS, Description
 from lfrt.runtime.bundle.folder import Arrays
 
 
-def graph_inputs(inputs: Arrays, description: Description, wanted: int | None = None) -> Values:
+def graph_inputs(inputs: Arrays, description: Description, wanted: int | None = None) -> Arrays:
     """What the runtime would feed the whole graph. `wanted` thins out the views."""
     views = inputs[VIEWS]
     cameras = list(views.reshape(-1, *views.shape[2:]))
-    for port in description.inputs[1:]:
+    for port in description.further_inputs:
         step = port.scale
         cameras += [inputs[port.name][y::step, x::step] for y, x in np.ndindex(step, step)]
     size = map(description.padded, views.shape[2:4])
     planes = np.empty((len(cameras), description.planes, *size), np.float32)
-    colour = colour_for("luma" if views.ndim == 4 else "ycbcr", views.dtype)
-    twins.gather(Frame(list(map(np.atleast_3d, cameras)), colour), planes, np.zeros(1, int))
+    for camera, target in zip(cameras, planes, strict=True):
+        colour = colour_for("luma" if camera.ndim == 2 else "ycbcr", camera.dtype)
+        twins.gather(Frame([np.atleast_3d(camera)], colour), target[None], np.zeros(1, int))
     return {VIEWS: planes} | positions_input(description, wanted)
 
 
-def positions_input(description: Description, wanted: int | None) -> Values:
+def blank_inputs(description: Description, size: Sequence[int], wanted: int | None) -> Arrays:
+    """A graph's inputs for views of this size, with no values in them."""
+    shape = (description.cameras, description.planes, *map(description.padded, size))
+    return {VIEWS: blank(shape)} | positions_input(description, wanted)
+
+
+def positions_input(description: Description, wanted: int | None) -> Arrays:
     if not description.takes_positions:
         return {}
-    grid = np.array(list(np.ndindex(description.views_out, description.views_out)), np.float32)
+    grid = np.array(list(np.ndindex(description.grid.result)), np.float32)
     return {POSITIONS: grid[np.linspace(1, len(grid) - 2, wanted, dtype=int)] if wanted else grid}
 
 
-def graph_outputs(values: Values, description: Description, size: Sequence[int]) -> Arrays:
+def graph_outputs(values: Arrays, description: Description, size: Sequence[int]) -> Arrays:
     """A graph's results for views of this size, as `Engine.raw` returns them."""
-    side, scale, outputs = description.views_out, description.scale, {}
+    shape, scale, outputs = description.grid.result, description.scale, {}
     for port in description.outputs:
         rows, columns = values[port.name].shape[2:]
-        split = values[port.name].reshape(side, side, port.channels, scale, scale, rows, columns)
+        split = values[port.name].reshape(*shape, port.channels, scale, scale, rows, columns)
         views = split.transpose(0, 1, 5, 3, 6, 4, 2).reshape(
-            side, side, rows * scale, columns * scale, -1
+            *shape, rows * scale, columns * scale, -1
         )
         cropped = views[:, :, : size[0] * scale, : size[1] * scale]
         outputs[port.name] = np.ascontiguousarray(cropped if port.channels > 1 else cropped[..., 0])

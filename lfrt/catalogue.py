@@ -11,9 +11,11 @@ import torch
 
 from lfrt.core.errors import Error
 from lfrt.export.frontend.checkpoints import load_weights, plain_name, read_weights
-from lfrt.export.frontend.discovery import Hints, source_for
-from lfrt.export.frontend.research_code import find_factory, make_module, takes_options
-from lfrt.export.frontend.sources import OnnxFile, Source
+from lfrt.export.frontend.discovery import source_for
+from lfrt.export.frontend.hints import Hints
+from lfrt.export.frontend.onnx_file import OnnxFile
+from lfrt.export.frontend.research_code import find_factory, follows_basiclfsr, make_module
+from lfrt.export.frontend.sources import Source
 from lfrt.model import Description
 from lfrt.nets import distgasr, guided, lfttsr, live, vslfafe
 from lfrt.nets.family import children
@@ -82,7 +84,7 @@ def open_source(spec: Spec) -> Source:
     if path.suffix.lower() == ".py":
         raise Error(f"Name the class or function in {path} that makes the network: {path}:NAME")
     if path.is_file() and path.suffix.lower() == ".onnx":
-        return source_for(OnnxFile(path), path.stem, spec.hints, spec.description)
+        return source_for(OnnxFile.read(path), path.stem, spec.hints, spec.description)
     if path.is_file():
         return _ours(spec, path.stem, path)
     if ":" in spec.model:
@@ -113,31 +115,31 @@ def _ours(spec: Spec, name: str, weights: Path | None) -> Source:
 
 def _users_module(spec: Spec) -> Source:
     factory, hints, arguments = find_factory(spec.model), spec.hints, dict(spec.arguments)
-    if takes_options(factory):
+    is_conventional = follows_basiclfsr(spec.model, factory, arguments)
+    if is_conventional:
         hints = _basiclfsr_hints(spec)
-        assert hints.views
-        usual = {
-            "angRes_in": hints.views[0],
-            "angRes_out": hints.views[1],
-            "scale_factor": hints.scale,
-        }
-        arguments = usual | {"angRes": hints.views[0], "device": "cpu"} | arguments
+        assert hints.grids
+        taken, made = (shape[1] for shape in hints.grids)
+        usual = {"angRes": taken, "angRes_in": taken, "angRes_out": made}
+        arguments = usual | {"scale_factor": hints.scale, "device": "cpu"} | arguments
     network, untrained = make_module(spec.model, factory, arguments)
     if spec.weights:
         load_weights(
             network, read_weights(spec.weights, trusted=spec.trust_checkpoint), spec.weights
         )
+    is_random = spec.random_weights or (untrained and not spec.weights)
     source = source_for(
         network,
         Path(spec.model).name,
         Hints() if spec.description else hints,
         spec.description,
         spec.sizes,
+        is_tested=not (is_random or is_conventional),
     )
     return replace(
         source,
         description=replace(source.description, arguments=dict(spec.arguments)),
-        random_weights=spec.random_weights or (untrained and not spec.weights),
+        random_weights=is_random,
     )
 
 

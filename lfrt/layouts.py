@@ -13,7 +13,7 @@ import numpy as np
 
 from lfrt.core.arrays import DeviceArray
 from lfrt.core.errors import Error
-from lfrt.core.layouts import checked_grid
+from lfrt.core.grid import as_shape
 from lfrt.kernels import driver, layouts, twins
 from lfrt.kernels.launcher import WORD_TYPES, Launcher
 from lfrt.runtime.input.cameras import check_alignment, describe
@@ -92,12 +92,12 @@ def pixel_unshuffle(image: Any, factor: int, *, out: Any = None, stream: Any = N
 def _image_shape(views: Shape) -> Shape:
     if len(views) not in (4, 5):
         raise Error(f"Got shape {views}. Pass views as (U, V, H, W) or (U, V, H, W, C).")
-    u, v = checked_grid(views[:2])
+    u, v = as_shape(views[:2])
     return u * views[2], v * views[3], *views[4:]
 
 
 def _views_shape(image: Shape, grid: Grid) -> Shape:
-    u, v = checked_grid(grid)
+    u, v = as_shape(grid)
     if len(image) not in (2, 3) or image[0] % u or image[1] % v:
         raise Error(
             f"An image of shape {image} does not divide into {u}x{v} views. Check the grid."

@@ -1,10 +1,11 @@
 """The description of a model. It is all that the exporter and the runtime know about one."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, Literal, Self
 
 from lfrt.core.errors import Error
-from lfrt.core.layouts import captured_indices
+from lfrt.core.grid import Grid, Shape
 
 Colour = Literal["luma", "rgb", "ycbcr", "map"]
 
@@ -26,9 +27,11 @@ class Port:
     """A tensor that the module takes or returns."""
 
     name: str
-    layout: str = "mosaic"  # a name in LAYOUTS, or an einops pattern over b, c, u, v, h and w
+    # A name in LAYOUTS, or an einops pattern over b, c, u, v, h and w. In a result, n in place of
+    # u and v stands for the new views alone, row by row.
+    layout: str = "mosaic"
     colour: Colour = "luma"  # a map, such as disparity, is neither clipped nor rounded
-    range: float = 1  # the value of white
+    range: float = 1  # the value of white, or the span of a map on a usual scene
     scale: int = 1  # of a further input image: how many times larger than a view it is
     key: str | int | None = None  # of an output: its place in a dict or tuple
 
@@ -42,12 +45,23 @@ class Port:
 
 
 @dataclass(frozen=True)
+class Constant:
+    """An argument of `forward` that is the same for every frame."""
+
+    name: str
+    value: Any = field(hash=False)  # numbers, lists or text, as JSON has them
+    # With "plane", a number fills a (1, 1, H, W) tensor, as a denoiser's noise level does.
+    form: Literal["python", "tensor", "plane"] = "python"
+
+
+@dataclass(frozen=True)
 class Watch:
     """A mean over the frame that the module returns, and that `Engine.stats` reports."""
 
     name: str
     limit: float  # a frame above it counts as out of range
     key: str | int | None = None
+    precision: str | None = None  # the only one in which it matters, if so
 
 
 @dataclass(frozen=True)
@@ -69,8 +83,8 @@ class Part:
 class Description:
     """The first input is the views, and the first output is the result."""
 
-    views_in: int = 2
-    views_out: int = 7
+    views_in: int | Shape = 2  # rows and columns, or the side of a square
+    views_out: int | Shape = 7
     scale: int = 1
     inputs: tuple[Port, ...] = (Port(VIEWS),)
     outputs: tuple[Port, ...] = (Port(DENSE),)
@@ -82,12 +96,15 @@ class Description:
     scales_with_exposure: bool = False
     preview: str | None = None  # a tensor that is the result before the last part refines it
     arguments: dict[str, Any] = field(default_factory=dict, hash=False)  # of its constructor
+    camera_places: tuple[int, ...] = ()  # on the result's axes, if not evenly from end to end
+    each_view: bool = False  # it takes one picture, and is run on every view of any grid
+    constants: tuple[Constant, ...] = ()
 
     def __post_init__(self) -> None:
-        if min(self.views_in, self.views_out, self.scale, self.multiple) < 1:
+        if min(self.grid.view_count, self.scale, self.multiple) < 1:
             raise Error("Views and scale are at least 1.")
-        if self.outputs[0].colour != "map" and self.views_out > 1:
-            captured_indices(self.views_in, self.views_out)
+        if self.each_view and (self.grid.adds_views or self.inputs[1:]):
+            raise Error("A network that runs on each view takes one picture, and makes one.")
         if (self.inputs[0].name, self.outputs[0].name) != (VIEWS, DENSE):
             raise Error(f"Name the first input {VIEWS!r}, and the first output {DENSE!r}.")
 
@@ -95,7 +112,7 @@ class Description:
     def of(
         cls,
         layout: str = "mosaic",
-        views: tuple[int, int] = (2, 7),
+        views: tuple[int | Shape, int | Shape] = (2, 7),
         scale: int = 1,
         colour: Colour = "luma",
         range: float = 1,
@@ -113,7 +130,8 @@ class Description:
         nested: dict[str, Any] = {
             n: tuple(kind(**frozen(i)) for i in content[n]) for n, kind in kinds.items()
         }
-        return cls(**content | nested)
+        nested["constants"] = tuple(Constant(**each) for each in content.get("constants", ()))
+        return cls(**frozen(content) | nested)
 
     @property
     def planes(self) -> int:
@@ -123,12 +141,25 @@ class Description:
     @property
     def cameras(self) -> int:
         """A further image counts too, as one camera for each pixel of a cell."""
-        return self.views_in**2 + sum(port.scale**2 for port in self.inputs[1:])
+        return self.grid.camera_count + sum(port.scale**2 for port in self.inputs[1:])
 
     @property
-    def grid(self) -> int:
-        """The views a side of a scene that holds both the input and the result."""
-        return max(self.views_in, self.views_out)
+    def of_the_module(self) -> Self:
+        """Without the watches that a build has added."""
+        return replace(self, watches=tuple(each for each in self.watches if not each.precision))
+
+    @property
+    def further_inputs(self) -> list[Port]:
+        """In the order in which they follow the cameras: pictures, and then maps."""
+        return sorted(self.inputs[1:], key=lambda port: port.colour == "map")
+
+    @cached_property
+    def grid(self) -> Grid:
+        return Grid.of(self.views_in, self.views_out, self.camera_places)
+
+    def on(self, stored: Shape) -> Self:
+        """For an input with this many views. That matters only to a model for each view."""
+        return replace(self, views_in=stored, views_out=stored) if self.each_view else self
 
     @property
     def makes_map(self) -> bool:

@@ -23,6 +23,8 @@ MISMATCH_REMEDY = (
     "Check that they are of one moment and in row-major order, and shrink them if the parallax "
     "is large."
 )
+UNCALIBRATED = "is noisier or brighter than what INT8 was calibrated for, so it may lose more"
+UNCALIBRATED_REMEDY = "Use --precision fp32, or build with --calibration on such frames."
 UNEVEN_TONE = "differ in brightness, gamma or shading, which the new views blend unevenly"
 
 
@@ -30,6 +32,7 @@ class Result(NamedTuple):
     views: NDArray[Any]
     unmatched: float | None  # the share of the frame, for a model that watches it
     has_uneven_tone: bool = False  # that is left in the views, and does not count as unmatched
+    is_uncalibrated: bool = False  # it ran in INT8, and is noisier or brighter than that expects
 
 
 def reconstruct(
@@ -69,8 +72,8 @@ def views_of(
         cameras = capture.rig.apply(cameras, bits=capture.encoding.bits)
         capture = replace(capture, rig=None)
     capture.set_on(engine)
-    views, unmatched, _ = reconstruct(engine, cameras, tiling, wanted, images)
-    result = Result(views[None] if wanted else views, unmatched)
+    views, unmatched, *_ = reconstruct(engine, cameras, tiling, wanted, images)
+    result = Result(views[None] if wanted else views, unmatched, False, _is_uncalibrated(engine))
     if not is_mismatched(engine, unmatched) or cameras.shape[:2] != (2, 2):
         return result
     # The model's measure takes a difference of tone for parallax, so it is taken again without.
@@ -86,6 +89,11 @@ def views_of(
     return result._replace(unmatched=engine.stats.unmatched, has_uneven_tone=True)
 
 
+def _is_uncalibrated(engine: Engine) -> bool:
+    watched, watches = engine.stats.watched, engine.manifest.description.watches
+    return any(each.precision and watched.get(each.name, 0) > each.limit for each in watches)
+
+
 def is_mismatched(engine: Engine, unmatched: float | None) -> bool:
     limits = {watch.name: watch.limit for watch in engine.manifest.description.watches}
     return unmatched is not None and unmatched > limits["unmatched"]
@@ -93,17 +101,18 @@ def is_mismatched(engine: Engine, unmatched: float | None) -> bool:
 
 def check_match(source: object, engine: Engine, result: Result, force: bool) -> list[str]:
     """Refuses a confident mismatch, and returns what else the user should know."""
+    notes = [f"{source} {UNCALIBRATED}. {UNCALIBRATED_REMEDY}"] if result.is_uncalibrated else []
     if result.has_uneven_tone:
-        return [f"The cameras of {source} {UNEVEN_TONE}."]
+        return [*notes, f"The cameras of {source} {UNEVEN_TONE}."]
     if not (result.unmatched and is_mismatched(engine, result.unmatched)):
-        return []
+        return notes
     finding = (
         f"On {result.unmatched:.0%} of the frame, the views of {source} {MISMATCH}. "
         f"{MISMATCH_REMEDY}"
     )
     if result.unmatched > CONFIDENT_MISMATCH and not force:
         raise Error(f"{finding} --force writes them anyway.")
-    return [finding]
+    return [*notes, finding]
 
 
 def warn_of(findings: list[str]) -> None:

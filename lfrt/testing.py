@@ -6,6 +6,8 @@ def test_engine():
 """
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -15,6 +17,7 @@ from lfrt.evaluation import timing
 from lfrt.evaluation.contenders import like_bundle
 from lfrt.evaluation.parity import against_source
 from lfrt.export.checks.cases import generated_views, luma_in
+from lfrt.export.frontend.borrowing import borrowed
 from lfrt.export.frontend.discovery import source_for
 from lfrt.export.frontend.sources import Source
 from lfrt.runtime.bundle.folder import Bundle, open_bundle
@@ -22,9 +25,13 @@ from lfrt.runtime.bundle.gates import Check
 from lfrt.runtime.loading import load
 
 
-def _source(bundle: Bundle, module: nn.Module) -> Source:
-    source = source_for(module, type(module).__name__, description=bundle.manifest.description)
-    return like_bundle(source, bundle)
+@contextmanager
+def _source(bundle: Bundle, module: nn.Module) -> Iterator[Source]:
+    description = bundle.manifest.description.of_the_module
+    with borrowed(module):
+        yield like_bundle(
+            source_for(module, type(module).__name__, description=description), bundle
+        )
 
 
 def assert_parity(
@@ -33,8 +40,8 @@ def assert_parity(
     """The engine matches the module at odd sizes, whole and tiled. `settings` go to `lfrt.load`."""
     __tracebackhide__ = True
     opened = open_bundle(bundle)
-    with load(bundle, **settings) as engine:
-        checks = against_source(opened, engine, _source(opened, module))
+    with load(bundle, **settings) as engine, _source(opened, module) as source:
+        checks = against_source(opened, engine, source)
     if missed := ["  ".join(check.row()) for check in checks if not check.passed]:
         raise AssertionError("\n".join([f"{engine} differs from the module:", *missed]))
     return checks
@@ -49,12 +56,11 @@ def assert_faster(
 ) -> float:
     """The engine is this many times as fast as the module with the paper's tiling, in this run."""
     __tracebackhide__ = True
-    source = _source(open_bundle(bundle), module)
-    views = luma_in(generated_views(source.description, size))
-    with load(bundle, **settings) as engine:
+    with load(bundle, **settings) as engine, _source(open_bundle(bundle), module) as source:
+        views = luma_in(generated_views(source.description, size))
         engine.warm_up(size, dtype=np.float32, channels=None)
         ours = float(np.median(timing.milliseconds(lambda: engine(views), 0.5, least=3)))
-    ratio: float = timing.paper_protocol(source, views, engine.device)["ms"] / ours
+        ratio: float = timing.paper_protocol(source, views, engine.device)["ms"] / ours
     if ratio < times:
         raise AssertionError(f"{engine} is {ratio:.2f} times as fast as the module, not {times}.")
     return ratio

@@ -24,6 +24,7 @@ class Chain(Engine):
             " + ".join(dict.fromkeys(engine.precision for engine in engines)),
         )
         self._format = first._format
+        self._runs_each_view = self._last._runs_each_view
         self._executor = self._last._executor
         self._recorder = self._last._recorder
 
@@ -59,9 +60,15 @@ class Chain(Engine):
 
 
 def _joined(first: Manifest, second: Manifest) -> Manifest:
+    before = first.description.on(second.description.grid.cameras)
+    after = second.description.on(before.grid.result)
+    # Where only the later model adds views, the cameras stand where it has them.
+    places = before.camera_places or after.camera_places
     description = replace(
-        second.description,
-        views_in=first.description.views_in,
+        after,
+        views_in=before.views_in,
+        camera_places=places,
+        each_view=before.each_view and after.each_view,
         scale=first.description.scale * second.description.scale,
         inputs=first.description.inputs,
         watches=first.description.watches + second.description.watches,

@@ -53,7 +53,8 @@ class Engine:
         first, gpu = graphs[0], graphs[0].device.gpu
         self._describe(first.manifest, first.device, first.name, first.precision)
         self._format = form
-        self._recorder = Recorder(self.manifest.description.watches)
+        self._runs_each_view = self.manifest.description.each_view
+        self._recorder = Recorder(self.manifest.description.watches, self.precision)
         self._executor = Executor(graphs, tile, memory_limit, compile, self._recorder)
         self._requests = RequestMaker(self.manifest, gpu.empty if gpu else None)
         # This also runs at exit, before Python takes the back ends' modules apart.
@@ -138,6 +139,14 @@ class Engine:
             return self._answer(self._callers_request(frames, call))
 
     def _answer(self, request: Request, taken: Callable[[], None] | None = None) -> Any:
+        *earlier, last = request.each_view() if self._runs_each_view else [request]
+        for part in earlier:
+            self._run(part)
+        self._run(last, taken)
+        results = tuple(output.result for output in request.outputs)
+        return results if len(results) > 1 else results[0]
+
+    def _run(self, request: Request, taken: Callable[[], None] | None = None) -> None:
         report = self._executor.run(request, taken)
         if report and report.bad_input:
             raise Error("The input holds NaN or infinity. Replace those pixels.")
@@ -147,8 +156,6 @@ class Engine:
                 f"{self.manifest.name} made NaN or infinity from a finite frame in "
                 f"{self.precision}. {remedy}"
             )
-        results = tuple(output.result for output in request.outputs)
-        return results if len(results) > 1 else results[0]
 
     def stream(
         self,
@@ -215,24 +222,22 @@ class Engine:
         `channels` is None for luma.
         """
         description, form = self.manifest.description, self._format
-        side = description.views_in
+        cameras = description.grid.cameras
+        pixel = [] if channels is None else [channels]
         try:
             height, width = size
-            pixel, (down, across) = (
-                [] if channels is None else [channels],
-                form.grid or (side, side),
-            )
-            leading, sides = (
-                ((), (down * height, across * width))
-                if form.layout
-                else ((side, side), (height, width))
-            )
+            down, across = (form.grid or cameras) if form.layout else (1, 1)
+            sides = down * height, across * width
             shape = form.pixel_format.shape(*sides) if form.pixel_format else (*sides, *pixel)
+            leading = () if form.layout else cameras
             black = np.broadcast_to(np.zeros(shape, dtype), (*leading, *shape))
-            images = {
-                port.name: np.zeros((height * port.scale, width * port.scale, *pixel), dtype)
-                for port in description.inputs[1:]
-            }
+            images = {}
+            for port in description.inputs[1:]:
+                own = height * port.scale, width * port.scale
+                is_map = port.colour == "map"
+                images[port.name] = (
+                    np.zeros(own, "f4") if is_map else np.zeros((*own, *pixel), dtype)
+                )
         except (TypeError, ValueError) as error:
             raise Error(f"Cannot warm up for {size!r} {dtype}. Pass (height, width).") from error
         for _ in range(LANES if self._device.staged_copies else 1):

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from lfrt.core.buffers import PixelFormat
 from lfrt.core.errors import Error
+from lfrt.core.grid import shape_text
 from lfrt.core.units import parse_bytes
 from lfrt.runtime.bundle.folder import Bundle, open_bundle
 from lfrt.runtime.bundle.manifest import Manifest
@@ -90,12 +91,13 @@ def load(
 
 
 def _check_link(first: Manifest, second: Manifest) -> None:
-    made, taken = first.description.views_out, second.description.views_in
-    if made != taken or first.description.makes_map:
-        kind = "maps" if first.description.makes_map else "views"
+    before = first.description.on(second.description.grid.cameras)
+    made = before.grid.result
+    taken = second.description.on(made).grid.cameras
+    if made != taken or before.makes_map:
         raise Error(
-            f"{first.name} makes {made}x{made} {kind}, but {second.name} takes {taken}x{taken} "
-            "views. Check the order of the models."
+            f"{first.name} makes {shape_text(made)} {'maps' if before.makes_map else 'views'}, "
+            f"but {second.name} takes {shape_text(taken)} views. Check the order of the models."
         )
 
 

@@ -1,6 +1,6 @@
 """One call's arguments, checked and brought to one form."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -11,10 +11,10 @@ from lfrt.core.arrays import Array, DeviceArray
 from lfrt.core.conversion import RawFrame
 from lfrt.core.errors import Error
 from lfrt.core.orientation import AS_STORED, ORIENTATIONS, Orientation
-from lfrt.kernels.pixels import Colour, Space, adapting_colour, colour_for
+from lfrt.kernels.pixels import SLOT, Colour, Space, adapting_colour, colour_for
 from lfrt.model import Port
 from lfrt.runtime.bundle.manifest import Manifest
-from lfrt.runtime.input.cameras import Cameras, cameras_in, check_alignment, describe
+from lfrt.runtime.input.cameras import Cameras, cameras_in, check_alignment, describe, stored_grid
 from lfrt.runtime.input.format import PLAIN, FrameFormat
 from lfrt.runtime.interop import empty_like, stream_handle, view_of
 from lfrt.runtime.selection import Selection, select_views
@@ -65,6 +65,7 @@ class Relay(NamedTuple):
 class Request:
     cameras: list[Array]  # each (H, W, C), in the grid's order
     raws: list[RawFrame]  # if the cameras' pixels must first be made from these
+    maps: list[Array]  # further inputs that are no pictures
     colour: Colour
     selection: Selection
     outputs: list[Output]
@@ -86,9 +87,28 @@ class Request:
     def with_copies(self, copy: Callable[[Array], Array]) -> "Request":
         """So that the caller may reuse their buffers."""
         if not self.raws:
-            return replace(self, cameras=list(map(copy, self.cameras)))
+            cameras, maps = (list(map(copy, each)) for each in (self.cameras, self.maps))
+            return replace(self, cameras=cameras, maps=maps)
         raws = [raw._replace(planes=list(map(copy, raw.planes))) for raw in self.raws]
         return replace(self, raws=raws)
+
+    def each_view(self) -> Iterator["Request"]:
+        """For a model of one picture: a request for each view of the result."""
+        alone = np.array([((1, 0, 0, 0), (0, 0, 0, 0), 0, -1)], SLOT)
+        selection = Selection((1,), self.selection.positions[:1], alone)
+        targets = [
+            [views[n : n + 1] for slots, views in output.parts for n in range(len(slots))]
+            for output in self.outputs
+        ]
+        for camera, *views in zip(self.selection.slots["source"], *targets, strict=True):
+            outputs = zip(self.outputs, views, strict=True)
+            yield replace(
+                self,
+                cameras=[self.cameras[camera]],
+                raws=self.raws[camera : camera + 1],
+                selection=selection,
+                outputs=[replace(output, parts=[(alone, view)]) for output, view in outputs],
+            )
 
     def transferred_bytes(self) -> int:
         """Of the input and the results that are on the host, for each pixel position."""
@@ -118,12 +138,15 @@ class RequestMaker:
     allocate_on_gpu: Allocate | None  # None for a back end on the CPU
 
     def request(self, frames: Any, call: Call, form: FrameFormat, relay: Relay) -> Request:
-        streams = _Streams(call.stream)
-        cameras = cameras_in(frames, call.images, self.manifest, form, streams.view)
+        streams, maker = _Streams(call.stream), self
+        if self.manifest.description.each_view:
+            description = self.manifest.description.on(stored_grid(frames, form))
+            maker = replace(self, manifest=replace(self.manifest, description=description))
+        cameras = cameras_in(frames, call.images, maker.manifest, form, streams.view)
         first = cameras.pixels[0]
         is_raw = first.ndim == 2 and first.dtype.kind == "f" and not form.bits
         colour = colour_for("luma", first.dtype) if is_raw else self._colour(first, form)
-        return self._assembled(cameras, colour, call, relay, streams, is_raw)
+        return maker._assembled(cameras, colour, call, relay, streams, is_raw)
 
     def raw_request(self, planes: Any, call: Call, graph: int | None) -> Request:
         """For the gates: the frames are the network's own planes, and so are the results."""
@@ -169,6 +192,7 @@ class RequestMaker:
         return Request(
             cameras=[each[..., None] if each.ndim == 2 else each for each in cameras.pixels],
             raws=cameras.raws,
+            maps=cameras.maps,
             colour=colour,
             selection=selection,
             outputs=list(map(results.output, ports, outs)),

@@ -23,17 +23,28 @@ def sample_request(bundle: Bundle, like: Request) -> Request:
     """The bundle's first reference, repeated to the size of `like`. It has no results."""
     images = dict(bundle.references()[0].inputs)
     views = images.pop(VIEWS)
-    stored = cameras_in(views, images, bundle.manifest, PLAIN, np.asarray).pixels
+    _, stored, _, maps = cameras_in(views, images, bundle.manifest, PLAIN, np.asarray)
+    maps = [_tiled(np.asarray(each), *like.size) for each in maps]
     cameras: list[Array] = [
         _repeated(np.atleast_3d(np.asarray(camera)), *like.size) for camera in stored
     ]
     colour = colour_for("ycbcr" if cameras[0].shape[2] == 3 else "luma", np.dtype(np.uint8))
     return replace(
-        like, cameras=cameras, colour=colour, outputs=[], streams=set(), asynchronous=False, raws=[]
+        like,
+        cameras=cameras,
+        maps=maps,
+        colour=colour,
+        outputs=[],
+        streams=set(),
+        asynchronous=False,
+        raws=[],
     )
 
 
 def _repeated(planes: NDArray[Any], height: int, width: int) -> NDArray[Any]:
-    levels = np.rint(planes.clip(0, 1) * 255).astype(np.uint8)
+    return _tiled(np.rint(planes.clip(0, 1) * 255).astype(np.uint8), height, width)
+
+
+def _tiled(planes: NDArray[Any], height: int, width: int) -> NDArray[Any]:
     copies = -(-height // len(planes)), -(-width // planes.shape[1]), 1
-    return np.tile(levels, copies)[:height, :width]
+    return np.tile(planes, copies)[:height, :width]

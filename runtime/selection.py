@@ -8,7 +8,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lfrt.core.errors import Error
-from lfrt.core.layouts import captured_indices
 from lfrt.core.orientation import Orientation, Position
 from lfrt.kernels.pixels import SLOT
 from lfrt.model import Description
@@ -47,20 +46,22 @@ def _selection(
     every: bool,
     orientation: Orientation | None,
 ) -> Selection:
-    side = description.views_out
-    grid = [(float(u), float(v)) for u, v in np.ndindex(side, side)]
-    shape = (side, side) if wanted is None else (len(wanted),)
-    positions = grid if wanted is None else _checked(description, wanted)
-    positions = [orientation.position(p, side) for p in positions] if orientation else positions
+    grid = description.grid
+    all_views = [(float(u), float(v)) for u, v in np.ndindex(grid.result)]
+    shape = grid.result if wanted is None else (len(wanted),)
+    positions = all_views if wanted is None else _checked(description, wanted)
+    if orientation:
+        positions = [orientation.position(each, grid.result) for each in positions]
+    keeps_cameras = grid.adds_views and description.scale == 1 and not description.makes_map
     slots = np.zeros(len(positions), SLOT)
     made: dict[Position, int] = (
-        {} if description.takes_positions else {p: i for i, p in enumerate(grid)}
+        {} if description.takes_positions else {p: i for i, p in enumerate(all_views)}
     )
     latest = 0
     for index, position in enumerate(positions):
-        cameras, weights = _neighbours(description, position)
-        captured = weights.max() == 1 and description.scale == 1 and description.views_in < side
-        copied = captured and not raw and not description.makes_map
+        cameras, weights = grid.neighbours(position)
+        is_camera = position[0] in grid.camera_rows and position[1] in grid.camera_columns
+        copied = is_camera and keeps_cameras and not raw
         source = made.setdefault(position, len(made)) if every or not copied else latest
         latest = source  # a copied view rides with its neighbour, so that slots stay in runs
         slots[index] = weights, cameras, source, cameras[weights.argmax()] if copied else -1
@@ -68,33 +69,20 @@ def _selection(
 
 
 def _checked(description: Description, wanted: tuple[Position, ...]) -> list[Position]:
-    last = description.views_out - 1
+    rows, columns = description.grid.result
     if not wanted:
         raise Error("The selection is empty. Name at least one view, or select nothing for all.")
     for u, v in wanted:
-        if not (0 <= u <= last and 0 <= v <= last):
+        if not (0 <= u <= rows - 1 and 0 <= v <= columns - 1):
             raise Error(
-                f"View ({u:g}, {v:g}) is off the grid. Rows and columns run from 0 to {last}."
+                f"View ({u:g}, {v:g}) is off the grid. Rows run from 0 to {rows - 1}, and "
+                f"columns to {columns - 1}."
             )
         if not description.takes_positions and (u % 1 or v % 1):
             raise Error(
                 f"This model makes only the views of its grid, and ({u:g}, {v:g}) lies between "
                 "them. Select whole numbers, or use the default model."
             )
-    if len(set(wanted)) > description.views_out**2:
-        raise Error(f"A call makes at most {description.views_out**2} views. Split the selection.")
+    if len(set(wanted)) > rows * columns:
+        raise Error(f"A call makes at most {rows * columns} views. Split the selection.")
     return list(wanted)
-
-
-def _neighbours(description: Description, position: Position) -> tuple[NDArray[Any], NDArray[Any]]:
-    """The four cameras around a position, and their bilinear weights."""
-    count, side = description.views_in, description.views_out
-    # With no more views out than in, the views out lie at the centre of the grid.
-    cameras = (
-        captured_indices(count, side) if side > count else np.arange(count) - (count - side) / 2
-    )
-    place = np.interp(position, cameras, range(count))
-    rows, columns = np.minimum(place.astype(int)[:, None] + (0, 1), count - 1)
-    down, right = place % 1
-    weights = np.outer((1 - down, down), (1 - right, right))
-    return (rows[:, None] * count + columns).ravel(), weights.ravel()

@@ -1,9 +1,15 @@
 """An engine on exactly the back ends, device and precision that are named."""
 
+import platform
+import sys
 from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any
 
+import numpy as np
+
+import lfrt
+from lfrt.core import cache
 from lfrt.core.errors import Error
 from lfrt.runtime.backends.stages import StageBackends
 from lfrt.runtime.backends.table import BACKENDS
@@ -15,6 +21,8 @@ from lfrt.runtime.devices.host import Host
 from lfrt.runtime.engine import Engine
 from lfrt.runtime.executor import KERNEL
 from lfrt.runtime.fallbacks import Fallbacks
+
+VERDICT = ".verdict"
 
 
 def start(
@@ -30,7 +38,7 @@ def start(
     """`backends` is one name, or one for each stage. `settings` go to `Engine`.
 
     With `kernels`, a stage that has a kernel of ours runs as that, if it is installed.
-    On a GPU or below FP32, the engine must first reproduce the bundle's references.
+    If `checked`, the engine must first reproduce the bundle's references.
     """
     device: Device = Host() if gpu is None else Cuda(gpu)
     graphs = []
@@ -45,9 +53,13 @@ def start(
             unfinished.callback(graphs[-1].close)
         unfinished.pop_all()
     engine = Engine(graphs, **settings)
-    if checked and (gpu is not None or precision != "fp32"):
+    if checked:
         with ExitStack() as unfinished:
-            _verify(unfinished.enter_context(engine), bundle)
+            unfinished.enter_context(engine)
+            if gpu is None:
+                _verify_once(engine, bundle, kernels)
+            else:
+                _verify(engine, bundle)
             unfinished.pop_all()
     return engine
 
@@ -66,7 +78,29 @@ def reference_checks(engine: Engine, bundle: Bundle) -> list[Check]:
     ]
 
 
-def _verify(engine: Engine, bundle: Bundle) -> None:
+def _verify_once(engine: Engine, bundle: Bundle, kernels: bool) -> None:
+    """A CPU's verdict is remembered, since the check would take longer than a small frame."""
+    key = {
+        "files": bundle.manifest.files,
+        "engine": str(engine),
+        "kernels": kernels,
+        "machine": _machine(engine.backend),
+    }
+    if cache.lookup(cache.cache_folder(), key, VERDICT) is None and _verify(engine, bundle):
+        cache.replace(key, VERDICT, b"passed")
+
+
+def _machine(backends: str) -> list[str]:
+    """What decides a CPU's arithmetic. NumPy has already asked for its instructions."""
+    libraries = [
+        sys.modules[name].__version__ for name in backends.split("+") if name in sys.modules
+    ]
+    features = np.show_config("dicts")["SIMD Extensions"].get("found", [])
+    return [platform.node(), platform.machine(), *features, *libraries, lfrt.__version__]
+
+
+def _verify(engine: Engine, bundle: Bundle) -> bool:
+    """Returns whether it passed as it was, with any kernel."""
     miss = _first_miss(engine, bundle)
     if miss and engine.drop_kernels() and not _first_miss(engine, bundle):
         Fallbacks().warn(KERNEL, f"it does not reproduce PyTorch ({miss})")
@@ -75,6 +109,7 @@ def _verify(engine: Engine, bundle: Bundle) -> None:
             f"{engine} does not reproduce PyTorch: {miss}. Choose another precision or back end."
         )
     engine.reset_stats()
+    return not miss
 
 
 def _first_miss(engine: Engine, bundle: Bundle) -> str | None:

@@ -73,8 +73,8 @@ def chained(before: Stats, own: Stats) -> Stats:
 
 
 class Recorder:
-    def __init__(self, watches: Sequence[Watch]) -> None:
-        self._limits = {watch.name: watch.limit for watch in watches}
+    def __init__(self, watches: Sequence[Watch], precision: str) -> None:
+        self._limits = {w.name: w.limit for w in watches if w.precision in (None, precision)}
         self._lock = threading.Lock()
         self.reset()
 
@@ -92,9 +92,9 @@ class Recorder:
         with self._lock:
             self._counts["frames"] += 1
             self._counts["non_finite"] += report.bad_input or report.bad_output
-            if any(value > self._limits[name] for name, value in report.watched.items()):
+            self._watched = {n: v for n, v in report.watched.items() if n in self._limits}
+            if any(value > self._limits[name] for name, value in self._watched.items()):
                 self._counts["out_of_range"] += 1
-            self._watched = report.watched
             for phase, milliseconds in report.milliseconds.items():
                 self._times[phase].append(milliseconds)
             self._times["frame"].append(sum(report.milliseconds.values()))

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from lfrt.core.colour import ycbcr
 from lfrt.core.errors import Error
+from lfrt.core.grid import Shape
 from lfrt.core.metrics import BORDER, mean_psnr
 from lfrt.core.scenes.generator import MAX_DISPARITY, generate
 from lfrt.export.frontend.sources import Source
@@ -16,7 +17,8 @@ from lfrt.model import DENSE, VIEWS, Description
 from lfrt.runtime.bundle.folder import Arrays, Reference
 from lfrt.runtime.bundle.gates import Check, budget_db, fidelity_floor, judge
 
-STORED_SIZE = (17, 23)
+STORED_SIZE, EVEN_STORED_SIZE = (17, 23), (18, 16)
+LARGEST_DRAWN = 256
 LEAST_SCORE_DB = 25
 SEED = 2**31  # far from the seeds of training
 
@@ -42,7 +44,7 @@ class Case:
             return None
         border = min(BORDER, min(self.truth.shape[2:]) // 8)
         dense = luma_in((results or self.reference.outputs)[DENSE])
-        return mean_psnr(dense, self.truth, len(self.reference.views), border)
+        return mean_psnr(dense, self.truth, self.description.grid, border)
 
     def compare(self, results: Arrays, floor: float | None, note: str = "") -> Check:
         return judge(f"{self}{note}", results, self.reference, self.description, floor)
@@ -74,32 +76,31 @@ def as_planes(pixels: NDArray[Any], description: Description) -> NDArray[Any]:
 def with_images(views: NDArray[Any], description: Description) -> Arrays:
     """A further input image is stood in for by a mirrored view, at the size that it must have."""
     picture = views[0, 0, ::-1]
-    images = {p.name: picture.repeat(p.scale, 0).repeat(p.scale, 1) for p in description.inputs[1:]}
+    images = {}
+    for port in description.inputs[1:]:
+        own = picture[..., 0] if port.colour == "map" and picture.ndim == 3 else picture
+        images[port.name] = own.repeat(port.scale, 0).repeat(port.scale, 1)
     return {VIEWS: views, **images}
 
 
 @lru_cache(maxsize=8)
-def _cameras(side: int, steps: float, height: int, width: int) -> NDArray[Any]:
-    within = min(height, width) / 8 / max(1, side - 1)  # so that the cameras overlap
-    scene = generate(
-        (SEED, height, width),
-        max(height, 32),
-        max(width, 32),
-        side,
-        min(MAX_DISPARITY * steps, within),
-    )
-    return scene[:, :, :height, :width]
+def _cameras(shape: Shape, steps: float, height: int, width: int) -> NDArray[Any]:
+    within = min(height, width) / 8 / max(1, max(shape) - 1)  # so that the cameras overlap
+    # A long frame repeats a short one. Drawing it whole would take longer than the network does.
+    drawn = [min(max(side, 32), LARGEST_DRAWN) for side in (height, width)]
+    limit = min(MAX_DISPARITY * steps, within)
+    scene = generate((SEED, height, width), drawn[0], drawn[1], shape, limit)[:, :, :height, :width]
+    more = [(0, height - scene.shape[2]), (0, width - scene.shape[3])]
+    return np.pad(scene, [(0, 0), (0, 0), *more, (0, 0)], "symmetric")
 
 
 def generated_views(description: Description, size: tuple[int, ...]) -> NDArray[Any]:
     """A generated scene, with grain so that no error can hide in a flat patch."""
-    side = description.views_in
-    views = as_planes(
-        _cameras(side, max(1, (description.views_out - 1) / max(1, side - 1)), *size), description
-    )
-    return np.asarray(
-        views + np.random.default_rng(SEED).normal(0, 0.02, views.shape).astype(np.float32)
-    )
+    grid = description.grid
+    steps = max(1, (max(grid.scene) - 1) / max(1, max(grid.cameras) - 1))
+    views = as_planes(_cameras(grid.cameras, steps, *size), description)
+    grain = np.random.default_rng(SEED).standard_normal(views.shape, np.float32)
+    return np.asarray(views + np.float32(0.02) * grain)
 
 
 def generated_case(source: Source, size: tuple[int, int], *, exact: bool = False) -> Case:
@@ -117,14 +118,21 @@ def stored_cases(source: Source) -> list[Case]:
     scene = generated_case(source, STORED_SIZE)
     luma = luma_in(scene.reference.views)
     levels = {"black": 0, "saturated": 1} if luma[0, 0].size <= 128**2 else {}
-    return [scene, *(_with_luma(source, name, np.full_like(luma, v)) for name, v in levels.items())]
+    flat = [_with_luma(source, name, np.full_like(luma, v)) for name, v in levels.items()]
+    # A back end may round a size otherwise than PyTorch does, on odd sides or on even ones.
+    even = [(n + n % 2) for n in source.trial(*EVEN_STORED_SIZE)]
+    return [
+        scene,
+        *flat,
+        *([] if source.size else [generated_case(source, (even[0], even[1]), exact=True)]),
+    ]
 
 
 def ramp_case(source: Source) -> Case:
     """From black to white, where a clipped range would darken the picture."""
-    side, (height, width) = source.description.views_in, source.size or source.trial(16, 128)
+    height, width = source.size or source.trial(16, 128)
     ramp = np.linspace(16 / 255, 235 / 255, width, dtype=np.float32)
-    return _with_luma(source, "ramp", np.tile(ramp, (side, side, height, 1)))
+    return _with_luma(source, "ramp", np.tile(ramp, (*source.description.grid.cameras, height, 1)))
 
 
 def case_of(

@@ -9,7 +9,9 @@ import onnx
 from onnx import TensorProto, helper
 
 from lfrt.export.checks.cases import generated_views, with_images
-from lfrt.export.frontend.convert import Converted
+from lfrt.export.evaluation import probe
+from lfrt.export.frontend.converted import Converted
+from lfrt.export.graph import label_of, name_of
 from lfrt.export.planes import graph_inputs
 from lfrt.model import POSITIONS
 from lfrt.runtime.bundle.folder import Bundle, write_bundle
@@ -30,8 +32,10 @@ def first_divergence(
     size = converted.source.size or tuple(map(description.padded, SIZE))
     views = with_images(generated_views(description, size), description)
     inputs = graph_inputs(views, description, 1)
-    expected = converted.graph.probe(inputs)
-    layers = {n.output: n.module or n.output for n in converted.graph.nodes if n.operator == "Conv"}
+    expected = {name_of(value): array for value, array in probe(converted.graph, inputs).items()}
+    convolutions = [node for node in converted.graph if node.op_type == "Conv"]
+    layers = {name_of(node.outputs[0]): label_of(node) for node in convolutions}
+    node_names = {node.name for node in convolutions}
     variant = manifest.variant(precision, gpu is not None)
     files, stages, tensors = {}, [], dict(manifest.tensors)
     for index, (data, stage) in enumerate(
@@ -42,7 +46,7 @@ def first_divergence(
             name = node.name.rpartition(":")[2]
             tensor = (
                 _described(expected[name].shape, size)
-                if name in layers and not stage.each
+                if node.name in node_names and not stage.each
                 else None
             )
             if tensor and TAP + name not in tensors:

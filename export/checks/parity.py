@@ -9,7 +9,8 @@ from lfrt.core.errors import Error
 from lfrt.core.io.files import open_views, scenes_in
 from lfrt.core.ordering import read_cameras
 from lfrt.export.checks.cases import Case, as_planes, case_of, generated_case
-from lfrt.export.frontend.sources import OnnxFile, Source
+from lfrt.export.frontend.onnx_file import is_of_one_size
+from lfrt.export.frontend.sources import Source
 from lfrt.runtime.bundle.gates import Check
 from lfrt.runtime.bundle.manifest import Manifest
 from lfrt.runtime.engine import Engine
@@ -76,12 +77,12 @@ def tiled_checks(
 def file_checks(start: Starter, source: Source, paths: Sequence[Path]) -> list[Check]:
     """Each scene at its full size."""
     description, checks = source.description, []
-    if isinstance(source.network, OnnxFile) and all(source.network.shape[-2:]):
+    if is_of_one_size(source.network):
         raise Error(f"{source.name} takes one size only, so --check cannot run it on your frames.")
     for path in (scene for given in paths for scene in scenes_in(given)):
-        cameras = read_cameras(open_views(path), description.views_in, description.views_out)
+        cameras = read_cameras(open_views(path), description.grid)
         views = as_planes(cameras, description) if cameras.ndim == 5 else to_unit(cameras)
         checks += whole_checks(
-            start, [case_of(replace(source, decisions={}), path.name, views)], None
+            start, [case_of(replace(source, branch=None), path.name, views)], None
         )
     return checks

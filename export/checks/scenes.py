@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 
 from lfrt.core.colour import to_unit
 from lfrt.core.crops import cameras_of, truth_of
+from lfrt.core.grid import holds_shape
 from lfrt.core.io.files import open_views, scenes_in
-from lfrt.core.layouts import captured
 from lfrt.core.ordering import in_order
 from lfrt.core.resizing import shrink
 from lfrt.core.scenes.generator import generate
@@ -28,6 +28,7 @@ MOST_SHRUNK_SIDE = 32  # of a generated scene, for a network that enlarges
 CALIBRATION_SCENES = 32
 CROP_SIDE = 48
 HELD_BACK_EVERY = 3
+USUAL_NOISE, HEAVY_NOISE = (4, 10), (10, 25, 50)  # standard deviations, in 8-bit levels
 CALM_DISPARITY, CALM_CONTRAST = 0.8, 0.4
 
 
@@ -68,11 +69,22 @@ class Scenes:
         for number, level in enumerate(np.linspace(0.12, 0.8, count)):
             seed, full = (SEED, use, self.seed, number), max(full, 32)
             scene = to_unit(
-                generate(seed, full, full, self.source.description.grid, CALM_DISPARITY)
+                generate(seed, full, full, self.source.description.grid.scene, CALM_DISPARITY)
             )
             faint = np.float32(level) + (scene - scene.mean()) * np.float32(CALM_CONTRAST)
             cases.append(self._cut(f"calm scene {number}", faint, side, (0.5, 0.5)))
         return cases
+
+    def noisy(self) -> list[Case]:
+        """A network that keeps the views and their size may well be a denoiser, and so gets far
+        more noise than a camera's usual grain."""
+        description = self.source.description
+        restores = description.scale == 1 and not (
+            description.grid.adds_views or description.makes_map
+        )
+        [side] = self.source.trial(CROP_SIDE)
+        levels = HEAVY_NOISE if restores else USUAL_NOISE
+        return [self._generated((SEED, 4, level), side, level) for level in levels]
 
     def crops(self, count: int) -> list[Case]:
         """Taken in turn from each scene, so that any first few of them are varied."""
@@ -96,28 +108,39 @@ class Scenes:
 
     def _read(self, path: Path) -> NDArray[Any]:
         description, stored = self.source.description, open_views(path)
-        side = description.grid
-        dense = min(stored.grid) >= side
-        views = truth_of(stored, side) if dense else cameras_of(stored, description.views_in, side)
+        grid = description.grid
+        is_dense = holds_shape(stored.grid, grid.scene)
+        views = truth_of(stored, grid.scene) if is_dense else cameras_of(stored, grid)
         return in_order(views, stored)
 
-    def _generated(self, seed: tuple[int, ...], side: int) -> Case:
+    def _generated(self, seed: tuple[int, ...], side: int, noise: int = 0) -> Case:
         scale = self.source.description.scale
         least = scale * min(side, MOST_SHRUNK_SIDE) if scale > 1 else GENERATED_SIDE
         full = max([least, *(scale * each for each in self.source.size or ())])
-        scene = generate(seed, full, full, self.source.description.grid)
-        return self._cut(f"generated scene {seed[-1]}", scene, side, (0.5, 0.5))
+        scene = generate(seed, full, full, self.source.description.grid.scene)
+        name = f"scene with noise of {noise}" if noise else f"generated scene {seed[-1]}"
+        return self._cut(name, scene, side, (0.5, 0.5), noise)
 
-    def _cut(self, name: str, views: NDArray[Any], side: int, place: Any) -> Case:
+    def _cut(self, name: str, views: NDArray[Any], side: int, place: Any, noise: int = 0) -> Case:
         """A network that enlarges gets the scene shrunk, which leaves the scene as its truth."""
         description, scale = self.source.description, self.source.description.scale
         size = np.array(views.shape[2:4])
         sides = scale * np.minimum(self.source.size or (side, side), size // scale)
         top, left = ((size - sides) * place).astype(int)
         part = views[:, :, top : top + sides[0], left : left + sides[1]]
-        planes = as_planes(part, description) if part.ndim == 5 else to_unit(part)
-        given = captured(planes, description.views_in)
+        grid, part = description.grid, to_unit(part)
+        is_dense = part.shape[:2] == grid.scene
+        given = grid.captured(part) if is_dense else part
         given = shrink(given, scale) if scale > 1 else given
-        makes_more = len(planes) == description.views_out and given.shape != planes.shape
-        has_truth = makes_more and not description.makes_map
-        return case_of(self.source, name, given, luma_in(planes) if has_truth else None)
+        if noise:
+            grain = np.random.default_rng(noise).standard_normal(given.shape, np.float32)
+            given = (given + np.float32(noise / 255) * grain).clip(0, 1)
+
+        def planes(views: NDArray[Any]) -> NDArray[Any]:
+            return as_planes(views, description) if views.ndim == 5 else views
+
+        has_truth = (
+            is_dense and (grid.adds_views or scale > 1 or noise) and not description.makes_map
+        )
+        truth = luma_in(planes(grid.truth(part))) if has_truth else None
+        return case_of(self.source, name, planes(given), truth)

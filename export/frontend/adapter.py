@@ -13,10 +13,12 @@ from torch.nn import functional
 
 from lfrt.core.colour import RGB_TO_YCBCR, YCBCR_OFFSET
 from lfrt.core.errors import Error
+from lfrt.core.grid import Shape
 from lfrt.export.frontend.research_code import OnDevice, is_required
-from lfrt.model import LAYOUTS, Description, Port
+from lfrt.model import LAYOUTS, Constant, Description, Port
 
-AXES = "bcuvhw"
+ONE = (1, 1)
+AXES = "bcuvnhw"
 IMAGE = "b c h w"  # the usual layout of one picture
 
 
@@ -30,11 +32,11 @@ def check_layout(layout: str) -> None:
         )
 
 
-def _sides(port: Port, side: int) -> tuple[str, dict[str, int]]:
+def _sides(port: Port, views: Shape) -> tuple[str, dict[str, int]]:
     """The stages' own pattern, with the axes that this port's has, and their lengths."""
-    lengths = {"b": 1, "u": side, "v": side, "c": port.channels}
+    lengths = {"b": 1, "u": views[0], "v": views[1], "n": views[1], "c": port.channels}
     named = {axis: n for axis, n in lengths.items() if axis in port.pattern}
-    batch = " ".join(axis for axis in "buv" if axis in named)
+    batch = " ".join(axis for axis in "buvn" if axis in named)
     return f"({batch}) {'c' if 'c' in named else '1'} h w", named
 
 
@@ -43,8 +45,8 @@ def _mixed(x: Tensor, matrix: Any, offset: Any) -> Tensor:
     return functional.conv2d(x, weight[..., None, None], bias)
 
 
-def to_port(planes: Tensor, port: Port, side: int, scale: int) -> Tensor:
-    """(side², planes·scale², H, W) in the port's own layout, colour and range."""
+def to_port(planes: Tensor, port: Port, views: Shape, scale: int) -> Tensor:
+    """(views, planes·scale², H, W) in the port's own layout, colour and range."""
     x = functional.pixel_shuffle(planes, scale) if scale > 1 else planes
     if port.colour == "rgb":
         inverse = np.linalg.inv(RGB_TO_YCBCR) * port.range
@@ -52,7 +54,7 @@ def to_port(planes: Tensor, port: Port, side: int, scale: int) -> Tensor:
     else:
         x = x[:, :1] if x.shape[1] > port.channels else x
         x = x * port.range if port.range != 1 and port.colour != "map" else x
-    own, lengths = _sides(port, side)
+    own, lengths = _sides(port, views)
     return (
         x
         if port.layout == "batch"
@@ -60,9 +62,9 @@ def to_port(planes: Tensor, port: Port, side: int, scale: int) -> Tensor:
     )
 
 
-def from_port(tensor: Tensor, port: Port, side: int, scale: int) -> Tensor:
+def from_port(tensor: Tensor, port: Port, views: Shape, scale: int) -> Tensor:
     """The inverse of `to_port`."""
-    own, lengths = _sides(port, side)
+    own, lengths = _sides(port, views)
     x = (
         tensor
         if port.layout == "batch"
@@ -77,13 +79,25 @@ def from_port(tensor: Tensor, port: Port, side: int, scale: int) -> Tensor:
 
 
 def item_of(result: Any, key: Any) -> Any:
-    return (
-        result
-        if key is None
-        else result[key]
-        if isinstance(result, Mapping | Sequence)
-        else getattr(result, str(key))
-    )
+    if key is None:
+        return result
+    return result[key] if isinstance(result, Mapping | Sequence) else getattr(result, str(key))
+
+
+def made_views(port: Port, description: Description) -> Shape:
+    """How many views an output holds. The new ones alone count as a row."""
+    grid = description.grid
+    return (1, grid.view_count - grid.camera_count) if "n" in port.pattern else grid.result
+
+
+def is_info(parameter: inspect.Parameter) -> bool:
+    """BasicLFSR's second argument, which gets the views a side as [IN, OUT]."""
+    return "info" in parameter.name.lower()
+
+
+def further_parameters(module: nn.Module) -> list[inspect.Parameter]:
+    """Those of `forward` that follow the views."""
+    return list(inspect.signature(module.forward).parameters.values())[1:]
 
 
 class Adapter(nn.Module):
@@ -94,46 +108,64 @@ class Adapter(nn.Module):
 
     def __init__(self, module: nn.Module, description: Description) -> None:
         super().__init__()
-        self.module, self.description = module, description
+        self.module = module
+        self.description = description
 
-    def arguments(self, views: Tensor) -> list[Tensor]:
-        (first, *images), side = self.description.inputs, self.description.views_in
-        given, start = [to_port(views[: side**2] if images else views, first, side, 1)], side**2
-        for port in images:  # each pixel of its cells came as one more camera
-            cells = views[start : (start := start + port.scale**2)].transpose(0, 1).flatten(0, 1)
-            given.append(to_port(cells[None], port, 1, port.scale))
-        return given
-
-    def call(self, views: Tensor, *positions: Tensor) -> Any:
-        return self.call_with([*self.arguments(views), *positions])
-
-    def call_with(self, given: Sequence[Tensor]) -> Any:
-        """A parameter for BasicLFSR's `info`, or any other that is left over, gets [IN, OUT]."""
-        parameters = list(inspect.signature(self.module.forward).parameters.values())[len(given) :]
-        info = [self.description.views_in, self.description.views_out]
-        extra = {p.name: info for p in parameters if is_required(p) or "info" in p.name.lower()}
-        with OnDevice(given[0].device):
-            return self.module(*given, **extra)
-
-    def results(self, result: Any) -> tuple[Tensor, ...]:
+    def arguments(self, planes: Tensor) -> list[Tensor]:
+        """One for each input of the description."""
         description = self.description
-        outputs = (
-            from_port(item_of(result, port.key), port, description.views_out, description.scale)
-            for port in description.outputs
-        )
+        first, grid = description.inputs[0], description.grid
+        start = grid.camera_count
+        cameras = planes[:start] if description.further_inputs else planes
+        given = {first.name: to_port(cameras, first, grid.cameras, 1)}
+        for port in description.further_inputs:  # each pixel of its cells came as one more camera
+            cells = planes[start : start + port.scale**2].transpose(0, 1).flatten(0, 1)
+            given[port.name] = to_port(cells[None], port, ONE, port.scale)
+            start += port.scale**2
+        return [given[port.name] for port in description.inputs]
+
+    def call(self, planes: Tensor, *positions: Tensor) -> Any:
+        return self.call_with([*self.arguments(planes), *positions], planes.shape[2:])
+
+    def call_with(self, given: Sequence[Tensor], size: Sequence[int]) -> Any:
+        """Further inputs and constants go by name, if `forward` has a parameter of that name."""
+        description, grid = self.description, self.description.grid
+        parameters = further_parameters(self.module)
+        names = {parameter.name for parameter in parameters}
+        ports = [port.name for port in description.inputs]
+        named = {
+            name: each for name, each in zip(ports[1:], given[1:], strict=False) if name in names
+        }
+        unnamed = [
+            each
+            for n, each in enumerate(given)
+            if not n or n >= len(ports) or ports[n] not in named
+        ]
+        with OnDevice(given[0].device):
+            named |= {each.name: _constant(each, size, given[0]) for each in description.constants}
+            for parameter in parameters[len(unnamed) - 1 :]:
+                if is_info(parameter) or is_required(parameter):
+                    named.setdefault(parameter.name, [grid.cameras[1], grid.result[1]])  # type: ignore[arg-type]
+            return self.module(*unnamed, **named)
+
+    def results(self, result: Any, planes: Tensor) -> tuple[Tensor, ...]:
+        description, outputs = self.description, []
+        for port in description.outputs:
+            views = made_views(port, description)
+            made = from_port(item_of(result, port.key), port, views, description.scale)
+            outputs.append(self._with_cameras(made, planes) if "n" in port.pattern else made)
         return (*outputs, *(item_of(result, watch.key) for watch in description.watches))
 
-    def forward(self, views: Tensor, *positions: Tensor) -> tuple[Tensor, ...]:
-        return self.results(self.call(views, *positions))
+    def _with_cameras(self, new: Tensor, planes: Tensor) -> Tensor:
+        grid = self.description.grid
+        views = torch.cat([new, planes[: grid.camera_count, : new.shape[1]]])
+        return views[grid.order_of_new_then_captured]
+
+    def forward(self, planes: Tensor, *positions: Tensor) -> tuple[Tensor, ...]:
+        return self.results(self.call(planes, *positions), planes)
 
 
-class Function(nn.Module):
-    """A function of tensors as a module, for the tracers. It always returns a tuple."""
-
-    def __init__(self, function: Any, module: nn.Module | None = None) -> None:
-        super().__init__()
-        self.module, self.function = module, function
-
-    def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
-        result = self.function(*tensors)
-        return (result,) if isinstance(result, Tensor) else tuple(result)
+def _constant(constant: Constant, size: Sequence[int], like: Tensor) -> Any:
+    if constant.form == "plane":
+        return like.new_full((1, 1, *size), float(constant.value))
+    return like.new_tensor(constant.value) if constant.form == "tensor" else constant.value

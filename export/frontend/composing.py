@@ -1,176 +1,234 @@
-"""Graphs that are traced in pieces and then joined: a model's parts, or a user's ONNX file."""
+"""A source as one graph over planes: a module's `forward`, a model's parts, or an ONNX file."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
 from functools import partial
+from typing import NamedTuple
 
+import onnx_ir as ir
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 
-from lfrt.export.frontend import symbolic
-from lfrt.export.frontend.adapter import Function, from_port, to_port
-from lfrt.export.frontend.sources import OnnxFile, Source
-from lfrt.export.frontend.tape.fitting import Size
-from lfrt.export.frontend.tape.paths import find_paths
-from lfrt.export.frontend.tape.recording import record
-from lfrt.export.graph import Graph, Values, blank
+from lfrt.core.grid import Shape as Views
+from lfrt.export.evaluation import blank
+from lfrt.export.frontend.adapter import from_port, made_views, to_port
+from lfrt.export.frontend.onnx_file import GIVEN, MADE, OnnxFile
+from lfrt.export.frontend.sites import at
+from lfrt.export.frontend.sources import Branch, Source
+from lfrt.export.frontend.tracing.sides import IrregularError, Shape, Side, example_of
+from lfrt.export.frontend.tracing.trace import Trace, trace
+from lfrt.export.graph import Builder, Graph
 from lfrt.export.planes import positions_input, result_names
-from lfrt.export.rewrite.choice import cheaper_graph
+from lfrt.export.rewrite.choice import Size, cheaper_graph
 from lfrt.model import DENSE, POSITIONS, VIEWS, Description, Part, Port
+from lfrt.runtime.bundle.folder import Arrays
 
-TRACED_SIZE, TRACED_VIEWS = (9, 11), 3
+# Primes, so that the result of a loop over pixels shows which of its axes are the frame's.
+TRACED_SIZE = (11, 13)
+TRACED_VIEWS = 3
+WHOLE, EACH = ".whole", ".each"  # they end the names of a part's own inputs and outputs
+
+
+class Traced(NamedTuple):
+    graph: ir.Graph
+    fired: Counter[str]
+    branch: Branch | None = None  # if other frames take other ways through the module
+
+
+def traced_size(description: Description) -> Size:
+    return TRACED_SIZE[0] * description.multiple, TRACED_SIZE[1] * description.multiple
+
+
+def trace_source(source: Source, size: Size) -> Traced:
+    """For any frame that takes the same way as one of this size, or for the source's only size."""
+    if isinstance(source.network, OnnxFile):
+        return Traced(_around_file(source, source.network), Counter())
+    if source.description.parts:
+        return _PartTracer(source).traced()
+    description = source.description
+    sides = source.size or _sides(size, description.multiple)
+    shapes: dict[str, Shape] = {VIEWS: [description.cameras, description.planes, *sides]}
+    if description.takes_positions:
+        shapes[POSITIONS] = [Side("wanted", TRACED_VIEWS), 2]
+    made = trace(source.adapter, source.network, list(shapes.values()))
+    _refuse_one_size(made)
+    condition = made.sides.condition()
+    branch = Branch(condition, made) if condition else None
+    return Traced(made.to_onnx(list(shapes), result_names(description)), made.fired, branch)
+
+
+def _sides(size: Sequence[int], factor: int, prefix: str = "") -> list[Side]:
+    return [
+        Side(f"{prefix}{name}", n, factor)
+        for name, n in zip(("height", "width"), size, strict=True)
+    ]
+
+
+def _refuse_one_size(made: Trace) -> None:
+    if pinned := made.sides.pinned():
+        raise IrregularError(
+            f"it needs a side as a plain number, or one size only{at(pinned.line)}"
+        )
 
 
 def own_names(part: Part) -> tuple[list[str], list[str]]:
     """A part's tensors. Those that hold the whole frame or a few views get a name of their own."""
-    inputs = [
-        f"{name}.whole" if index in part.whole else name for index, name in enumerate(part.inputs)
-    ]
+    inputs = [name + WHOLE * (index in part.whole) for index, name in enumerate(part.inputs)]
     if not part.per_view:
         return inputs, list(part.outputs)
-    return [f"{inputs[0]}.each", *inputs[1:]], [f"{name}.each" for name in part.outputs]
+    return [inputs[0] + EACH, *inputs[1:]], [name + EACH for name in part.outputs]
 
 
-def trace_parts(source: Source) -> tuple[Graph, Counter[str]]:
+class _PartTracer:
     """Between the parts, an enlarged picture is packed on the views' grid, like every result."""
-    description, noise = source.description, torch.Generator().manual_seed(0)
-    step = description.multiple
-    size = (TRACED_SIZE[0], TRACED_SIZE[1]) if step == 1 else (3 * step, 5 * step)
-    tensors = {VIEWS: torch.rand(description.cameras, description.planes, *size, generator=noise)}
-    tensors |= {n: torch.tensor(a) for n, a in positions_input(description, TRACED_VIEWS).items()}
-    whole, fired = Graph(inputs=list(tensors), outputs=result_names(description)), Counter[str]()
-    enlarged: set[str] = set()
-    for part in description.parts:
 
-        def function(*given: Tensor, part: Part = part) -> list[Tensor]:
-            large = (
-                functional.pixel_shuffle(t, description.scale) if n in enlarged else t
-                for n, t in zip(part.inputs, given, strict=True)
-            )
-            made = Function(getattr(source.network, part.method))(*large)
-            if not isinstance(given[0].shape[2], torch.SymInt):
-                enlarged.update(
-                    n for n, t in zip(part.outputs, made, strict=True) if t.shape[2] > size[0]
-                )
-            return [
-                functional.pixel_unshuffle(t, description.scale) if n in enlarged else t
-                for n, t in zip(part.outputs, made, strict=True)
-            ]
+    def __init__(self, source: Source) -> None:
+        self._source = source
+        self._description = description = source.description
+        self._size = traced_size(description)
+        self._builder = Builder()
+        self._fired = Counter[str]()
+        self._shapes = {VIEWS: [description.cameras, description.planes, *self._size]}
+        self._shapes |= {
+            n: list(a.shape) for n, a in positions_input(description, TRACED_VIEWS).items()
+        }
+        self._values = {name: self._builder.input(name) for name in self._shapes}
+        self._enlarged: set[str] = set()
 
-        # Copies, since one tensor that is given twice would be traced as one input.
-        given = [tensors[name].clone() for name in part.inputs]
-        given[0] = given[0][:TRACED_VIEWS] if part.per_view else given[0]
-        with torch.no_grad():
-            for name, made in zip(part.outputs, function(*given), strict=True):
-                tensors[name] = (
-                    made[:1].repeat(description.views_out**2, 1, 1, 1) if part.per_view else made
-                )
-        varying: list[tuple[int, ...]] = [
-            (0,) if n == POSITIONS else (2, 3) if t.shape[2:].numel() > 1 else ()
-            for n, t in zip(part.inputs, given, strict=True)
-        ]
-        varying[0] = (0, 2, 3) if part.per_view else varying[0]
-        graph, rules = symbolic.trace(Function(function, source.network), given, varying)
-        if not part.per_view and part.reach is not None and list(given[0].shape[2:]) == list(size):
-            inputs_at = partial(_first_input, graph, given[0].shape[:2])
-            graph, more = next(cheaper_graph(graph, inputs_at, size, step, set()))
-            rules += more
-        inputs, outputs = own_names(part)
-        for name, own in zip(part.inputs, inputs, strict=True):
-            if own != name and not any(own in node.outputs for node in whole.nodes):
-                whole.add("Identity", name, into=own)
-        start = len(whole.nodes)
-        whole.spliced(graph, inputs, outputs)
-        if part.per_view and len(inputs) > 1:  # or all that uses the sides would count as a view's
-            for index, node in enumerate(whole.nodes[start:], start):
-                if (
-                    node.operator == "Shape"
-                    and node.inputs == inputs[:1]
-                    and node.attributes["start"] >= 2
-                ):
-                    whole.nodes[index] = replace(node, inputs=inputs[1:2])
-        for name, own in zip(part.outputs, outputs, strict=True):
-            if own != name:
-                whole.add("Identity", own, into=name)
-        fired += rules
-    return whole, fired
+    def traced(self) -> Traced:
+        for part in self._description.parts:
+            self._add(part)
+        results = [self._values[name] for name in result_names(self._description)]
+        return Traced(self._builder.finish(results), self._fired)
 
-
-def _first_input(graph: Graph, leading: Sequence[int], size: Size) -> Values:
-    return {graph.inputs[0]: blank((*leading, *size))}
-
-
-def converter(
-    port: Port, side: int, scale: int, planes: int, size: Size | None, *, inward: bool
-) -> Graph:
-    """From a port's own form to planes if `inward`, and else back. With no `size`, for any."""
-
-    def planar(size: Size) -> tuple[int, ...]:
-        return (side**2, planes * scale**2, *size)
-
-    def shapes(size: Size) -> Sequence[Sequence[int]]:
-        return [
-            to_port(torch.empty(planar(size), device="meta"), port, side, scale).shape
-            if inward
-            else planar(size)
-        ]
-
-    def frame_of(graph: Graph, axis: int) -> str:
-        """The port's axis that grows with that side, over the factor that it holds."""
-        unit, grown = shapes((1, 1))[0], shapes((2 - axis, 1 + axis))[0]
-        own = next(index for index, (a, b) in enumerate(zip(unit, grown, strict=True)) if a != b)
-        return graph.add(
-            "Div", graph.add("Shape", "given", start=own, end=own + 1), graph.constant([unit[own]])
+    def _run(self, part: Part, *given: Tensor) -> list[Tensor]:
+        scale = self._description.scale
+        large = (
+            functional.pixel_shuffle(tensor, scale) if name in self._enlarged else tensor
+            for name, tensor in zip(part.inputs, given, strict=True)
         )
+        made = getattr(self._source.network, part.method)(*large)
+        results = []
+        for name, tensor in zip(
+            part.outputs, [made] if isinstance(made, Tensor) else made, strict=True
+        ):
+            if example_of(tensor.shape[2]) > self._size[0]:
+                self._enlarged.add(name)
+                tensor = functional.pixel_unshuffle(tensor, scale)
+            self._shapes[name] = list(map(example_of, tensor.shape))
+            results.append(tensor)
+        return results
 
-    change: Callable[..., Tensor] = from_port if inward else to_port
-    module, names = Function(lambda x: change(x, port, side, scale)), (["given"], ["made"])
-    if size:
-        return record(module, shapes(size), names, {})[0]
-    [path] = find_paths(module, shapes, 1)
-    return record(module, shapes(path.sizes[0]), names, path.fits, frame_of=frame_of)[0]
+    def _shape(self, part: Part, index: int) -> Shape:
+        name = part.inputs[index]
+        batch, channels, *size = self._shapes[name]
+        if name == POSITIONS:
+            return [Side("wanted", batch), channels]
+        if size == [1, 1]:
+            return self._shapes[name]
+        multiple, reduction = self._description.multiple, round(self._size[0] / size[0])
+        prefix = "frame_" * (index in part.whole)
+        if multiple % reduction:  # its sides are rounded, so they are symbols of their own
+            sides = _sides(size, 1, f"{prefix}over_{reduction}_")
+        else:
+            sides = _sides(size, multiple // reduction, prefix)
+        return [
+            Side("wanted", TRACED_VIEWS) if part.per_view and not index else batch,
+            channels,
+            *sides,
+        ]
+
+    def _add(self, part: Part) -> None:
+        builder, (inputs, outputs) = self._builder, own_names(part)
+        shapes = [self._shape(part, index) for index in range(len(inputs))]
+        made = trace(partial(self._run, part), self._source.network, shapes)
+        if broken := made.sides.assumptions():
+            raise IrregularError(f"its part {part.method} branches on a size{at(broken[0].line)}")
+        if part.per_view:  # whatever uses the sides would otherwise count as one view's work
+            made.sides.read_from_the_last_input()
+            for name in part.outputs:
+                self._shapes[name][0] = self._description.grid.view_count
+        graph = made.to_onnx([f"in{n}" for n in range(len(inputs))], outputs)
+        self._fired += made.fired
+        given = self._shapes[part.inputs[0]]
+        if not part.per_view and part.reach is not None and tuple(given[2:]) == self._size:
+            multiple = self._description.multiple
+            probed = self._size if multiple == 1 else (3 * multiple, 5 * multiple)
+            graph, rules = next(cheaper_graph(graph, partial(_blank, given), probed, multiple))
+            self._fired += rules
+        for name, own in zip(part.inputs, inputs, strict=True):
+            if own not in self._values:
+                self._values[own] = builder.named(self._values[name], own)
+        results = builder.inline(graph, [self._values[own] for own in inputs])
+        for result, name, own in zip(results, part.outputs, outputs, strict=True):
+            self._values[name] = builder.named(builder.named(result, own), name)
 
 
-def trace_file(source: Source) -> Graph:
-    assert isinstance(source.network, OnnxFile)
-    description, graph = source.description, Graph(inputs=[VIEWS], outputs=[DENSE])
+def _blank(like: Sequence[int], size: Size) -> Arrays:
+    return {"in0": blank([*like[:2], *size])}
+
+
+def _converter(
+    port: Port, views: Views, scale: int, planes: int, size: Size | None, *, inward: bool
+) -> ir.Graph:
+    """From a port's own form to planes if `inward`, and else back. With no `size`, for any."""
+    leading = [views[0] * views[1], planes * scale**2]
+    shape: list[int | Side] = [*leading, *(size or _sides(TRACED_SIZE, 1))]
+    if inward:
+        own = to_port(
+            torch.empty([*leading, *(size or TRACED_SIZE)], device="meta"), port, views, scale
+        )
+        unit = to_port(torch.empty([*leading, 1, 1], device="meta"), port, views, scale)
+        names = dict(zip(TRACED_SIZE, ("height", "width"), strict=True))
+        shape = [
+            length if size or length == factor else Side(names[length // factor], length, factor)
+            for length, factor in zip(own.shape, unit.shape, strict=True)
+        ]
+    change = partial(from_port if inward else to_port, port=port, views=views, scale=scale)
+    return trace(change, nn.Module(), [shape]).to_onnx([GIVEN], [MADE])
+
+
+def _around_file(source: Source, file: OnnxFile) -> ir.Graph:
+    description, size, builder = source.description, source.size, Builder()
     given, made = description.inputs[0], description.outputs[0]
-    graph.spliced(
-        converter(given, description.views_in, 1, description.planes, source.size, inward=False),
-        [VIEWS],
-        ["given"],
-    )
-    graph.spliced(source.network.graph, ["given"], ["made"])
-    graph.spliced(
-        converter(
-            made, description.views_out, description.scale, made.channels, source.size, inward=True
-        ),
-        ["made"],
-        [DENSE],
-    )
-    return graph
+    cameras, views = description.grid.cameras, made_views(made, description)
+    values = [builder.input(VIEWS)]
+    for graph in (
+        _converter(given, cameras, 1, description.planes, size, inward=False),
+        file.graph,
+        _converter(made, views, description.scale, made.channels, size, inward=True),
+    ):
+        values = builder.inline(graph, values)
+    if views != description.grid.result:  # the new ones alone
+        cameras_planes = builder.add(
+            "Gather", builder.graph.inputs[0], builder.constant(range(made.channels)), axis=1
+        )
+        together = builder.add("Concat", values[0], cameras_planes, axis=0)
+        values = [
+            builder.add(
+                "Gather", together, builder.constant(description.grid.order_of_new_then_captured)
+            )
+        ]
+    return builder.finish([builder.named(values[0], DENSE)])
 
 
 def in_own_layout(
     inner: Graph, description: Description, size: Size | None, names: tuple[str, str]
-) -> Graph:
+) -> ir.Graph:
     """A graph over planes, as one that takes and returns what the module itself does."""
-    given, result = description.inputs[0], description.outputs[0]
-    graph = Graph(
-        inputs=[names[0], *[POSITIONS] * description.takes_positions], _serial=inner._serial
-    )
-    graph.spliced(
-        converter(given, description.views_in, 1, given.channels, size, inward=True),
-        names[:1],
-        ["planes"],
-    )
+    given, result, grid = description.inputs[0], description.outputs[0], description.grid
+    builder = Builder("plain.")
+    inward = _converter(given, grid.cameras, 1, given.channels, size, inward=True)
+    [planes] = builder.inline(inward, [builder.input(names[0])])
     # A luma network inside a colour bundle reads only the first plane.
-    graph.add("Concat", *["planes"] * (description.planes // given.channels), axis=1, into=VIEWS)
-    graph.nodes, graph.constants = graph.nodes + inner.nodes, graph.constants | inner.constants
-    outward = converter(
-        result, description.views_out, description.scale, result.channels, size, inward=False
-    )
-    graph.spliced(outward, [result.name], names[1:])
-    return graph.part(names[1:])
+    inputs = [builder.add("Concat", *[planes] * (description.planes // given.channels), axis=1)]
+    inputs += [builder.input(POSITIONS)] if description.takes_positions else []
+    dense = builder.inline(inner, inputs, keep_names=True)[0]
+    views = made_views(result, description)
+    if views != grid.result:
+        dense = builder.add(
+            "Gather", dense, builder.constant((~grid.is_captured).ravel().nonzero()[0])
+        )
+    outward = _converter(result, views, description.scale, result.channels, size, inward=False)
+    return builder.finish([builder.named(builder.inline(outward, [dense])[0], names[1])])

@@ -1,252 +1,163 @@
 """From a source to rewritten graphs, each with the frame sizes for which it is known to be
 right."""
 
-import copy
+import itertools
 import math
-from collections import Counter
+import re
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
-from typing import Any
 
-import numpy as np
 import torch
 
 from lfrt.core.errors import Error, brief
-from lfrt.export.checks.cases import Case, generated_case
-from lfrt.export.frontend import symbolic
-from lfrt.export.frontend.adapter import Function
-from lfrt.export.frontend.composing import in_own_layout, trace_file, trace_parts
-from lfrt.export.frontend.sources import OnnxFile, Source
-from lfrt.export.frontend.tape.fitting import IrregularError, Size, UnsupportedError
-from lfrt.export.frontend.tape.paths import Path, find_paths
-from lfrt.export.frontend.tape.recording import record
-from lfrt.export.frontend.tape.sites import failing_line
-from lfrt.export.graph import Graph, Values, blank
-from lfrt.export.planes import graph_inputs, graph_outputs, positions_input, result_names
-from lfrt.export.rewrite.choice import cheaper_graph
-from lfrt.model import VIEWS, Description
-from lfrt.runtime.bundle.folder import Arrays
-from lfrt.runtime.bundle.gates import TIED_FP32_DB
+from lfrt.core.limits import MAX_SIDE
+from lfrt.export.checks.cases import generated_case, generated_views, with_images
+from lfrt.export.evaluation import GraphError
+from lfrt.export.frontend.borrowing import attributes_restored
+from lfrt.export.frontend.composing import Traced, in_own_layout, trace_source, traced_size
+from lfrt.export.frontend.converted import Converted
+from lfrt.export.frontend.evidence import fault, with_evidence
+from lfrt.export.frontend.onnx_file import GIVEN, MADE, OnnxFile, is_of_one_size
+from lfrt.export.frontend.sites import failing_line
+from lfrt.export.frontend.sources import Source
+from lfrt.export.frontend.tracing.sides import IrregularError
+from lfrt.export.frontend.tracing.tape import UnsupportedError, ValuesNeededError
+from lfrt.export.graph import to_proto
+from lfrt.export.planes import blank_inputs, graph_inputs
+from lfrt.export.rewrite.choice import LARGEST_PROBE, Size, cheaper_graph, unrolled_line
 from lfrt.runtime.bundle.manifest import AS_TRACED
 from lfrt.runtime.bundle.sizes import exactly, holds
 
-CHECKED_SIZE, TRACED_SIZE, TRACED_VIEWS = (41, 31), (23, 29), 5
 MULTIPLES = (1, 2, 4, 8, 16, 32)
-PATCHES = (32, 64, 48, 96, 128)
-MOST_GRAPHS = 4
-SYMBOLIC_SECONDS = 40  # for a module that the quick tracer has already failed on
-LARGEST_SYMBOLIC_PIXELS = 160 * 160
+PATCHES = (16, 24, 32, 64, 48, 96, 128)
+REWRITTEN_SIZE = (9, 11)  # the rewrites hold an index for every value of a tensor
+CAMERA_SIZES = ((512, 512), (1080, 1920), (720, 1280), (376, 541), (2160, 3840), (64, 64))
+SIDES = (*range(8, 41), 48, 63, 64, 65, 96, 100, 128, 256, 376, 512, 541, 720, 1080, 1920, 4096)
+MOST_GRAPHS, MOST_TRACES = 4, 12
 
-
-@dataclass(frozen=True)
-class Converted:
-    source: Source
-    graph: Graph
-    rewrites: Counter[str]
-    sizes: str | None = None  # the condition under which it is right
-    in_patches: bool = False
-
-    @property
-    def description(self) -> Description:
-        return self.source.description
-
-    @property
-    def fp32_floor(self) -> float | None:
-        """An arg-max or a nearest pixel may go either way at a near-tie, so PSNR judges those."""
-        ties = any(
-            node.operator == "ArgMax"
-            or (node.operator, node.attributes.get("mode")) == ("GridSample", "nearest")
-            for node in self.graph.nodes
-        )
-        return TIED_FP32_DB if ties else None
-
-    def probe(self, height: int, width: int, wanted: int) -> Values:
-        """Every tensor's shape, and the values of those that no pixel changes."""
-        return self.graph.outline(
-            _blank_inputs(self.description, self.source.size or (height, width), wanted), [VIEWS]
-        )
-
-    def run(self, inputs: Arrays, graph: Graph | None = None) -> Arrays:
-        values = (graph or self.graph).run(graph_inputs(inputs, self.description))
-        return graph_outputs(values, self.description, inputs[VIEWS].shape[2:4])
-
-    def fault(self, case: Case) -> str | None:
-        try:
-            check = case.compare(self.run(case.reference.inputs), self.fp32_floor)
-        except (Error, ValueError) as error:
-            return (
-                f"its graph does not run at another size ({brief(error.__cause__ or error, 160)})"
-            )
-        return (
-            None
-            if check.passed
-            else f"its graph differs by {check.error:.1e} of the range on {check.case}"
-        )
-
-
-def _blank_inputs(description: Description, size: Size, wanted: int | None) -> Values:
-    shape = (description.cameras, description.planes, *map(description.padded, size))
-    return {VIEWS: blank(shape)} | positions_input(description, wanted)
+Progress = Callable[[str], object]
 
 
 def convert(
-    source: Source,
-    sizes: Sequence[Size] = (),
-    patch: int | None = None,
-    progress: Callable[[str], object] = str,
+    source: Source, sizes: Sequence[Size] = (), patch: int | None = None, progress: Progress = str
 ) -> list[Converted]:
-    """With `sizes`, the graphs claim those only.
-
-    With `patch`, other frames are cut into patches.
-    """
+    """With `sizes`, the graphs claim those only. With `patch`, frames are cut into patches."""
     if patch:
-        return [
-            replace(_at_one_size(source, (patch, patch), progress), sizes=None, in_patches=True)
-        ]
-    general: list[Converted] = []
+        return [_in_patches(source, (patch, patch), progress)]
+    if sizes:
+        return _for_these_sizes(source, list(dict.fromkeys(sizes)), progress)
+    if is_of_one_size(source.network):
+        [size] = own_sizes(source)[:1]
+        if not (freed := _freed(source, size)):
+            return [_in_patches(source, size, progress)]
+        source = freed
     try:
-        progress("Finding how the network depends on the frame's size")
-        general = _for_any_size(_with_multiple(source, sizes), sizes, progress)
+        return _for_any_size(source, (), progress)
     except IrregularError as error:
-        own = own_sizes(source)
-        if (
-            len(own) == 1
-            and isinstance(source.network, OnnxFile)
-            and (freed := _freed(source, own[0]))
-        ):
-            return convert(freed, sizes, None, progress)
-        if not sizes and len(own) == 1:
-            return [replace(_at_one_size(source, own[0], progress), sizes=None, in_patches=True)]
-        if not sizes:
-            raise Error(
-                f"{source.name} cannot be built for every frame size, because {error}. Build it "
-                "for "
-                "your own with --size WIDTHxHEIGHT, or for overlapping patches with --patch 32."
-            ) from error
-    if not sizes:
-        return general
-    graphs, left = [], list(dict.fromkeys(sizes))
-    for converted in general:
-        padded = {size: tuple(map(converted.description.padded, size)) for size in left}
-        if taken := [size for size in left if holds(converted.sizes, *padded[size])]:
-            graphs.append(replace(converted, sizes=exactly(padded[size] for size in taken)))  # type: ignore[misc]
-            left = [size for size in left if size not in taken]
-    return graphs + [_at_one_size(source, size, progress) for size in left]
-
-
-def _freed(source: Source, size: Size) -> Source | None:
-    """A file of one size, as a source of any size. That holds if the rewrites take every operator,
-    since each of them then treats every pixel alike."""
-    fixed, description = replace(source, size=size), source.description
-    for converted in _rewritten(fixed, trace_file(fixed), Counter(), size):
-        whole = converted.rewrites and not any(
-            rule.startswith(AS_TRACED) for rule in converted.rewrites
-        )
-        if whole and not converted.fault(generated_case(fixed, size)):
-            network: Any = copy.copy(source.network)
-            network.graph = in_own_layout(converted.graph, description, None, ("given", "made"))
-            network.shape = [0] * len(network.shape)
-            return replace(source, network=network)
-    return None
-
-
-def _with_multiple(source: Source, sizes: Sequence[Size]) -> Source:
-    """Find what the sides must be multiples of."""
-    failures = []
-    for multiple in [source.description.multiple] if source.description.multiple > 1 else MULTIPLES:
-        candidate = replace(source, description=replace(source.description, multiple=multiple))
-        # Sides that are odd multiples, and so show up any larger number that it needs.
-        rows, columns = (multiple * (max(2, side // multiple) | 1) for side in (9, 13))
-        try:
-            for size in ((rows, columns + 2 * multiple), (columns + multiple, rows + multiple)):
-                generated_case(candidate, size, exact=True)
-            return candidate
-        except Error as error:
-            failures.append(error)
-    if not (sizes or own_sizes(source)):  # then it is the description that is wrong
-        raise failures[0]
-    raise IrregularError(
-        f"it runs at some sizes only: {str(failures[0]).split('. Set --layout')[0]}"
-    )
-
-
-def own_sizes(source: Source) -> list[Size]:
-    """Up to two sizes at which it runs, among those of the usual training patches."""
-    side = source.description.views_in
-    stated = source.network.shape[-2:] if isinstance(source.network, OnnxFile) else []
-    tried = (
-        [(stated[0] // n, stated[1] // n) for n in (1, side)]
-        if stated and all(stated)
-        else [(n, n) for n in (16, 24, *PATCHES)]
-    )
-    found: list[Size] = []
-    for size in tried:
-        try:
-            generated_case(source, size, exact=True)
-            found.append(size)
-        except Error:
-            pass
-        if len(found) == 2:
-            break
-    return found
-
-
-def _names(description: Description) -> tuple[list[str], list[str]]:
-    return list(_blank_inputs(description, (1, 1), 1)), result_names(description)
-
-
-def _shapes(description: Description, size: Size) -> list[tuple[int, ...]]:
-    return [array.shape for array in _blank_inputs(description, size, TRACED_VIEWS).values()]
-
-
-def _for_any_size(
-    source: Source, wanted: Sequence[Size], progress: Callable[[str], object]
-) -> list[Converted]:
-    description = source.description
-    if isinstance(source.network, OnnxFile):
-        return [
-            _first_right(source, _rewritten(source, trace_file(source), Counter(), TRACED_SIZE))
-        ]
-    if description.parts:  # each is traced with symbolic sides, which no branch can depend on
-        progress("Tracing each part")
-        return [_first_right(source, iter([Converted(source, *trace_parts(source))]))]
-    if description.takes_positions:  # their number varies too, which only a symbolic trace states
-        progress("Tracing and rewriting")
-        size = (description.padded(TRACED_SIZE[0]), description.padded(TRACED_SIZE[1]))
-        return [
-            _first_right(
-                source, iter([Converted(source, *_by_pytorch(source, size, [(2, 3), (0,)], None))])
-            )
-        ]
-    padded = [(description.padded(height), description.padded(width)) for height, width in wanted]
-    try:
-        paths = find_paths(
-            source.adapter, partial(_shapes, description), description.multiple, padded
-        )
-    except IrregularError:
-        raise
-    except Exception as error:  # it ran on real tensors, so it wants their values
+        if len(own := own_sizes(source)) == 1:
+            return [_in_patches(source, own[0], progress)]
+        if isinstance(error.__cause__, ValuesNeededError):  # would one size do any better?
+            _traced(replace(source, size=own[0]), own[0])
         raise Error(
-            f"{source.name} needs a tensor's values in Python{failing_line(error)} "
-            f"({brief(error, 120)}). "
-            "Use tensor operations only, such as torch.where in place of a branch."
+            f"{source.name} cannot be built for every frame size, because {error}. Build it for "
+            "your own with --size WIDTHxHEIGHT, or for overlapping patches with --patch 32."
         ) from error
-    if wanted:
-        paths = [path for path in paths if any(holds(path.condition, *size) for size in padded)]
+
+
+def _for_these_sizes(source: Source, sizes: list[Size], progress: Progress) -> list[Converted]:
+    """A large frame gets a general graph if there is one, since only that can be tiled."""
+    description = source.description
+    is_general = description.parts or description.takes_positions
+    wanted = [size for size in sizes if is_general or math.prod(size) > LARGEST_PROBE]
+    try:
+        general = _for_any_size(source, wanted, progress) if wanted else []
+    except IrregularError:
+        general = []
+    graphs = []
+    for converted in general:
+        padded = {
+            (h, w): (converted.description.padded(h), converted.description.padded(w))
+            for h, w in sizes
+        }
+        if taken := [size for size in sizes if holds(converted.sizes, *padded[size])]:
+            graphs.append(replace(converted, sizes=exactly(padded[size] for size in taken)))
+            sizes = [size for size in sizes if size not in taken]
+    return graphs + [_at_one_size(source, size, progress) for size in sizes]
+
+
+def _in_patches(source: Source, size: Size, progress: Progress) -> Converted:
+    return replace(_at_one_size(source, size, progress), sizes=None, in_patches=True)
+
+
+def _at_one_size(source: Source, size: Size, progress: Progress) -> Converted:
+    progress(f"Tracing at {size[1]}x{size[0]}")
+    source = replace(source, size=size)
+    _refuse_state(source, size)
+    found = None
+    try:
+        for converted in _rewritten(source, _traced(source, size), size):
+            if not (found := fault(converted, size)):
+                return replace(converted, sizes=exactly([size]))
+    except IrregularError as error:
+        found = str(error)
+    raise Error(f"{source.name} cannot be built, because {found}.")
+
+
+def _traced(source: Source, size: Size) -> Traced:
+    """Raises IrregularError where a trace for one size might do better."""
+    try:
+        return trace_source(source, size)
+    except (Error, IrregularError):
+        raise
+    except ValuesNeededError as error:
+        if source.size is None:  # they may follow from the size alone
+            raise IrregularError(f"it reads a tensor's values{failing_line(error)}") from error
+        raise Error(
+            f"{source.name} needs a tensor's values in Python{failing_line(error)}. Use tensor "
+            "operations only, such as torch.where in place of a branch."
+        ) from error
+    except UnsupportedError as error:
+        raise Error(
+            f"{source.name} cannot be built: a graph cannot hold {error}{failing_line(error)}."
+        ) from error
+    except Exception as error:  # the user's code may raise anything on tensors with no values
+        raise IrregularError(
+            f"it cannot be traced{failing_line(error)} ({brief(error, 120)})"
+        ) from error
+
+
+def _rewritten(source: Source, traced: Traced, size: Size) -> Iterator[Converted]:
+    """The cheaper of the rewritten graph and the traced one, and then the other."""
+    step = max(source.granularity, source.description.multiple)
+    inputs_at = partial(blank_inputs, source.description, wanted=2)
+    if source.description.parts:  # each has been rewritten on its own
+        yield Converted(source, traced.graph, traced.fired)
+        return
+    if not (source.size or unrolled_line(traced.graph)):
+        least = max(2, 8 // step)
+        size = REWRITTEN_SIZE if step == 1 else (least * step, (least + 1) * step)
+    try:
+        graphs = cheaper_graph(traced.graph, inputs_at, size, step, fixed=source.size is not None)
+    except GraphError as error:
+        raise IrregularError(f"its graph does not hold at another size ({brief(error)})") from error
+    for graph, rules in graphs:
+        yield Converted(source, graph, traced.fired + rules)
+
+
+def _for_any_size(source: Source, wanted: Sequence[Size], progress: Progress) -> list[Converted]:
+    """One graph for each way through the module: for the `wanted` sizes, or else for all."""
+    progress("Tracing and rewriting")
+    source = _with_multiple(source)
+    first = traced_size(source.description)
+    _refuse_state(source, first)
+    branches = _branches(source, first, wanted)
     graphs, failures = [], []
-    for path in paths[:MOST_GRAPHS]:
-        own = replace(source, decisions=path.decisions, granularity=path.granularity)
-        progress(
-            "Tracing and rewriting"
-            + (f", for frames where {path.condition}" if path.condition else "")
-        )
+    for traced, example in branches[:MOST_GRAPHS]:
+        if traced.branch:
+            progress(f"Checking it for frames where {traced.branch.condition}")
         try:
-            graphs.append(
-                replace(
-                    _first_right(own, _candidates(own, path, bool(wanted))), sizes=path.condition
-                )
-            )
+            graphs.append(_first_right(_on_branch(source, traced), traced, example))
         except IrregularError as error:
             failures.append(error)
     if failures and not graphs:
@@ -254,103 +165,152 @@ def _for_any_size(
     return graphs
 
 
-def _first_right(source: Source, candidates: Iterator[Converted]) -> Converted:
-    case, fault = generated_case(source, CHECKED_SIZE), None
-    for converted in candidates:
-        if not (fault := converted.fault(case)):
-            return converted
-    raise IrregularError(f"{fault}, as with randomness or state")
-
-
-def _candidates(source: Source, path: Path, hurried: bool) -> Iterator[Converted]:
-    """From the quickest to make. Raises IrregularError when there is no other way left."""
-    description, reason = source.description, path.irregular
-    if not (reason or _searches(path)):
+def _branches(source: Source, first: Size, wanted: Sequence[Size]) -> list[tuple[Traced, Size]]:
+    """Each distinct trace, with a size that takes it."""
+    found = {b"": (_traced(source, first), first)}
+    if (start := found[b""][0]).branch is None:
+        return list(found.values())
+    found = {_content(start): (start, first)}
+    conditions, traces = [start.branch.condition], 1
+    for size in _other_sizes(source, wanted, conditions):
+        if traces >= MOST_TRACES:
+            break
+        if unrolled_line(start.graph) and math.prod(size) > LARGEST_PROBE:
+            continue
+        traces += 1
         try:
-            shapes = _shapes(description, path.sizes[0])
-            graph, unfitted = record(
-                source.adapter, shapes, _names(description), path.fits, source.decisions
-            )
-            made = False
-            for converted in _rewritten(source, graph, Counter(), path.sizes[0], unfitted):
-                made = True
-                yield converted
-            if not made:
-                line = next(iter(unfitted.values()))
-                raise IrregularError(
-                    f"it loops over pixels in Python at {line}, and not just to change their layout"
-                )
-        except UnsupportedError as error:
-            reason = f"lfrt has no general form of {error}"
-    example = path.example if path.decisions else tuple(map(description.padded, TRACED_SIZE))
-    if path.grows or math.prod(example) > LARGEST_SYMBOLIC_PIXELS or (hurried and reason):
-        raise IrregularError(
-            reason or "its graph holds at one size only, as with randomness or state"
-        )
-    try:
-        graph, lowered = _by_pytorch(source, (example[0], example[1]), [(2, 3)], SYMBOLIC_SECONDS)
-    except Error as error:
-        raise IrregularError(
-            f"{reason or 'of its Python code'}. {str(error).rstrip('.')}"
-        ) from error
-    yield from _rewritten(source, graph, lowered, path.sizes[0])
-
-
-def _searches(path: Path) -> bool:
-    """A patch search is lowered from PyTorch's own trace."""
-    return {"aten.max.dim", "aten.gather.default"} <= {key[1] for key in path.calls}
-
-
-def _by_pytorch(
-    source: Source, size: Size, varying: symbolic.Varying, seconds: float | None
-) -> tuple[Graph, Counter[str]]:
-    inputs, outputs = _names(source.description)
-    noise = np.random.default_rng(0).random(_shapes(source.description, size)[0], np.float32)
-    arguments = [
-        torch.tensor(a)
-        for a in (noise, *positions_input(source.description, TRACED_VIEWS).values())
+            traced = _traced(source, size)
+        except IrregularError:  # the module may well refuse this size
+            continue
+        if traced.branch:
+            conditions.append(traced.branch.condition)
+            twin, example = found.setdefault(_content(traced), (traced, size))
+            if twin is not traced and twin.branch:
+                either = f"(({twin.branch.condition}) or ({traced.branch.condition}))"
+                twin = twin._replace(branch=twin.branch._replace(condition=either))
+                found[_content(twin)] = twin, example
+    padded = [tuple(map(source.description.padded, size)) for size in wanted]
+    return [
+        (traced, example)
+        for traced, example in found.values()
+        if not padded or any(holds(traced.branch and traced.branch.condition, *s) for s in padded)
     ]
-    adapter = source.adapter
-    traced, lowered = symbolic.trace(
-        Function(adapter, adapter), arguments, varying and varying[: len(inputs)], seconds
+
+
+def _content(traced: Traced) -> bytes:
+    return bytes(to_proto(traced.graph, {}).SerializeToString())
+
+
+def _other_sizes(source: Source, wanted: Sequence[Size], conditions: list[str]) -> Iterator[Size]:
+    """Those that meet none of the `conditions`, to which the caller adds as it goes. Cameras'
+    sizes come first, then the usual sides and those around each number that is compared."""
+
+    def ladder() -> Iterator[Size]:
+        numbers = {int(n) for each in conditions for n in re.findall(r"\d+", each)}
+        near = (n + step for n in numbers for step in (0, 1) if 8 <= n < MAX_SIDE)
+        sides = sorted({*SIDES, *near})
+        yield from sorted(itertools.product(sides, sides), key=sum)
+
+    for height, width in wanted or itertools.chain(CAMERA_SIZES, ladder(), ladder()):
+        size = source.description.padded(height), source.description.padded(width)
+        if not any(holds(condition, *size) for condition in conditions):
+            yield size
+
+
+def _on_branch(source: Source, traced: Traced) -> Source:
+    """With what the sides must be multiples of, for the branch's trace to run on them."""
+    if traced.branch is None:
+        return source
+    for step in (n for n in MULTIPLES if n >= source.description.multiple):
+        candidate = replace(source, branch=traced.branch, granularity=step)
+        if _runs_on_odd_multiples(candidate, step) is None:
+            return candidate
+    raise IrregularError(f"it works at some sizes only, where {traced.branch.condition}")
+
+
+def _first_right(source: Source, traced: Traced, example: Size) -> Converted:
+    line = unrolled_line(traced.graph)
+    failure = IrregularError(
+        f"it loops over pixels in Python at {line}, and not just to change their layout"
     )
-    graph = Graph(inputs=inputs, outputs=outputs)
-    graph.spliced(traced, inputs, outputs)
-    return graph, lowered
-
-
-def _rewritten(
-    source: Source,
-    graph: Graph,
-    fired: Counter[str],
-    size: Size,
-    unfitted: Sequence[str] | dict[str, str] = (),
-) -> Iterator[Converted]:
-    """The cheaper of the rewritten graph and the traced one, and then the other."""
-
-    def inputs_at(size: Size) -> Values:
-        return _blank_inputs(source.description, size, 2)
-
-    step = max(source.granularity, source.description.multiple)
-    for each, rules in cheaper_graph(
-        graph, inputs_at, size, step, set(unfitted), fixed=source.size is not None
-    ):
-        yield Converted(source, each, fired + rules)
-
-
-def _at_one_size(source: Source, size: Size, progress: Callable[[str], object]) -> Converted:
-    progress(f"Tracing at {size[1]}x{size[0]}")
-    source = replace(source, size=size)
-    description, case, fired = source.description, generated_case(source, size), Counter[str]()
-    if isinstance(source.network, OnnxFile):
-        graph = trace_file(source)
-    else:
+    for converted in _rewritten(source, traced, example):
         try:
-            graph = record(source.adapter, _shapes(description, size), _names(description), {})[0]
-        except Exception:  # PyTorch's own exporter has more operators, and names the true cause
-            graph, fired = _by_pytorch(source, size, None, None)
-    fault = None
-    for converted in _rewritten(source, graph, fired, size):
-        if not (fault := converted.fault(case)):
-            return replace(converted, sizes=exactly([size]))
-    raise Error(f"{source.name} cannot be built: {fault}. Look for randomness, or for state.")
+            return with_evidence(converted, traced.graph, example)
+        except IrregularError as error:
+            failure = error
+        except Error as error:  # the module itself fails on a thin frame
+            failure = IrregularError(str(error).partition(". Set --layout")[0])
+    raise failure
+
+
+def _runs_on_odd_multiples(source: Source, multiple: int) -> Error | None:
+    """Such sides show up any larger number that it needs. Returns the failure, if there is one."""
+    rows, columns = (multiple * (max(2, side // multiple) | 1) for side in (9, 13))
+    try:
+        for size in ((rows, columns + 2 * multiple), (columns + multiple, rows + multiple)):
+            generated_case(source, size, exact=True)
+    except Error as error:
+        return error
+    return None
+
+
+def _with_multiple(source: Source) -> Source:
+    """Find what the sides must be multiples of."""
+    failures, stated = [], source.description.multiple
+    for multiple in [stated] if stated > 1 else MULTIPLES:
+        candidate = replace(source, description=replace(source.description, multiple=multiple))
+        if not (failure := _runs_on_odd_multiples(candidate, multiple)):
+            return candidate
+        failures.append(failure)
+    if not own_sizes(source):  # then it is the description that is wrong
+        raise failures[0]
+    cause = str(failures[0]).partition(". Set --layout")[0]
+    raise IrregularError(f"it runs at some sizes only: {cause}")
+
+
+def _refuse_state(source: Source, size: Size) -> None:
+    """A graph has no memory of the frame before."""
+    description = source.description
+    views = with_images(generated_views(description, size), description)
+    planes, *positions = map(torch.tensor, graph_inputs(views, description, 2).values())
+    expected = source.run(planes.numpy(), *(each.numpy() for each in positions))[0]
+    with torch.no_grad(), attributes_restored(source.network):
+        source.adapter(1 - planes, *positions)
+        again = source.adapter(planes.clone(), *positions)[0]
+    if not torch.allclose(again, torch.tensor(expected), 1e-4, 1e-5, equal_nan=True):
+        raise Error(
+            f"{source.name} gives another result for the same frame the second time. Remove its "
+            "randomness, or the state that it keeps between frames."
+        )
+
+
+def own_sizes(source: Source) -> list[Size]:
+    """Up to two sizes at which it runs, among its file's or those of usual training patches."""
+    tried = [(side, side) for side in PATCHES]
+    if isinstance(source.network, OnnxFile) and source.network.has_one_size:
+        height, width = source.network.shape[-2:]
+        rows, columns = source.description.grid.cameras
+        tried = list(dict.fromkeys([(height, width), (height // rows, width // columns)]))
+    found: list[Size] = []
+    for size in tried:
+        try:
+            generated_case(source, size, exact=True)
+        except Error:
+            continue
+        found.append(size)
+        if len(found) == 2:
+            break
+    return found
+
+
+def _freed(source: Source, size: Size) -> Source | None:
+    """A file of one size, as a source of any size. That holds if the rewrites take every operator,
+    since each of them then treats every pixel alike."""
+    fixed = replace(source, size=size)
+    for converted in _rewritten(fixed, trace_source(fixed, size), size):
+        rules = converted.rewrites
+        if rules and not any(AS_TRACED in rule for rule in rules) and not fault(converted, size):
+            assert isinstance(source.network, OnnxFile)
+            graph = in_own_layout(converted.graph, source.description, None, (GIVEN, MADE))
+            return replace(source, network=OnnxFile(graph, [0] * len(source.network.shape)))
+    return None

@@ -6,6 +6,7 @@ import importlib.util
 import inspect
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -15,7 +16,9 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from lfrt.core.errors import Error, brief
-from lfrt.export.frontend.tape.sites import failing_line
+from lfrt.export.frontend.sites import failing_line
+
+BASICLFSR_OPTIONS = ("angRes", "angRes_in", "angRes_out", "scale_factor")
 
 
 class OnDevice(TorchFunctionMode):
@@ -47,9 +50,27 @@ def is_required(parameter: inspect.Parameter) -> bool:
 
 
 def takes_options(factory: Callable[..., Any]) -> bool:
-    """Whether it is BasicLFSR's `get_model(args)`."""
+    """Whether its one argument is an object of options, as in BasicLFSR's `get_model(args)`."""
     required = [p.name for p in inspect.signature(factory).parameters.values() if is_required(p)]
     return len(required) == 1 and required[0] in ("args", "opt", "cfg", "config")
+
+
+def follows_basiclfsr(
+    model: str, factory: Callable[..., Any], arguments: Mapping[str, Any]
+) -> bool:
+    """Whether it asks its options for the views or the scale, under BasicLFSR's names."""
+    if not takes_options(factory):
+        return False
+    asked: list[str] = []
+
+    class Options(argparse.Namespace):
+        def __getattr__(self, name: str) -> Any:
+            asked.append(name)
+            raise AttributeError(name)
+
+    with suppress(Error):
+        _guarded(model, lambda: factory(Options(**arguments)))
+    return factory.__name__ == "get_model" or not set(asked).isdisjoint(BASICLFSR_OPTIONS)
 
 
 def _guarded(model: str, action: Callable[[], Any], seed: int = 0) -> Any:

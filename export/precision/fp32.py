@@ -4,15 +4,13 @@ from dataclasses import replace
 
 from lfrt.core.errors import Error
 from lfrt.export.checks.parity import realistic_cases, tiled_checks, whole_checks
-from lfrt.export.frontend.sources import OnnxFile
+from lfrt.export.frontend.onnx_file import is_of_one_size
 from lfrt.export.precision.variants import Variants
 
 
 def check_fp32(made: Variants) -> None:
     source, cases = made.source, list(made.stored)
-    runs_at_any_size = not (
-        source.size or (isinstance(source.network, OnnxFile) and all(source.network.shape[-2:]))
-    )
+    runs_at_any_size = not (source.size or is_of_one_size(source.network))
     if runs_at_any_size:
         cases += realistic_cases(source, made.manifest)
     with made.trial("fp32") as starter:
@@ -20,8 +18,7 @@ def check_fp32(made: Variants) -> None:
         if missed := next((check for check in checks if not check.passed), None):
             raise Error(
                 f"The FP32 graph differs from {source.name} by {missed.error:.1e} of the range on "
-                f"{missed.case}. Look for randomness or a layer that magnifies rounding, or build "
-                "it with --size."
+                f"{missed.case}. Look for a layer that magnifies rounding, or build it with --size."
             )
         if source.size:
             return
@@ -33,8 +30,9 @@ def check_fp32(made: Variants) -> None:
     made.manifest = whole.inexactly_tiled()
     with made.trial("fp32") as starter:
         fidelity = next(tiled_checks(starter, source, made.manifest)).fidelity_db
-    made.manifest = replace(whole, tiling_db=round(fidelity, 1))
+    obstacle = made.staged.obstacle or "tiles gave another result than the whole frame"
+    made.manifest = replace(whole, tiling_db=round(fidelity, 1), tiling_obstacle=obstacle)
     made.notes.append(
-        "lfrt cannot show that tiles give this network's exact result, so it runs on the whole "
-        f"frame. Small tiles came to {fidelity:.1f} dB of that."
+        f"It runs on the whole frame, because {obstacle}. On a small frame, tiles came to "
+        f"{fidelity:.1f} dB of that."
     )

@@ -2,20 +2,23 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
+import torch
 
 from lfrt.calibration.layers import Quantised
 from lfrt.calibration.qdq import with_qdq, with_unsigned, worth_unsigned
-from lfrt.calibration.search import OBSERVED_SAMPLES, Calibration, calibrate
+from lfrt.calibration.search import OBSERVED_SAMPLES, BudgetError, Calibration, calibrate
 from lfrt.calibration.sensitivity import Sample
 from lfrt.calibration.simulator import Simulator
 from lfrt.core.errors import Error
 from lfrt.core.metrics import psnr
 from lfrt.export.checks.cases import Case, luma_in, with_images, with_useful_truth
 from lfrt.export.checks.scenes import Scenes
+from lfrt.export.graph import names_of, to_proto
 from lfrt.export.planes import graph_inputs, graph_outputs
+from lfrt.export.precision.range_watch import watches_for
 from lfrt.export.precision.variants import Variants
 from lfrt.model import DENSE
 from lfrt.runtime.bundle.folder import Arrays
@@ -31,7 +34,27 @@ FINE_TUNING_CROPS = 64
 FINE_TUNING_STEPS = 300
 FINE_TUNING_FLOPS = 1e6  # for a pixel position; for a dearer network, the user must ask
 
+LARGER_BUDGETS = (0.15, 0.2, 0.3, 0.5, 0.75, 1, 1.5, 2, 3, 5, 10)
+INT8_SPEED = 2  # times that of FP16, on a GPU's tensor cores
+
 Run = Callable[[Arrays], Arrays]
+
+
+@dataclass(frozen=True)
+class _Gate:
+    """The frames on which INT8's noise must fit its budget."""
+
+    cases: Sequence[Case]
+    budget: float
+
+    def holds(self, run: Run, margin: float = MARGIN) -> bool:
+        results = ((case, run(case.reference.inputs)) for case in self.cases)
+        return all(_quiet_enough(*pair, self.budget, margin) for pair in results)
+
+    def least_budget(self, run: Run) -> float | None:
+        results = [(case, run(case.reference.inputs)) for case in self.cases]
+        larger = (budget for budget in LARGER_BUDGETS if budget > self.budget)
+        return next((b for b in larger if all(_quiet_enough(*r, b, MARGIN) for r in results)), None)
 
 
 def add_int8(
@@ -47,14 +70,10 @@ def add_int8(
         else []
     )
 
-    def holds(run: Run, margin: float) -> bool:
-        budget = budget_db("int8", made.max_loss)
-        results = ((case, run(case.reference.inputs)) for case in (*calm, *sharp, *made.gate_cases))
-        return made.source.random_weights or all(
-            _quiet_enough(*pair, budget, margin) for pair in results
-        )
-
-    found, manifest = _calibrated(made, scenes, steps, holds, progress), made.manifest
+    noisy = scenes.noisy() if calm else []
+    cases = [*calm, *sharp, *noisy, *made.gate_cases] if calm else []
+    gate = _Gate(cases, budget_db("int8", made.max_loss))
+    found, manifest = _calibrated(made, scenes, steps, gate, noisy, progress), made.manifest
     for on_gpu, around in ((False, "fp32"), (True, manifest.precisions[-1])):
         for index in range(len(manifest.stages)):
             stage = with_qdq(made.files[manifest.stage_file(around, index)], found.layers)
@@ -63,10 +82,17 @@ def add_int8(
     progress("Checking INT8 against the source")
     with made.trial("int8") as starter, starter(None) as engine:
         made.admit(
-            "int8", lambda inputs: engine.raw(inputs, 0), lambda _: f"most error comes from {worst}"
+            "int8",
+            lambda inputs: engine.raw(inputs, 0),
+            lambda _: f"most error comes from {worst}",
+            noisy,
         )
     if wide := worth_unsigned(found.layers):
-        _add_unsigned(made, wide, holds)
+        _add_unsigned(made, wide, gate)
+    watches = watches_for(case.reference.inputs for case in (*cases, *made.stored))
+    description = made.manifest.description
+    watching = replace(description, watches=(*description.watches, *watches))
+    made.manifest = replace(made.manifest, description=watching)
     return found
 
 
@@ -89,7 +115,8 @@ def _calibrated(
     made: Variants,
     scenes: Scenes,
     steps: int | None,
-    holds: Callable[[Run, float], bool],
+    gate: _Gate,
+    noisy: Sequence[Case],
     progress: Callable[[str], object],
 ) -> Calibration:
     description, graph = made.converted.description, made.converted.graph
@@ -109,12 +136,15 @@ def _calibrated(
         )
         for case in crops
     ]
-    model = graph.to_proto(dict.fromkeys([*graph.inputs, *graph.outputs], (np.float32, None)))
+    ends = names_of([*graph.inputs, *graph.outputs])
+    model = to_proto(graph, dict.fromkeys(ends, (np.float32, None)))
     try:
         simulator = Simulator(model.SerializeToString(), samples[0].inputs)
     except Error as error:
         cause = str(error).removesuffix(" Use onnxruntime.")
-        raise Error(f"INT8 is calibrated through PyTorch. {cause} Build it in fp16.") from error
+        raise Error(
+            f"INT8 is calibrated through PyTorch. {cause} Leave --precision out."
+        ) from error
 
     def simulated(inputs: Arrays) -> Arrays:
         values = simulator.outputs(graph_inputs(inputs, description))
@@ -124,23 +154,39 @@ def _calibrated(
     flats: Sequence[Arrays] = [
         with_images(np.full_like(luma_in(crops[0].reference.views), v), description) for v in (0, 1)
     ]
-    extremes = [graph_inputs(flat, description, CALIBRATED_VIEWS) for flat in flats]
-    return calibrate(
-        simulator,
-        samples,
-        lambda: holds(simulated, MARGIN),
-        barely_holds=lambda: holds(simulated, 1),
-        extremes=extremes,
-        steps=steps,
-        seed=scenes.seed,
-        progress=progress,
+    unclipped = [*flats, *(case.reference.inputs for case in noisy)]
+    try:
+        return calibrate(
+            simulator,
+            samples,
+            lambda: gate.holds(simulated),
+            barely_holds=lambda: gate.holds(simulated, 1),
+            extremes=[graph_inputs(each, description, CALIBRATED_VIEWS) for each in unclipped],
+            steps=steps,
+            seed=scenes.seed,
+            progress=progress,
+        )
+    except BudgetError as error:
+        with torch.no_grad():
+            budget = gate.least_budget(simulated)
+        raise Error(f"{error} {_remedy(made, budget, simulator.share())}") from error
+
+
+def _remedy(made: Variants, budget: float | None, share: float) -> str:
+    otherwise = f"Otherwise use --precision {made.manifest.precisions[-1]}."
+    if budget is None:
+        return f"No --max-loss up to {LARGER_BUDGETS[-1]} would build. {otherwise}"
+    speed = 1 / (1 - share + share / INT8_SPEED)
+    return (
+        f"--max-loss {budget:g} would build with {share:.0%} or more, which by counted "
+        f"multiply-adds is up to {speed:.1f} times as fast as FP16 on a GPU. {otherwise}"
     )
 
 
 def _add_unsigned(
     made: Variants,
     layers: Mapping[str, Quantised],
-    holds: Callable[[Run, float], bool],
+    gate: _Gate,
 ) -> None:
     """It rounds more than the other INT8 stages, so it passes the same gate or is left out."""
     manifest = made.manifest
@@ -153,7 +199,7 @@ def _add_unsigned(
     made.files |= stages
     with made.trial("int8") as starter, starter(None) as engine:
         floor = manifest.floors["int8"]
-        passed = holds(lambda inputs: engine.raw(inputs, 0), MARGIN) and all(
+        passed = gate.holds(lambda inputs: engine.raw(inputs, 0)) and all(
             case.compare(engine.raw(case.reference.inputs, 0), floor).passed for case in made.stored
         )
     if passed:

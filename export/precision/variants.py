@@ -7,21 +7,31 @@ from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
+import numpy as np
+
 from lfrt.core.errors import Error
-from lfrt.export.checks.cases import Case, ramp_case, stored_cases, with_useful_truth
+from lfrt.export.checks.cases import (
+    Case,
+    generated_case,
+    ramp_case,
+    stored_cases,
+    with_useful_truth,
+)
 from lfrt.export.checks.parity import Starter
 from lfrt.export.checks.scenes import Scenes
-from lfrt.export.frontend.convert import Converted
-from lfrt.export.graph import Graph
+from lfrt.export.frontend.converted import Converted
+from lfrt.export.graph import Graph, to_proto
+from lfrt.export.precision.range_watch import with_range_watches
 from lfrt.export.staging.stages import split_into_stages
 from lfrt.runtime.bundle.folder import Arrays, Reference, reference_files, write_bundle
-from lfrt.runtime.bundle.gates import Check, budget_db, fidelity_floor, thinned
+from lfrt.runtime.bundle.gates import LEAST_RANGE, Check, budget_db, fidelity_floor, thinned
 from lfrt.runtime.bundle.manifest import Manifest
 from lfrt.runtime.engine import Engine
 from lfrt.runtime.starting import start
 
 BACK_END_SPREAD_DB = 3  # each rounds in its own order
 TIED_SPREAD_DB = 12  # where that can tip a near-tie, and so change a pixel by much
+UNITS_SIZE = (40, 48)
 NO_FLOOR = -999.0
 CHECKING_MEMORY = 3 * 2**30
 
@@ -40,6 +50,17 @@ class GateError(Error):
         )
 
 
+def _with_the_maps_units(converted: Converted) -> Converted:
+    """A map that is the result is judged by the span that it has on a scene with depth."""
+    source, (result, *others) = converted.source, converted.description.outputs
+    if result.colour != "map":
+        return converted
+    span = float(np.ptp(generated_case(source, UNITS_SIZE).reference.dense))
+    outputs = (replace(result, range=max(span, LEAST_RANGE)), *others)
+    description = replace(source.description, outputs=outputs)
+    return replace(converted, source=replace(source, description=description))
+
+
 class Variants:
     """It starts with FP32, unchecked."""
 
@@ -51,12 +72,16 @@ class Variants:
         max_loss: float | None = None,
         prefix: str = "",
     ) -> None:
-        self.converted, self.source = converted, converted.source
+        self.converted = converted = _with_the_maps_units(converted)
+        self.source = converted.source
         self.gating, self.max_loss = replace(gating, source=self.source), max_loss
         self.stored, self.staged = stored_cases(self.source), split_into_stages(converted)
+        if named == "int8":
+            self.staged = with_range_watches(self.staged, converted.description)
         self.checks: dict[str, list[Check]] = {}
         self.notes: list[str] = []
         self.whole: dict[str, Graph] = {"fp32": converted.graph}  # unsplit, in each float type
+        self.rounded: dict[str, Graph] = {}  # the same in FP32, with every layer rounded
         self.manifest = Manifest(
             self.source.name,
             converted.description,
@@ -84,8 +109,8 @@ class Variants:
     def add_stages(self, variant: str, graphs: Sequence[Graph]) -> None:
         signatures = self.staged.signatures(half=variant == "fp16")
         for index, graph in enumerate(graphs):
-            self.files[self.manifest.stage_file(variant, index)] = graph.to_proto(
-                signatures
+            self.files[self.manifest.stage_file(variant, index)] = to_proto(
+                graph, signatures
             ).SerializeToString()
 
     @contextmanager
@@ -111,17 +136,21 @@ class Variants:
 
     @cached_property
     def gate_cases(self) -> list[Case]:
-        scene, *flat = self.stored
+        scene, *flat = self.stored[:3]
         if self.source.random_weights:
             return [scene]
         scenes = with_useful_truth(self.gating.gate_cases(self.manifest.flops()))
         return [*flat, ramp_case(self.source), *scenes]
 
     def admit(
-        self, precision: str, run: Callable[[Arrays], Arrays], blame: Callable[[Case], str]
+        self,
+        precision: str,
+        run: Callable[[Arrays], Arrays],
+        blame: Callable[[Case], str],
+        more: Sequence[Case] = (),
     ) -> None:
         checks, untrained = [], self.source.random_weights
-        for case in self.gate_cases:
+        for case in (*self.gate_cases, *more):
             check = case.gate(run(case.reference.inputs), precision, self.max_loss)
             # What nobody asked for must not move a score either way: a gain here is luck.
             steady = abs(check.loss_db or 0) <= budget_db(precision, self.max_loss)

@@ -8,7 +8,9 @@ crops, shuffles and dilation only move features about, so they have no place in 
 from collections import Counter
 from collections.abc import Set
 
-from lfrt.export.graph import Graph, Values
+import onnx_ir as ir
+
+from lfrt.export.graph import Graph, Input, Values
 from lfrt.export.rewrite.activations import simplify_activations
 from lfrt.export.rewrite.emit import to_onnx
 from lfrt.export.rewrite.fold import fold_linear_layers
@@ -17,8 +19,8 @@ from lfrt.export.rewrite.merge import merge_siblings
 
 
 def rewrite(
-    traced: Graph, values: Values, irregular: Set[str] = frozenset()
-) -> tuple[Graph, Counter[str]]:
+    traced: Graph, values: Values, irregular: Set[Input] = frozenset()
+) -> tuple[ir.Graph, Counter[str]]:
     """An equivalent graph, and how often each rule fired. The first input is (N, C, H, W).
 
     `values` outline the graph at one small size. That size shows nothing about the `irregular`

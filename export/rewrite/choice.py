@@ -2,17 +2,27 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator, Set
+from collections.abc import Callable, Iterator
 
-from lfrt.core.errors import Error
-from lfrt.export.graph import Graph, Values
+import onnx_ir as ir
+
+from lfrt.export.evaluation import GraphError, outline
+from lfrt.export.graph import (
+    Graph,
+    Input,
+    Values,
+    dependants,
+)
 from lfrt.export.rewrite import rewrite
+from lfrt.export.size_dependence import far_thresholds
 from lfrt.export.staging.costs import time_estimate
+from lfrt.runtime.bundle.folder import Arrays
 from lfrt.runtime.bundle.manifest import AS_TRACED
 
 Size = tuple[int, int]
 
 LARGEST_PROBE = 48 * 48  # the rewrites hold an index for every value of a tensor
+LARGEST_INDEXED = 25e6  # values in one tensor
 # Outlines at these sizes, in steps of the sides' multiple, show which shapes are affine in H and W.
 OUTLINED_STEPS = ((0, 0), (1, 0), (0, 1), (1, 1), (2, 3), (290, 4), (5, 3001))
 WORTH_REWRITING = 0.96  # of the traced graph's cost: a closer estimate is as often wrong as right
@@ -20,90 +30,91 @@ SLOWER = f"{AS_TRACED}the whole graph, because its rewritten form would copy as 
 
 
 def cheaper_graph(
-    traced: Graph,
-    inputs_at: Callable[[Size], Values],
+    traced: ir.Graph,
+    inputs_at: Callable[[Size], Arrays],
     size: Size,
     step: int,
-    unfitted: Set[str],
     *,
     fixed: bool = False,
-) -> Iterator[tuple[Graph, Counter[str]]]:
-    """The rewritten graph and the traced one, from the cheaper. `unfitted` tensors hold only at
-    `size`, so a graph that still has one is left out."""
-    first = traced.inputs[0]
+) -> Iterator[tuple[ir.Graph, Counter[str]]]:
+    """The rewritten graph and the traced one, from the cheaper.
+
+    An unrolled loop over pixels holds only at `size`, so a graph that still has one is left out.
+    """
     candidates = [(traced, Counter[str]())]
-    if len(traced.inputs) == 1 and math.prod(size) <= LARGEST_PROBE:
-        values = traced.outline(inputs_at(size), [first])
-        irregular = set() if fixed else _irregular(traced, inputs_at, size, step, values, unfitted)
-        rewritten, rules = rewrite(traced, values, irregular)
-        estimate = time_estimate(rewritten, rewritten.outline(inputs_at(size), [first]))
-        cheaper = estimate <= WORTH_REWRITING * time_estimate(traced, values)
-        candidates = (
-            [(rewritten, rules), *candidates]
-            if cheaper
-            else [(traced, Counter([SLOWER])), (rewritten, rules)]
+    if len(traced.inputs) == 1 and _is_small_enough(traced, inputs_at, size):
+        values = outline(traced, inputs_at(size))
+        irregular = (
+            set() if fixed else _cut_short(traced, values) | _steered_from_afar(traced, size)
         )
-    made_by = {node.output: node for node in traced.nodes}
-    for graph, rules in candidates:
-        # A tensor that a layout change now makes keeps its name, but not its node.
-        literal = {
-            n.output
-            for n in graph.nodes
-            if n.output in unfitted and n.inputs == made_by[n.output].inputs
-        }
-        if not literal and unfitted.isdisjoint(graph.constants):
-            yield graph, rules
+        if not (fixed or unrolled_line(traced)):
+            irregular |= _irregular(traced, inputs_at, size, step)
+        rewritten, rules = rewrite(traced, values, irregular)
+        estimate = time_estimate(rewritten, outline(rewritten, inputs_at(size), only_shapes=True))
+        if estimate <= WORTH_REWRITING * time_estimate(traced, values):
+            candidates.insert(0, (rewritten, rules))
+        else:
+            candidates = [(traced, Counter([SLOWER])), (rewritten, rules)]
+    return (candidate for candidate in candidates if not unrolled_line(candidate[0]))
+
+
+def _is_small_enough(traced: Graph, inputs_at: Callable[[Size], Arrays], size: Size) -> bool:
+    if math.prod(size) > LARGEST_PROBE:
+        return False
+    values = outline(traced, inputs_at(size), only_shapes=True)
+    return max(array.size for array in values.values()) <= LARGEST_INDEXED
+
+
+def unrolled_line(graph: Graph) -> str | None:
+    """That of a loop over pixels, if the graph has one."""
+    return next(
+        (node.meta["unrolled"] or "its start" for node in graph if "unrolled" in node.meta), None
+    )
+
+
+def _cut_short(traced: Graph, values: Values) -> set[Input]:
+    """Slices that end beyond this small frame."""
+    found: set[Input] = set()
+    for node in traced:
+        if node.op_type == "Slice":
+            source, starts, ends, *more = node.inputs
+            axes = values[more[0]] if more and more[0] else range(len(values[starts]))
+            for *bounds, axis in zip(values[starts], values[ends], axes, strict=True):
+                if any(values[source].shape[axis] < abs(int(end)) < 2**31 - 1 for end in bounds):
+                    found.add(node.outputs[0])
+    return found
+
+
+def _steered_from_afar(traced: Graph, size: Size) -> set[Input]:
+    """Movements that do something else on a frame that is larger than this one."""
+    thresholds = [node.outputs[0] for node in far_thresholds(traced, min(size))]
+    pictures = dependants(traced)
+    steering = dependants(traced, thresholds) - pictures
+    return {
+        n.outputs[0]
+        for n in traced
+        if n.outputs[0] in pictures and not steering.isdisjoint(n.inputs)
+    }
 
 
 def _irregular(
-    traced: Graph,
-    inputs_at: Callable[[Size], Values],
-    size: Size,
-    step: int,
-    values: Values,
-    unfitted: Set[str],
-) -> set[str]:
+    traced: Graph, inputs_at: Callable[[Size], Arrays], size: Size, step: int
+) -> set[Input]:
     """Tensors with a side that is not a + b·H + c·W + d·H·W, such as a half or a fixed crop."""
-    found = set()
-    for node in traced.nodes:  # a slice that this small frame cuts short
-        if node.operator == "Slice" and all(name in values for name in node.inputs[1:3]):
-            shape, axes = (
-                values[node.inputs[0]].shape,
-                values[node.inputs[3]] if len(node.inputs) > 3 else range(8),
-            )
-            for *ends, axis in zip(
-                values[node.inputs[1]], values[node.inputs[2]], axes, strict=False
-            ):
-                if any(shape[axis] < abs(int(end)) < 2**31 - 1 for end in ends):
-                    found.add(node.output)
-    if unfitted:  # its loops fit no other size, and the tracer has checked everything else
-        return found
+    sizes = [(size[0] + rows * step, size[1] + columns * step) for rows, columns in OUTLINED_STEPS]
     try:
-        outlines = [
-            {
-                name: value.shape
-                for name, value in traced.outline(
-                    inputs_at((size[0] + rows * step, size[1] + columns * step)),
-                    traced.inputs,
-                    forget=True,
-                ).items()
-            }
-            for rows, columns in OUTLINED_STEPS
-        ]
-    except (Error, ValueError):
-        return found
-    for name in traced.dependants(traced.inputs):
-        for base, down, across, both, *others in zip(
-            *(outline[name] for outline in outlines), strict=True
-        ):
+        outlines = [outline(traced, inputs_at(each), only_shapes=True) for each in sizes]
+    except GraphError:
+        return set()
+    found = set()
+    for value in dependants(traced):
+        shapes = (each[value].shape for each in outlines)
+        for base, down, across, both, *others in zip(*shapes, strict=True):
             mixed = both - down - across + base
-            for (rows, columns), length in zip(OUTLINED_STEPS[4:], others, strict=True):
-                if (
-                    length
-                    != base
-                    + rows * (down - base)
-                    + columns * (across - base)
-                    + rows * columns * mixed
-                ):
-                    found.add(name)
+            expected = [
+                base + rows * (down - base) + columns * (across - base) + rows * columns * mixed
+                for rows, columns in OUTLINED_STEPS[4:]
+            ]
+            if others != expected:
+                found.add(value)
     return found

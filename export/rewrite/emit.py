@@ -5,37 +5,44 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import onnx_ir as ir
 from numpy.typing import NDArray
 
-from lfrt.export.graph import Graph, Node
+from lfrt.export.graph import (
+    Builder,
+    Input,
+    constant_of,
+    moves_only,
+    name_of,
+)
 from lfrt.export.rewrite.lift import FOLLOWS
 from lfrt.export.rewrite.places import Ids
-from lfrt.export.rewrite.program import Adopted, Conv, Input, Layer, Mean, Pointwise, Program
+from lfrt.export.rewrite.program import Adopted, Conv, Layer, Mean, Pointwise, Program, Views
 from lfrt.export.rewrite.store import Store
 from lfrt.runtime.bundle.manifest import AS_TRACED
 
 ACCUMULATED = "concat → 1x1, accumulated in place"
 
 
-def to_onnx(program: Program) -> tuple[Graph, Counter[str]]:
-    graph = _Emitter(program).graph
+def to_onnx(program: Program) -> tuple[ir.Graph, Counter[str]]:
+    emitter = _Emitter(program)
+    graph = emitter.finished()
     fired = program.fired.copy()
-    emitted = {node.output for node in graph.nodes}
-    for node in program.traced.nodes:
-        moves = node.moves_only() and node.operator != "Identity"
-        if moves and node.output in program.lifted and node.output not in emitted:
-            fired[f"{_movement_name(node, program)} removed"] += 1
+    for node in program.traced:
+        moves = moves_only(node) and node.op_type != "Identity"
+        if moves and node.outputs[0] in program.lifted and not emitter.graph.has(node.outputs[0]):
+            fired[f"{_movement_name(node)} removed"] += 1
     for node, reason in program.as_traced:
         if reason != FOLLOWS:
-            fired[f"{AS_TRACED}{node.operator}, because {reason}"] += 1
+            fired[f"{AS_TRACED}{node.op_type}, because {reason}"] += 1
     return graph, fired
 
 
-def _movement_name(node: Node, program: Program) -> str:
-    if node.operator == "Slice":
-        steps = program.traced.constants.get(node.inputs[4]) if len(node.inputs) > 4 else None
+def _movement_name(node: ir.Node) -> str:
+    if node.op_type == "Slice":
+        steps = constant_of(node.inputs[4]) if len(node.inputs) > 4 else None
         return "flip" if steps is not None and steps.min() < 0 else "crop"
-    return "pixel shuffle" if "Depth" in node.operator else "layout change"
+    return "pixel shuffle" if "Depth" in node.op_type else "layout change"
 
 
 def _wanted_rows(program: Program) -> Ids:
@@ -50,66 +57,59 @@ def _wanted_rows(program: Program) -> Ids:
     return rows
 
 
-def _hoisted(nodes: list[Node], eager: set[str]) -> list[Node]:
+def _hoist(graph: ir.Graph, eager: set[ir.Node]) -> None:
     """The eager nodes move up to just after their last input."""
-    slot: dict[str, int] = {}
-    for index, node in enumerate(nodes):
-        ready = max(slot.get(name, -1) for name in node.inputs)
-        slot |= dict.fromkeys(node.outputs, ready if node.output in eager else index)
-    return sorted(nodes, key=lambda node: slot[node.output])
+    slot: dict[Input, int] = {}
+    for index, node in enumerate(graph):
+        ready = max(slot.get(value, -1) for value in node.inputs)
+        slot |= dict.fromkeys(node.outputs, ready if node in eager else index)
+    graph.extend(sorted(graph, key=lambda node: slot[node.outputs[0]]))
 
 
 class _Emitter:
     def __init__(self, program: Program) -> None:
-        self.program, traced = program, program.traced
-        self.graph = graph = replace(traced, nodes=[], constants=dict(traced.constants))
-        self.store = Store(program, graph)
-        self.producers = {name: node for node in traced.nodes for name in node.outputs}
-        self.available = {"", *traced.constants, *traced.inputs}
+        self.program = program
+        self.graph = Builder()
+        self.graph.take_inputs(program.traced)
+        self.store = Store(program, self.graph)
         self.wanted_rows = _wanted_rows(program)
-        self.eager: set[str] = set()
-        for layer in program.layers:
-            start = len(graph.nodes)
-            self._layer(layer)
-            graph.nodes[start:] = [
-                replace(n, module=n.module or layer.module) for n in graph.nodes[start:]
-            ]
-        for name in traced.outputs:
-            if name in program.results and name not in self.available:
-                self.available.add(name)
-                graph.add("Identity", self.store.fetch(program.results[name]), into=name)
-            else:
-                self._traced(name)
-        self.graph = graph.part(traced.outputs)
-        self.graph.inputs = traced.inputs
-        self.graph.nodes = _hoisted(self.graph.nodes, self.eager)
+        self.eager: set[ir.Node] = set()
 
-    def _traced(self, wanted: str) -> str:
+    def finished(self) -> ir.Graph:
+        for layer in self.program.layers:
+            self.graph.origin = {"module": layer.module}
+            self._layer(layer)
+        self.graph.origin = {}
+        results = []
+        for output in self.program.traced.outputs:
+            features = self.program.results.get(output)
+            result = self._traced(output) if features is None else self.store.fetch(features)
+            results.append(self.graph.named(result, name_of(output)))
+        graph = self.graph.finish(results)
+        _hoist(graph, self.eager)
+        return graph
+
+    def _traced(self, wanted: ir.Value) -> ir.Value:
         """The tensor as it was traced: by a layout change if one will do, or else by its node."""
-        pending = [wanted]
+        graph, pending = self.graph, [wanted]
         while pending:  # not by recursion, since a chain of nodes may be thousands long
-            name, order = pending[-1], self.program.orders.get(pending[-1])
-            if name in self.available:
+            value = pending[-1]
+            order, node = self.program.orders.get(value), value.producer()
+            if graph.has(value) or node is None:
                 pending.pop()
             elif order and self.store.holder[order.features].min() >= 0:
-                self.store.to_layout(order, name)
-                self.available.add(name)
-            elif missing := [n for n in self.producers[name].inputs if n not in self.available]:
+                graph.stand_in(value, self.store.to_layout(order))
+            elif missing := [each for each in node.inputs if each and not graph.has(each)]:
                 pending += reversed(missing)
             else:
-                node = self.producers[name]
-                outputs = [
-                    self.graph.name("unused") if o in self.available else o for o in node.outputs
-                ]
-                self.graph.nodes.append(replace(node, outputs=outputs))
-                self.available.update(outputs)
-        return wanted
+                graph.copy(node)
+        return graph.ours(wanted)
 
     def _layer(self, layer: Layer) -> None:
         store, graph = self.store, self.graph
         match layer:
-            case Input():
-                store.put(graph.inputs[0], layer.outputs)
+            case Views():
+                store.put(graph.graph.inputs[0], layer.outputs)
             case Conv():
                 self._conv(layer)
             case Pointwise():
@@ -145,10 +145,10 @@ class _Emitter:
 
         leading = max(layer.features(), key=weight)
         chosen = self._arrangement(leading)
-        inputs = []
+        inputs: list[Input] = []
         for operand in layer.operands:
             if operand is None:
-                inputs.append("")
+                inputs.append(None)
                 continue
             arranged = operand[chosen]
             for axis in () if operand is leading else (0, 1):  # leave repeats to broadcasting
@@ -197,8 +197,9 @@ class _Emitter:
         No concatenation is made, and no part outlives its term. A part whose views lie side by
         side in one row is taken as it lies, as groups.
         """
-        store, inputs, start = self.store, layer.inputs, len(self.graph.nodes)
-        total, arranged, count = "", layer.outputs, len(inputs)
+        store, inputs, start = self.store, layer.inputs, len(self.graph.graph)
+        arranged, count = layer.outputs, len(inputs)
+        total: Input = None
         for run in sorted(store.runs(inputs), key=lambda r: len(store.home(inputs[:, r]).features)):
             groups = count if len(store.home(inputs[:, run]).features) == 1 else 1
             part = store.fetch(inputs[:, run].reshape(count // groups, -1))
@@ -209,21 +210,22 @@ class _Emitter:
                 total = store.reshaped(total, layer.outputs)
             arranged = layer.outputs.reshape(count // groups, -1)
             total = self.graph.add("Add", term, total) if total else term
+        assert total
         store.put(total, arranged)
-        self.eager.update(node.output for node in self.graph.nodes[start:])
+        self.eager.update(self.graph.graph[n] for n in range(start - len(self.graph.graph), 0))
         self.program.fired[ACCUMULATED] += 1
 
     def _convolve(
         self,
         layer: Conv,
-        source: str,
+        source: ir.Value,
         weight: NDArray[Any],
         bias: NDArray[Any] | None,
         groups: int = 1,
-    ) -> str:
+    ) -> ir.Value:
         parameters = [self.graph.constant(p, np.float32) for p in (weight, bias) if p is not None]
         geometry: dict[str, Any] = {
-            "kernel_shape": weight.shape[2:],
+            "kernel_shape": list(weight.shape[2:]),
             "pads": layer.pads,
             "dilations": layer.dilations,
         }

@@ -7,11 +7,24 @@ features are adopted, and the rules go on from there.
 from collections.abc import Set
 
 import numpy as np
+import onnx_ir as ir
 
-from lfrt.export.graph import POINTWISE, Graph, Node, Values, move, reduced_axes
+from lfrt.export.evaluation import move
+from lfrt.export.graph import (
+    POINTWISE,
+    Graph,
+    Input,
+    Values,
+    attributes_of,
+    data_inputs,
+    dependants,
+    module_of,
+    moves_only,
+    reduced_axes,
+)
 from lfrt.export.rewrite.linear import lift_convolution, lift_product, lift_reduction
 from lfrt.export.rewrite.places import ZERO, Ids, NearMissError, Order, Probe, distinct
-from lfrt.export.rewrite.program import Adopted, Input, Pointwise, Program
+from lfrt.export.rewrite.program import Adopted, Pointwise, Program, Views
 
 NO_RULE = "no rule takes it"
 FOLLOWS = "it follows an operator that stayed as traced"
@@ -20,69 +33,68 @@ MEANS = ("ReduceMean", "GlobalAveragePool")
 MOST_MISSES = 6  # of convolutions. A network with more gains nothing, and the search is slow.
 
 
-def lift(traced: Graph, values: Values, irregular: Set[str]) -> Program:
+def lift(traced: Graph, values: Values, irregular: Set[Input]) -> Program:
     first = traced.inputs[0]
     program = Program(traced, Probe(*values[first].shape[2:]))
     lifter, features = (
         _Lifter(program, values, irregular),
         program.new_features(*values[first].shape[:2]),
     )
-    program.layers.append(Input(features, ""))
+    program.layers.append(Views(features, ""))
     lifter.places[first] = program.probe.planes(features)
-    varying = traced.dependants(traced.inputs)
+    varying = dependants(traced)
     last_reader = {
-        name: node for node in traced.nodes if node.output in varying for name in node.inputs
+        value: node for node in traced if node.outputs[0] in varying for value in node.inputs
     }
-    for node in traced.nodes:
-        if node.output in varying:
+    for node in traced:
+        if node.outputs[0] in varying:
             lifter.take(node, varying)
-            for name in node.inputs:
-                if last_reader[name] is node and name not in traced.outputs:
-                    lifter.forget(name)
-    for name in traced.outputs:
-        if name in lifter.places and lifter.places[name].ndim == 4:
-            result = program.probe.split(lifter.places[name][:, :, 0, 0])[0]
-            if np.array_equal(lifter.places[name], program.probe.planes(result)):
-                program.results[name] = result
+            for value in node.inputs:
+                if last_reader[value] is node and value not in traced.outputs:
+                    lifter.forget(value)
+    for value in traced.outputs:
+        if value in lifter.places and lifter.places[value].ndim == 4:
+            result = program.probe.split(lifter.places[value][:, :, 0, 0])[0]
+            if np.array_equal(lifter.places[value], program.probe.planes(result)):
+                program.results[value] = result
                 program.pinned.append(result.ravel())
                 continue
-        lifter.pin(name)
+        lifter.pin(value)
     return program
 
 
 class _Lifter:
-    def __init__(self, program: Program, values: Values, irregular: Set[str]) -> None:
+    def __init__(self, program: Program, values: Values, irregular: Set[Input]) -> None:
         self.program, self.values, self.irregular = program, values, irregular
-        self.probe, self.constants = program.probe, program.traced.constants
-        self.producers = {name: node for node in program.traced.nodes for name in node.outputs}
-        self.places: dict[str, Ids] = {}
-        self.orders: dict[str, Order | None] = {}
-        self.needs: dict[str, Ids] = {}
+        self.probe = program.probe
+        self.places: dict[Input, Ids] = {}
+        self.orders: dict[Input, Order | None] = {}
+        self.needs: dict[Input, Ids] = {}
         self.misses = 0
 
-    def take(self, node: Node, varying: set[str]) -> None:
+    def take(self, node: ir.Node, varying: set[Input]) -> None:
         try:
-            if any(name in varying and name not in self.places for name in node.inputs):
+            if any(value in varying and value not in self.places for value in node.inputs):
                 raise NearMissError(FOLLOWS)
-            if node.output in self.irregular:
+            if node.outputs[0] in self.irregular:
                 raise NearMissError("its shape does not simply follow the frame's")
             if self._overreaches(node):
                 raise NearMissError(TOO_FAR)
-            results = self._moved(node) if node.moves_only() else [self._computed(node)]
+            results = self._moved(node) if moves_only(node) else [self._computed(node)]
         except NearMissError as reason:
             self._leave(node, str(reason))
             return
-        for name, places in zip(node.outputs, results, strict=True):
-            self.places[name] = places.reshape(self.values[name].shape)
-            self.program.lifted.add(name)
+        for value, places in zip(node.outputs, results, strict=True):
+            self.places[value] = places.reshape(self.values[value].shape)
+            self.program.lifted.add(value)
 
-    def _overreaches(self, node: Node) -> bool:
+    def _overreaches(self, node: ir.Node) -> bool:
         """A tap that only ever falls on padding here may fall on pixels in a larger frame."""
         places = self.places.get(node.inputs[0])
-        if places is None or node.operator not in ("Conv", "Pad"):
+        if places is None or node.op_type not in ("Conv", "Pad"):
             return False
-        if node.operator == "Conv":
-            pads = np.reshape(node.attributes.get("pads", [0] * 2 * (places.ndim - 2)), (2, -1))
+        if node.op_type == "Conv":
+            pads = np.reshape(attributes_of(node).get("pads", [0] * 2 * (places.ndim - 2)), (2, -1))
             pads = np.pad(pads, [(0, 0), (2, 0)])
         elif len(node.inputs) > 3:
             return True
@@ -94,94 +106,99 @@ class _Lifter:
                 return True
         return False
 
-    def _order(self, name: str) -> Order | None:
-        if name not in self.orders:
-            self.orders[name] = self.probe.order(self.places[name]) if name in self.places else None
-        return self.orders[name]
+    def _order(self, value: Input) -> Order | None:
+        if value not in self.orders:
+            self.orders[value] = (
+                self.probe.order(self.places[value]) if value in self.places else None
+            )
+        return self.orders[value]
 
-    def forget(self, name: str) -> None:
+    def forget(self, value: Input) -> None:
         """Places take twice a tensor's memory, so only the order of a finished one is held."""
-        self._order(name)
-        self.places.pop(name, None)
+        self._order(value)
+        self.places.pop(value, None)
 
-    def pin(self, name: str) -> Ids:
+    def pin(self, value: Input) -> Ids:
         """Note that the tensor is wanted as it was traced. Returns the features that it takes."""
-        if name not in self.needs:
-            if order := self._order(name):
-                self.needs[name] = order.features.ravel()
-                self.program.orders[name] = order
-                self.program.pinned.append(self.needs[name])
+        if value not in self.needs:
+            if order := self._order(value):
+                self.needs[value] = order.features.ravel()
+                self.program.orders[value] = order
+                self.program.pinned.append(self.needs[value])
             else:
-                inputs = self.producers[name].inputs if name in self.producers else []
-                self.needs[name] = np.unique(
+                producer = value and value.producer()
+                inputs = producer.inputs if producer else []
+                self.needs[value] = np.unique(
                     np.concatenate([np.zeros(0, int), *map(self.pin, inputs)])
                 )
-        return self.needs[name]
+        return self.needs[value]
 
-    def _leave(self, node: Node, reason: str) -> None:
+    def _leave(self, node: ir.Node, reason: str) -> None:
         self.program.as_traced.append((node, reason))
-        self.misses += node.operator == "Conv" and reason != FOLLOWS
-        needs = self.pin(node.output)
-        result = self.values[node.output]
+        self.misses += node.op_type == "Conv" and reason != FOLLOWS
+        needs = self.pin(node.outputs[0])
+        result = self.values[node.outputs[0]]
         if (
             result.dtype != np.float32
             or len(node.outputs) > 1
             or self.misses > MOST_MISSES
-            or node.output in self.irregular
+            or node.outputs[0] in self.irregular
         ):
             return
-        for name in node.inputs:
-            alike = name in self.places and self.values[name].shape == result.shape
-            if alike and (order := self._order(name)):
+        for value in node.inputs:
+            alike = value in self.places and self.values[value].shape == result.shape
+            if alike and (order := self._order(value)):
                 features = self.program.new_features(*order.features.shape)
                 self.program.layers.append(
-                    Adopted(features, node.module, node.output, order, needs)
+                    Adopted(features, module_of(node), node.outputs[0], order, needs)
                 )
-                self.places[node.output] = order.arrange(self.probe, features).reshape(result.shape)
+                self.places[node.outputs[0]] = order.arrange(self.probe, features).reshape(
+                    result.shape
+                )
                 return
 
-    def _moved(self, node: Node) -> list[Ids]:
-        filling = node.inputs[2:3] if node.operator == "Pad" else []
-        for name in [*(node.inputs[index] for index in node.data_inputs()), *filling]:
-            if name and name not in self.places and self.values[name].any():
+    def _moved(self, node: ir.Node) -> list[Ids]:
+        filling = node.inputs[2:3] if node.op_type == "Pad" else ()
+        if any(value in self.places and value not in data_inputs(node) for value in node.inputs):
+            raise NearMissError("the picture steers it")
+        for value in [*data_inputs(node), *filling]:
+            if value and value not in self.places and self.values[value].any():
                 raise NearMissError("it mixes constants into the picture")
-        if any(name in self.places for name in filling):
-            raise NearMissError(NO_RULE)
         return [np.asarray(moved, np.int64) for moved in move(node, self.values, self.places)]
 
-    def _computed(self, node: Node) -> Ids:
-        if node.operator in POINTWISE:
+    def _computed(self, node: ir.Node) -> Ids:
+        if node.op_type in POINTWISE:
             return self._pointwise(node)
-        program, name = self.program, node.inputs[0]
-        if node.operator in (*MEANS, "ReduceSum"):
-            axes, mean = reduced_axes(node, self.values), node.operator in MEANS
-            return lift_reduction(program, self.places[name], axes, mean, node.module)
-        if node.operator not in ("Conv", "MatMul", "Gemm"):
+        program, value = self.program, node.inputs[0]
+        if node.op_type in (*MEANS, "ReduceSum"):
+            axes, mean = reduced_axes(node, self.values), node.op_type in MEANS
+            return lift_reduction(program, self.places[value], axes, mean, module_of(node))
+        if node.op_type not in ("Conv", "MatMul", "Gemm"):
             raise NearMissError(NO_RULE)
-        if any(other and other not in self.constants for other in node.inputs[1:]):
+        if any(other and other.const_value is None for other in node.inputs[1:]):
             raise NearMissError("its weights are not constant")
-        weight, *rest = (self.constants[n].astype(np.float64) for n in node.inputs[1:] if n)
-        places, attributes = self.places[name], node.attributes
-        if node.operator == "Conv":
+        weight, *rest = (self.values[n].astype(np.float64) for n in node.inputs[1:] if n)
+        places, attributes = self.places[value], attributes_of(node)
+        if node.op_type == "Conv":
             bias = rest[0] if rest else np.zeros(len(weight))
-            return lift_convolution(program, places, weight, bias, attributes, node.module)
+            return lift_convolution(program, places, weight, bias, attributes, module_of(node))
         if weight.ndim != 2 or attributes.get("transA") or (rest and rest[0].ndim > 1):
             raise NearMissError(NO_RULE)
         weight = (weight if attributes.get("transB") else weight.T) * attributes.get("alpha", 1)
         bias = np.zeros(len(weight)) + (rest[0] * attributes.get("beta", 1) if rest else 0)
         patches = places.reshape(-1, weight.shape[1], 1)
-        return lift_product(program, patches, weight[:, :, None], bias, node.module)
+        return lift_product(program, patches, weight[:, :, None], bias, module_of(node))
 
-    def _pointwise(self, node: Node) -> Ids:
-        shape, probe = self.values[node.output].shape, self.probe
-        if any(n and n not in self.places and n not in self.constants for n in node.inputs):
+    def _pointwise(self, node: ir.Node) -> Ids:
+        shape, probe = self.values[node.outputs[0]].shape, self.probe
+        if any(n and n not in self.places and n.const_value is None for n in node.inputs):
             raise NearMissError("it uses the frame's size")
         spread = {
-            name: np.broadcast_to(self.places.get(name, self.values[name]), shape).ravel()
-            for name in node.inputs
-            if name
+            value: np.broadcast_to(self.places.get(value, self.values[value]), shape).ravel()
+            for value in node.inputs
+            if value
         }
-        parts = {name: probe.split(spread[name]) for name in spread if name in self.places}
+        parts = {value: probe.split(spread[value]) for value in spread if value in self.places}
         features = np.stack([feature for feature, _ in parts.values()], 1)
         pixel = np.min([pixels for _, pixels in parts.values()], 0)
         if (features == ZERO).any():
@@ -197,15 +214,15 @@ class _Lifter:
         if any((spread[n] != spread[n][first][numbers]).any() for n in spread if n not in parts):
             raise NearMissError("its constant varies across the frame")
         operands = [
-            parts[name][0][first]
-            if name in parts
-            else spread[name][first].astype(float)
-            if name
+            parts[value][0][first]
+            if value in parts
+            else spread[value][first].astype(float)
+            if value
             else None
-            for name in node.inputs
+            for value in node.inputs
         ]
         outputs = self.program.new_features(len(first), framewide=framewide)
         self.program.layers.append(
-            Pointwise(outputs, node.module, node.operator, operands, node.attributes)
+            Pointwise(outputs, module_of(node), node.op_type, operands, attributes_of(node))
         )
         return probe.places(outputs[numbers], pixel)

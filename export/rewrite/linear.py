@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from lfrt.export.graph import windows
+from lfrt.export.evaluation import windows
 from lfrt.export.rewrite.places import ZERO, Ids, NearMissError, distinct
 from lfrt.export.rewrite.program import Conv, Mean, Program
 

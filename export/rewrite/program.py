@@ -6,9 +6,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+import onnx_ir as ir
 from numpy.typing import NDArray
 
-from lfrt.export.graph import Graph, Node
+from lfrt.export.graph import (
+    Graph,
+    Input,
+)
 from lfrt.export.rewrite.places import Ids, Order, Probe
 
 
@@ -22,8 +26,8 @@ class Layer:
 
 
 @dataclass(eq=False)
-class Input(Layer):
-    """The views, (IN², planes)."""
+class Views(Layer):
+    """The views, (cameras, planes)."""
 
 
 @dataclass(eq=False)
@@ -86,7 +90,7 @@ class Mean(Layer):
 class Adopted(Layer):
     """The features in the result of a node that stays as it was traced."""
 
-    tensor: str
+    tensor: ir.Value
     order: Order
     needs: Ids
 
@@ -99,11 +103,13 @@ class Program:
     traced: Graph
     probe: Probe
     layers: list[Layer] = field(default_factory=list)
-    lifted: set[str] = field(default_factory=set)  # the traced tensors that became features
-    orders: dict[str, Order] = field(default_factory=dict)  # of those that are wanted as traced
-    as_traced: list[tuple[Node, str]] = field(default_factory=list)  # nodes left as traced, and why
+    lifted: set[Input] = field(default_factory=set)  # the traced tensors that became features
+    orders: dict[Input, Order] = field(default_factory=dict)  # of those that are wanted as traced
+    as_traced: list[tuple[ir.Node, str]] = field(
+        default_factory=list
+    )  # nodes left as traced, and why
     pinned: list[Ids] = field(default_factory=list)  # features that something but a layer reads
-    results: dict[str, Ids] = field(default_factory=dict)  # outputs that are whole planes
+    results: dict[Input, Ids] = field(default_factory=dict)  # outputs that are whole planes
     fired: Counter[str] = field(default_factory=Counter)
     framewide: set[int] = field(default_factory=set)  # features that are one value for the frame
     _next_feature: int = 1

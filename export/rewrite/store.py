@@ -4,9 +4,12 @@ import itertools
 from typing import Any, NamedTuple
 
 import numpy as np
+import onnx_ir as ir
 from numpy.typing import NDArray
 
-from lfrt.export.graph import Graph
+from lfrt.export.graph import (
+    Builder,
+)
 from lfrt.export.rewrite.places import Ids, Order, weave
 from lfrt.export.rewrite.program import Program
 
@@ -14,25 +17,25 @@ from lfrt.export.rewrite.program import Program
 class Stored(NamedTuple):
     """An ONNX tensor (rows, channels, H, W), and the feature in each row and channel."""
 
-    name: str
+    value: ir.Value
     features: Ids
 
 
 class Store:
-    def __init__(self, program: Program, graph: Graph) -> None:
+    def __init__(self, program: Program, graph: Builder) -> None:
         self.graph = graph
         self.tensors: list[Stored] = []
         self.holder = program.table()  # each feature's index in `tensors`
         self.offset = program.table()  # and its flat place there
-        self._fetched: dict[tuple[Any, ...], str] = {}
-        self._sides: tuple[str, str] | None = None
+        self._fetched: dict[tuple[Any, ...], ir.Value] = {}
+        self._sides: tuple[ir.Value, ir.Value] | None = None
 
-    def put(self, name: str, features: Ids) -> None:
+    def put(self, value: ir.Value, features: Ids) -> None:
         self.holder[features], self.offset[features.ravel()] = (
             len(self.tensors),
             range(features.size),
         )
-        self.tensors.append(Stored(name, features))
+        self.tensors.append(Stored(value, features))
 
     def home(self, features: Ids) -> Stored:
         """The tensor that holds the first of them."""
@@ -47,20 +50,20 @@ class Store:
         changes = np.flatnonzero((holders[:, 1:] != holders[:, :-1]).any(0)) + 1
         return [slice(*ends) for ends in itertools.pairwise([0, *changes, features.shape[1]])]
 
-    def fetch(self, features: Ids) -> str:
+    def fetch(self, features: Ids) -> ir.Value:
         """A tensor with exactly these rows and channels."""
         key = (features.shape, features.tobytes())
         if key not in self._fetched:
             self._fetched[key] = self._assemble(features)
         return self._fetched[key]
 
-    def _assemble(self, features: Ids) -> str:
+    def _assemble(self, features: Ids) -> ir.Value:
         graph, home = self.graph, self.home(features)
         if np.array_equal(home.features.ravel(), features.ravel()):
             return (
-                home.name
+                home.value
                 if home.features.shape == features.shape
-                else self.reshaped(home.name, features)
+                else self.reshaped(home.value, features)
             )
         holders = [self.tensors[index] for index in np.unique(self.holder[features])]
         runs = self.runs(features)
@@ -77,16 +80,16 @@ class Store:
             joined = graph.add("Gather", joined, graph.constant(indices), axis=1)
         return joined if len(features) == 1 else self.reshaped(joined, features)
 
-    def reshaped(self, name: str, features: Ids) -> str:
-        return self.graph.add("Reshape", name, self.graph.constant([*features.shape, 0, 0]))
+    def reshaped(self, value: ir.Value, features: Ids) -> ir.Value:
+        return self.graph.add("Reshape", value, self.graph.constant([*features.shape, 0, 0]))
 
-    def shape(self, *axes: tuple[int, bool, bool] | int) -> str:
+    def shape(self, *axes: tuple[int, bool, bool] | int) -> ir.Value:
         """A shape whose axes are numbers, or (factor, times H, times W)."""
         graph = self.graph
         if self._sides is None:
             self._sides = (
-                graph.add("Shape", graph.inputs[0], start=2, end=3),
-                graph.add("Shape", graph.inputs[0], start=3),
+                graph.add("Shape", graph.graph.inputs[0], start=2, end=3),
+                graph.add("Shape", graph.graph.inputs[0], start=3),
             )
         lengths = []
         for factor, *varies in (
@@ -98,19 +101,19 @@ class Store:
             lengths.append(length)
         return graph.add("Concat", *lengths, axis=0)
 
-    def to_layout(self, order: Order, into: str) -> None:
+    def to_layout(self, order: Order) -> ir.Value:
         """Lay features out as a traced tensor had them."""
         graph, sizes = self.graph, order.features.shape
         planes = self.fetch(order.features.reshape(1, -1))
         split = graph.add("Reshape", planes, self.shape(*sizes, ROWS, COLUMNS))
         woven = graph.add("Transpose", split, perm=weave(order.rows_first))
-        graph.add("Reshape", woven, self.shape(*order.axes), into=into)
+        return graph.add("Reshape", woven, self.shape(*order.axes))
 
-    def from_layout(self, name: str, order: Order) -> str:
+    def from_layout(self, value: ir.Value, order: Order) -> ir.Value:
         """A traced tensor's features, as (1, features, H, W)."""
         graph, axes = self.graph, (*order.features.shape, ROWS, COLUMNS)
         permutation = weave(order.rows_first)
-        woven = graph.add("Reshape", name, self.shape(*(axes[axis] for axis in permutation)))
+        woven = graph.add("Reshape", value, self.shape(*(axes[axis] for axis in permutation)))
         split = graph.add("Transpose", woven, perm=np.argsort(permutation).tolist())
         return graph.add("Reshape", split, self.shape(1, order.features.size, ROWS, COLUMNS))
 

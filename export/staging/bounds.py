@@ -7,9 +7,18 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+import onnx_ir as ir
 from numpy.typing import NDArray
 
-from lfrt.export.graph import Graph, Node, Values, move
+from lfrt.export.evaluation import move
+from lfrt.export.graph import (
+    Graph,
+    Input,
+    Values,
+    data_inputs,
+    dependants,
+    moves_only,
+)
 
 Interval = tuple[NDArray[Any], NDArray[Any]]
 
@@ -19,36 +28,36 @@ RANGES = {"Sigmoid": (0, 1), "Softmax": (0, 1), "Softsign": (-1, 1), "Tanh": (-1
 
 class Bounds:
     def __init__(
-        self, graph: Graph, values: Values, inputs: Mapping[str, tuple[float, float]]
+        self, graph: Graph, values: Values, inputs: Mapping[Input, tuple[float, float]]
     ) -> None:
-        self._values, self._varying = values, graph.dependants(graph.inputs)
-        self._producers = {name: node for node in graph.nodes for name in node.outputs}
-        self._known = {name: self._between(name, *limits) for name, limits in inputs.items()}
+        self._values, self._varying = values, dependants(graph)
+        self._inputs = set(graph.inputs)
+        self._known = {value: self._between(value, *limits) for value, limits in inputs.items()}
 
-    def _between(self, name: str, low: Any, high: Any) -> Interval:
-        shape = self._values[name].shape
+    def _between(self, value: Input, low: Any, high: Any) -> Interval:
+        shape = self._values[value].shape
         return np.broadcast_to(np.float64(low), shape), np.broadcast_to(np.float64(high), shape)
 
-    def of(self, name: str) -> Interval:
-        if name not in self._varying:
-            return self._between(name, self._values[name], self._values[name])
-        if name not in self._known:
-            node = self._producers.get(name)
-            limits = (node and self._derive(node, name)) or (-UNBOUNDED, UNBOUNDED)
-            self._known[name] = self._between(
-                name, *(np.clip(x, -UNBOUNDED, UNBOUNDED) for x in limits)
+    def of(self, value: Input) -> Interval:
+        if value not in self._varying:
+            return self._between(value, self._values[value], self._values[value])
+        if value not in self._known:
+            node = None if value is None or value in self._inputs else value.producer()
+            limits = (node and self._derive(node, value)) or (-UNBOUNDED, UNBOUNDED)
+            self._known[value] = self._between(
+                value, *(np.clip(x, -UNBOUNDED, UNBOUNDED) for x in limits)
             )
-        return self._known[name]
+        return self._known[value]
 
-    def _derive(self, node: Node, name: str) -> tuple[Any, Any] | None:
-        operator = node.operator
-        if node.moves_only():
-            data = [node.inputs[index] for index in node.data_inputs()]
+    def _derive(self, node: ir.Node, value: Input) -> tuple[Any, Any] | None:
+        operator = node.op_type
+        if moves_only(node):
+            data = data_inputs(node)
             if operator == "Pad" or self._varying.intersection(node.inputs).difference(data):
                 return None
             low, high = (
                 move(node, self._values, {n: self.of(n)[end] for n in data})[
-                    node.outputs.index(name)
+                    node.outputs.index(value)
                 ]
                 for end in (0, 1)
             )

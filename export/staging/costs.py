@@ -4,8 +4,16 @@ import itertools
 import math
 from collections.abc import Callable
 
-from lfrt.export.graph import Graph, Node, Values
-from lfrt.model import VIEWS
+import onnx_ir as ir
+
+from lfrt.export.graph import (
+    Graph,
+    Input,
+    Values,
+    attributes_of,
+    dependants,
+    moves_only,
+)
 
 CHANNEL_BLOCK = 16  # CPU convolutions pad their channels to the width of a vector
 SAMPLING_TAPS = {"nearest": 1, "linear": 4, "cubic": 16}
@@ -13,12 +21,17 @@ PASS_COST = 50  # multiply-adds that take as long as one value's trip through me
 FUSED_OR_FREE = ("Identity", "LeakyRelu", "PRelu", "Relu", "Reshape", "Squeeze", "Unsqueeze")
 
 
+def frame_of(values: Values) -> tuple[int, ...]:
+    """The height and width at which a whole graph was outlined. Its views come first."""
+    return next(iter(values.values())).shape[2:]
+
+
 def time_estimate(graph: Graph, values: Values) -> float:
     """In multiply-adds. It only has to rank two forms of one network."""
-    varying, total = graph.dependants(graph.inputs), 0.0
-    for node in graph.nodes:
-        if node.output in varying and node.operator not in FUSED_OR_FREE:
-            total += values[node.output].size * (_multiply_adds(node, values) + PASS_COST)
+    varying, total = dependants(graph), 0.0
+    for node in graph:
+        if node.outputs[0] in varying and node.op_type not in FUSED_OR_FREE:
+            total += values[node.outputs[0]].size * (_multiply_adds(node, values) + PASS_COST)
     return total
 
 
@@ -38,55 +51,57 @@ def line_values(graph: Graph, few: Values, many: Values) -> float:
 def _attention_values(
     graph: Graph, few: Values, many: Values, pairs: Callable[[int, int], int]
 ) -> float:
-    small, large = (pairs(*values[VIEWS].shape[2:]) for values in (few, many))
+    small, large = (pairs(*frame_of(values)) for values in (few, many))
     # Only scores count. A padded or per-view tensor may grow by the same factor by chance.
-    scores = {node.output for node in graph.nodes if node.operator in ("MatMul", "Softmax")}
+    scores = {node.outputs[0] for node in graph if node.op_type in ("MatMul", "Softmax")}
     growing = [
-        many[name].size / large
-        for name in scores & graph.dependants(graph.inputs)
+        many[value].size / large
+        for value in scores & dependants(graph)
         # Roughly, since a search's chunks are rounded up.
-        if math.isclose(many[name].size * small, few[name].size * large, rel_tol=0.03)
+        if math.isclose(many[value].size * small, few[value].size * large, rel_tol=0.03)
     ]
     return 2 * max(growing, default=0)  # a product and its softmax
 
 
-def costs(part: Graph, values: Values, views: int) -> tuple[float, float, float]:
+def costs(stage: Graph, values: Values, views: int) -> tuple[float, float, float]:
     """Multiply-adds, the most values alive at once, and the widest tensor, for one pixel."""
-    last_reader = {name: node for node in part.nodes for name in node.inputs}
-    convolved = [(node.inputs[0], node.output) for node in part.nodes if node.operator == "Conv"]
-    blocked = {values[name].shape for name in itertools.chain(*convolved)}
+    last_reader = {value: node for node in stage for value in node.inputs}
+    convolved = [(node.inputs[0], node.outputs[0]) for node in stage if node.op_type == "Conv"]
+    blocked = {values[value].shape for value in itertools.chain(*convolved)}
 
-    def stored(name: str) -> int:
-        shape = list(values[name].shape)
-        if values[name].shape in blocked:
+    def stored(value: Input) -> int:
+        shape = list(values[value].shape)
+        if values[value].shape in blocked:
             shape[1] += -shape[1] % CHANNEL_BLOCK
         return math.prod(shape)
 
-    live: dict[str, int] = {}
+    live: dict[Input, int] = {}
     work, peak, widest = 0.0, 0, 0
-    for node in part.nodes:
-        made = {name: values[name].size for name in node.outputs if name}
+    for node in stage:
+        made: dict[Input, int] = {value: values[value].size for value in node.outputs if value}
         work += sum(made.values()) * _multiply_adds(node, values)
-        live |= {name: stored(name) for name in (*made, *node.inputs[: node.operator == "Conv"])}
+        live |= {value: stored(value) for value in (*made, *node.inputs[: node.op_type == "Conv"])}
         peak, widest = max(peak, sum(live.values())), max(widest, *made.values(), 0)
         live = {
-            name: size for name, size in live.items() if last_reader.get(name, node) is not node
+            value: size for value, size in live.items() if last_reader.get(value, node) is not node
         }
-    count = values[VIEWS][0, 0].size * views
+    count = math.prod(frame_of(values)) * views
     return round(work / count, 1), round(peak / count, 1), round(widest / count, 1)
 
 
-def _multiply_adds(node: Node, values: Values) -> float:
+def _multiply_adds(node: ir.Node, values: Values) -> float:
     """For each element of the result. A lone addition or activation counts as half."""
-    if node.operator == "Conv":
+    if node.op_type == "Conv":
         return int(values[node.inputs[1]][0].size)
-    if node.operator == "ConvTranspose":
+    if node.op_type == "ConvTranspose":
         weight = values[node.inputs[1]]
-        return float(weight.size / weight.shape[1] / math.prod(node.attributes.get("strides", [1])))
-    if node.operator in ("MatMul", "Gemm"):
+        return float(
+            weight.size / weight.shape[1] / math.prod(attributes_of(node).get("strides", [1]))
+        )
+    if node.op_type in ("MatMul", "Gemm"):
         return int(values[node.inputs[0]].shape[-1])
-    if node.operator in ("GridSample", "Resize"):
-        return SAMPLING_TAPS[node.attributes.get("mode", "linear")]
-    if node.moves_only() or node.operator == "Shape":
+    if node.op_type in ("GridSample", "Resize"):
+        return SAMPLING_TAPS[attributes_of(node).get("mode", "linear")]
+    if moves_only(node) or node.op_type == "Shape":
         return 0
-    return 0.5 * max(1, values[node.inputs[0]].size / max(1, values[node.output].size))
+    return 0.5 * max(1, values[node.inputs[0]].size / max(1, values[node.outputs[0]].size))

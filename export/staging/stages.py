@@ -6,32 +6,45 @@ and what each needs for itself.
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+import onnx_ir as ir
 
 from lfrt.core.errors import Error
-from lfrt.export.frontend.composing import own_names
-from lfrt.export.frontend.convert import Converted
-from lfrt.export.graph import Graph, Node, Signature, Values, reduced_axes
-from lfrt.export.staging.costs import costs, line_values, pair_values
-from lfrt.export.staging.reach import reaches_of
+from lfrt.export.frontend.composing import WHOLE, own_names
+from lfrt.export.frontend.converted import Converted
+from lfrt.export.graph import (
+    Builder,
+    Graph,
+    Input,
+    Signature,
+    by_name,
+    dependants,
+    name_of,
+    names_of,
+    part,
+    reduced_axes,
+)
+from lfrt.export.staging.costs import costs, frame_of, line_values, pair_values
+from lfrt.export.staging.reach import Probing, UnboundedError, reaches_of
 from lfrt.model import POSITIONS, VIEWS, Part
 from lfrt.runtime.bundle.manifest import SHARE, Stage, Tensor
 
 FEW_VIEWS, MANY_VIEWS = 2, 3
-REDUCTIONS = (1, 2, 4, 8)
+REDUCED_BY = (1, 2, 4, 8)
 
 
 @dataclass(frozen=True)
 class Staged:
-    graphs: list[Graph]
+    graphs: list[ir.Graph]
     stages: list[Stage]
     tensors: dict[str, Tensor]
     stride: int
     size: tuple[int, int] | None
+    obstacle: str | None  # to tiles
 
     def signatures(self, half: bool) -> dict[str, Signature]:
         def signature(tensor: Tensor, of: str = "") -> Signature:
@@ -41,188 +54,232 @@ class Staged:
             dtype = np.float16 if half and tensor.half else np.float32
             return dtype, [tensor.batch or "wanted", tensor.channels, *pixels]
 
-        whole = {
-            n: signature(self.tensors[s], "frame_")
-            for stage in self.stages
-            for n, s in stage.whole.items()
-        }
-        return {name: signature(tensor) for name, tensor in self.tensors.items()} | whole
+        signatures = {name: signature(tensor) for name, tensor in self.tensors.items()}
+        for stage in self.stages:
+            for name, source in stage.whole.items():
+                signatures[name] = signature(self.tensors[source], "frame_")
+        return signatures
+
+
+class _Piece(NamedTuple):
+    graph: Graph
+    reach: int | None
 
 
 def split_into_stages(converted: Converted) -> Staged:
-    graph, description, size = converted.graph, converted.description, converted.source.size
-    step = max(description.multiple, converted.source.granularity)
-    # Two probes tell the axes that follow the frame or the views wanted from those that are fixed.
-    sizes = (
-        [(25, 40), (48, 33)] if step == 1 else [(step * a, step * b) for a, b in ((3, 8), (8, 4))]
-    )
-    few = converted.probe(*sizes[0], FEW_VIEWS)
-    many = (
-        few if size and not description.takes_positions else converted.probe(*sizes[1], MANY_VIEWS)
-    )
-    tensors = _describe(graph, few, many)
-    parts = description.parts or [
-        Part("forward", tuple(graph.inputs), tuple(graph.outputs), None if size else "derived")
-    ]
-    graphs, stages, stride = (
-        [],
-        [],
-        math.lcm(step, *(tensors[n].reduction for p in parts for n in p.outputs if n in tensors)),
-    )
-    for part in parts:
-        inputs, outputs = own_names(part)
-        if unknown := [name for name in outputs if name not in tensors]:
-            raise Error(
-                f"{part.method} makes {unknown[0]} as {few[unknown[0]].shape}. A part's tensors "
-                "must be (N, C, H, W), at the frame's size or a half, quarter or eighth of it."
-            )
-        own = graph.part(outputs, inputs)
-        pairs, lines = (
-            (0, 0) if size else (pair_values(own, few, many), line_values(own, few, many))
-        )
-        pieces, means = _cut(own, few, tensors, split_means=part.reach is not None)
-        reaches: list[int | None] = [None if part.reach == "derived" else part.reach] * len(pieces)
-        if part.reach == "derived" and not (pairs or lines):  # attention reaches everywhere
-            reaches, repeat = reaches_of(pieces, means, tensors, converted, step)
-            stride = math.lcm(stride, repeat)
-        each = (
-            dict(zip([inputs[0], *outputs], [part.inputs[0], *part.outputs], strict=True))
-            if part.per_view
-            else {}
-        )
-        if (each or POSITIONS in inputs) and not part.kernel:
-            shared, per_view = _shared_and_own(
-                pieces.pop(), tensors, inputs[0] if each else POSITIONS
-            )
-            last = reaches.pop()
-            pair = (part.shared_reach, last) if each else (last, None if last is None else 0)
-            pieces += [shared, per_view] if shared.outputs else [per_view]
-            reaches += pair if shared.outputs else [last]
-        for piece, reach in zip(pieces, reaches, strict=True):
-            _drop_inputs_read_for_their_sides(piece, tensors)
-            sliced = each if inputs[0] in piece.inputs else {}
-            views = (
-                description.views_out**2
-                if sliced
-                else MANY_VIEWS
-                if POSITIONS in piece.inputs
-                else 1
-            )
-            figures = costs(piece, many, views)
-            _sum_over_share(piece, means)
-            whole = {n: n.removesuffix(".whole") for n in piece.inputs if n.endswith(".whole")}
-            own_pairs = pair_values(piece, few, many) / views if pairs and not means else pairs
-            stages.append(
-                Stage(
-                    piece.inputs,
-                    piece.outputs,
-                    reach,
-                    *figures,
-                    own_pairs,
-                    sliced,
-                    lines,
-                    whole,
-                    part.kernel,
-                )
-            )
-        tensors |= {name: replace(tensors[name], batch=None) for name in each}
-        graphs += pieces
-    tensors |= {SHARE: Tensor("planar", 1, 1), POSITIONS: Tensor("positions", None, 2)}
-    used = [VIEWS, *(n for s in stages for n in (*s.reads, *s.writes, *s.each, *s.whole.values()))]
-    return Staged(graphs, stages, {name: tensors[name] for name in used}, stride, size)
+    return _Splitter(converted).staged()
 
 
-def _describe(graph: Graph, few: Values, many: Values) -> dict[str, Tensor]:
-    """Every tensor that can pass between stages."""
-    names = sorted(graph.dependants(graph.inputs, through_shapes=True))
-    return {name: found for name in names if (found := next(_fitting(name, few, many), None))}
+class _Splitter:
+    def __init__(self, converted: Converted) -> None:
+        self._converted = converted
+        self._graph, self._description = converted.graph, converted.description
+        self._size = converted.source.size
+        self._step = step = max(self._description.multiple, converted.source.granularity)
+        # Two outlines tell the axes that follow the frame or the views from those that are fixed.
+        sizes = [(25, 40), (48, 33)] if step == 1 else [(3 * step, 8 * step), (8 * step, 4 * step)]
+        self._few = converted.outline(*sizes[0], FEW_VIEWS, only_shapes=True)
+        self._many = converted.outline(*sizes[1], MANY_VIEWS, only_shapes=True)
+        self._named = by_name(self._graph)
+        self._tensors: dict[Input, Tensor] = {
+            value: found
+            for value in dependants(self._graph, through_shapes=True)
+            if (found := next(self._fitting(value), None))
+        }
+        self._stride = step
+        self._obstacle: str | None = None
 
-
-def _fitting(name: str, few: Values, many: Values) -> Iterator[Tensor]:
-    shape = few[name].shape
-    if len(shape) == 4 and few[name].dtype == np.float32:
-        kinds: list[tuple[Any, int]] = [*(("planar", n) for n in REDUCTIONS), ("mean", 1)]
+    def _fitting(self, value: Input) -> Iterator[Tensor]:
+        """Whatever describes it, if it can pass between stages."""
+        shape = self._few[value].shape
+        if len(shape) != 4 or self._few[value].dtype != np.float32:
+            return
+        kinds: list[tuple[Any, int]] = [*(("planar", n) for n in REDUCED_BY), ("mean", 1)]
+        probes = (self._few, FEW_VIEWS), (self._many, MANY_VIEWS)
         for batch, (kind, reduction) in itertools.product((shape[0], None), kinds):
-            tensor, probes = (
-                Tensor(kind, batch, shape[1], reduction),
-                ((few, FEW_VIEWS), (many, MANY_VIEWS)),
-            )
-            if all(tensor.shape(n, v[VIEWS].shape[2:]) == list(v[name].shape) for v, n in probes):
+            tensor = Tensor(kind, batch, shape[1], reduction)
+            if all(tensor.shape(n, frame_of(v)) == list(v[value].shape) for v, n in probes):
                 yield tensor
 
+    def _planar(self, graph: Graph, reductions: Sequence[int]) -> set[Input]:
+        described = ((value, self._tensors.get(value)) for value in dependants(graph))
+        return {v for v, t in described if t and t.kind == "planar" and t.reduction in reductions}
 
-def _planar(graph: Graph, tensors: dict[str, Tensor], reductions: tuple[int, ...]) -> set[str]:
-    described = ((name, tensors.get(name)) for name in graph.dependants(graph.inputs))
-    return {name for name, t in described if t and t.kind == "planar" and t.reduction in reductions}
+    def staged(self) -> Staged:
+        ends = (tuple(names_of(each)) for each in (self._graph.inputs, self._graph.outputs))
+        inputs, outputs = ends
+        whole = Part("forward", inputs, outputs, None if self._size else "derived")
+        graphs, stages = [], []
+        for each in self._description.parts or [whole]:
+            for graph, stage in self._stages_of(each):
+                graphs.append(graph)
+                stages.append(stage)
+        tensors = {name_of(value): tensor for value, tensor in self._tensors.items()}
+        tensors |= {SHARE: Tensor("planar", 1, 1), POSITIONS: Tensor("positions", None, 2)}
+        used = [VIEWS]
+        for stage in stages:
+            used += [*stage.reads, *stage.writes, *stage.each, *stage.whole.values()]
+            tensors |= {name: replace(tensors[name], batch=None) for name in stage.each}
+        kept = {name: tensors[name] for name in used}
+        return Staged(graphs, stages, kept, self._stride, self._size, self._obstacle)
+
+    def _stages_of(self, method: Part) -> Iterator[tuple[ir.Graph, Stage]]:
+        inputs, outputs = ([self._named[name] for name in names] for names in own_names(method))
+        for value in outputs:
+            if value not in self._tensors:
+                raise Error(
+                    f"{method.method} makes {value.name} as {self._few[value].shape}. A part's "
+                    "tensors must be (N, C, H, W), at the frame's size or a half, quarter or "
+                    "eighth of it."
+                )
+            self._stride = math.lcm(self._stride, self._tensors[value].reduction)
+        own = part(self._graph, outputs, inputs)
+        pairs = 0 if self._size else pair_values(own, self._few, self._many)
+        lines = 0 if self._size else line_values(own, self._few, self._many)
+        means = [] if method.reach is None else self._means(own)
+        graphs = _cut_at_means(own, means, self._planar(own, (1,)))
+        pieces = list(map(_Piece, graphs, self._reaches(method, graphs, means, pairs or lines)))
+        each = {}
+        if method.per_view:
+            sliced = names_of([inputs[0], *outputs])
+            each = dict(zip(sliced, [method.inputs[0], *method.outputs], strict=True))
+        if (each or POSITIONS in method.inputs) and not method.kernel:
+            own_input = inputs[0] if each else self._named[POSITIONS]
+            pieces += self._shared_and_own(pieces.pop(), own_input, method)
+        for piece, reach in pieces:
+            graph = self._finished(piece, means)
+            names = names_of(graph.inputs)
+            slices = each if inputs[0] in piece.inputs else {}
+            views = MANY_VIEWS if POSITIONS in names else 1
+            views = self._description.grid.view_count if slices else views
+            is_one_piece = pairs and not means
+            stage = Stage(
+                names,
+                names_of(graph.outputs),
+                reach,
+                *costs(piece, self._many, views),
+                pair_values=pair_values(piece, self._few, self._many) / views
+                if is_one_piece
+                else pairs,
+                each=slices,
+                line_values=lines,
+                whole={name: name.removesuffix(WHOLE) for name in names if name.endswith(WHOLE)},
+                kernel=method.kernel,
+            )
+            yield graph, stage
+
+    def _means(self, graph: Graph) -> list[ir.Node]:
+        planar = self._planar(graph, (1,))
+        return [
+            node
+            for node in graph
+            if node.op_type in ("ReduceMean", "GlobalAveragePool")
+            and node.inputs[0] in planar
+            and reduced_axes(node, self._few) == (2, 3)
+            and self._few[node.outputs[0]].ndim == 4
+        ]
+
+    def _reaches(
+        self, method: Part, graphs: Sequence[Graph], means: Sequence[ir.Node], attention: float
+    ) -> Sequence[int | None]:
+        if method.reach != "derived":
+            return [method.reach] * len(graphs)
+        before_mean = {node.outputs[0]: node.inputs[0] for node in means}
+        local = [part(g, (before_mean.get(value, value) for value in g.outputs)) for g in graphs]
+        last_view = max(self._description.grid.result) - 1
+        probing = Probing(
+            lambda height, width: self._converted.outline(height, width, FEW_VIEWS),
+            {value for value, tensor in self._tensors.items() if tensor.kind == "planar"},
+            {value: (0, last_view) for value in self._graph.inputs if value.name == POSITIONS},
+            self._step,
+        )
+        try:
+            if attention:  # a long probe of it would take gigabytes
+                products = (node for graph in graphs for node in graph if node.op_type == "MatMul")
+                widest = max(products, key=lambda node: self._many[node.outputs[0]].size)
+                raise UnboundedError(widest, "compares distant pixels, as attention does")
+            reaches, stride = reaches_of(local, self._graph, probing)
+        except UnboundedError as obstacle:
+            self._obstacle = str(obstacle)
+            return [None] * len(graphs)
+        self._stride = math.lcm(self._stride, stride)
+        return reaches
+
+    def _shared_and_own(self, piece: _Piece, own_input: ir.Value, method: Part) -> list[_Piece]:
+        """What all views share, and what each view needs for itself."""
+        graph, reach = piece
+        per_view = dependants(graph, [own_input], through_shapes=True)
+        made = [value for node in graph for value in node.outputs]
+        planar = self._planar(graph, (1,) if method.per_view else REDUCED_BY[:3]) - per_view
+        results = [value for value in graph.outputs if value in per_view]
+        own = part(graph, results, (value for value in made if value in planar))
+        handed_on = [value for value in own.inputs if value not in graph.inputs]
+        shared = part(graph, [*handed_on, *(v for v in graph.outputs if v not in per_view)])
+        if not shared.outputs:
+            return [_Piece(own, reach)]
+        if method.per_view:
+            return [_Piece(shared, method.shared_reach), _Piece(own, reach)]
+        return [_Piece(shared, reach), _Piece(own, None if reach is None else 0)]
+
+    def _finished(self, piece: Graph, means: Sequence[ir.Node]) -> ir.Graph:
+        """As a graph of its own, in which each mean is this tile's part of it."""
+        builder, twins = Builder("stage."), self._twins(piece)
+        for value in piece.inputs:
+            if value not in twins:
+                builder.stand_in(value, builder.input(name_of(value)))
+        for value, twin in twins.items():
+            builder.stand_in(value, builder.ours(twin))
+        share = builder.input(SHARE) if any(node in means for node in piece) else None
+        for node in piece:
+            if node in means:
+                source, result = builder.ours(node.inputs[0]), node.outputs[0]
+                builder.stand_in(result, sum_over_share(builder, source, share, name_of(result)))
+            else:
+                builder.copy(node, names=names_of(node.outputs))
+        return builder.finish(list(map(builder.ours, piece.outputs)))
+
+    def _twins(self, piece: Graph) -> dict[ir.Value, ir.Value]:
+        """For each input that is read only for its sides, another with the same ones. TensorRT
+        warns of an input whose values go unused."""
+
+        def reads_sides(node: ir.Node) -> bool:
+            return node.op_type == "Shape" and node.attributes.get_int("start", 0) >= 2
+
+        used = {value for node in piece if not reads_sides(node) for value in node.inputs}
+        reductions = {
+            value: tensor.reduction
+            for value in piece.inputs
+            if (tensor := self._tensors.get(value))
+            and tensor.kind == "planar"
+            and not name_of(value).endswith(WHOLE)
+        }
+        first_used = {n: value for value, n in reversed(reductions.items()) if value in used}
+        return {
+            v: first_used[n] for v, n in reductions.items() if v not in used and n in first_used
+        }
 
 
-def _shared_and_own(part: Graph, tensors: dict[str, Tensor], own_input: str) -> tuple[Graph, Graph]:
-    """What all views share, and what each view needs for itself."""
-    per_view = part.dependants([own_input], through_shapes=True)
-    made = [name for node in part.nodes for name in node.outputs]
-    planar = _planar(part, tensors, REDUCTIONS[:3] if own_input == POSITIONS else (1,)) - per_view
-    own = part.part((n for n in part.outputs if n in per_view), (n for n in made if n in planar))
-    handed_on = [name for name in own.inputs if name in made]
-    return part.part([*handed_on, *(n for n in part.outputs if n not in per_view)]), own
+def sum_over_share(builder: Builder, planes: ir.Value, share: Input, name: str) -> ir.Value:
+    """Rows are summed first, which keeps FP32 exact."""
+    rows = builder.add("ReduceSum", builder.add("Mul", planes, share), builder.constant([3]))
+    return builder.add("ReduceSum", rows, builder.constant([2]), into=name)
 
 
-def _cut(
-    graph: Graph, values: Values, tensors: dict[str, Tensor], split_means: bool
-) -> tuple[list[Graph], list[Node]]:
+def _cut_at_means(graph: Graph, means: Sequence[ir.Node], planar: set[Input]) -> list[Graph]:
     """A stage takes means and planar tensors from earlier ones, and recomputes anything else."""
-    planar = _planar(graph, tensors, (1,))
-    means = [
-        node
-        for node in graph.nodes
-        if split_means
-        and node.operator in ("ReduceMean", "GlobalAveragePool")
-        and node.inputs[0] in planar
-        and reduced_axes(node, values) == (2, 3)
-        and values[node.output].ndim == 4
-    ]
-    pooled = {node.output for node in means}
-    level: dict[str, int] = {}
-    for node in graph.nodes:
-        ready = max((level.get(name, 0) + (name in pooled) for name in node.inputs), default=0)
+    pooled = {node.outputs[0] for node in means}
+    level: dict[Any, int] = {}
+    for node in graph:
+        ready = max((level.get(value, 0) + (value in pooled) for value in node.inputs), default=0)
         level |= dict.fromkeys(node.outputs, ready)
-    last = max(level[name] for name in graph.outputs)
-    level |= {name: last for name in graph.outputs if name not in pooled}
-    wanted, parts, passable = list(graph.outputs), [], planar | pooled
+    last = max(level[value] for value in graph.outputs)
+    level |= {value: last for value in graph.outputs if value not in pooled}
+    wanted, passable = list(graph.outputs), planar | pooled
+    pieces: list[Graph] = []
     for stage in range(last, -1, -1):
-        earlier = [name for name in level if level[name] < stage and name in passable]
-        parts.append(graph.part(dict.fromkeys(n for n in wanted if level.get(n) == stage), earlier))
-        wanted += parts[-1].inputs
-    return parts[::-1], means
-
-
-def _drop_inputs_read_for_their_sides(part: Graph, tensors: dict[str, Tensor]) -> None:
-    """Another input has the same sides, and TensorRT warns of one whose values go unused."""
-
-    def for_sides(node: Node) -> bool:
-        return node.operator == "Shape" and node.attributes.get("start", 0) >= 2
-
-    used = {name for node in part.nodes if not for_sides(node) for name in node.inputs}
-    tiled = [
-        n
-        for n in part.inputs
-        if n in tensors and tensors[n].kind == "planar" and not n.endswith(".whole")
-    ]
-    for name in set(tiled) - used:
-        if twins := [
-            n for n in tiled if n in used and tensors[n].reduction == tensors[name].reduction
-        ]:
-            part.nodes = [node.renamed({name: twins[0]}) for node in part.nodes]
-            part.inputs = [other for other in part.inputs if other != name]
-
-
-def _sum_over_share(part: Graph, means: list[Node]) -> None:
-    """Each mean becomes this tile's part of it. Rows are summed first, which keeps FP32 exact."""
-    nodes, part.nodes = part.nodes, []
-    pooled = {node.output for node in means}
-    for node in nodes:
-        if node.output not in pooled:
-            part.nodes.append(node)
-            continue
-        rows = part.add("ReduceSum", part.add("Mul", node.inputs[0], SHARE), part.constant([3]))
-        part.add("ReduceSum", rows, part.constant([2]), into=node.output)
-        part.inputs = [*(name for name in part.inputs if name != SHARE), SHARE]
+        earlier = [value for value in level if level[value] < stage and value in passable]
+        pieces.append(
+            part(graph, dict.fromkeys(v for v in wanted if level.get(v) == stage), earlier)
+        )
+        wanted += pieces[-1].inputs
+    return pieces[::-1]

@@ -72,9 +72,10 @@ class Job:
     def named(self, tasks: Sequence[Task], segment: int | None) -> Iterator[Task]:
         """Each task, or its segments, under the first of its names that no other input holds."""
         taken: set[str] = set()
-        side = open_bundle(self.models[0]).manifest.description.views_in
+        description = open_bundle(self.models[0]).manifest.description
         for task in tasks:
-            parts = segments(task, segment, side, self.reading.layout)
+            cameras = description.on((1, len(task.paths))).grid.cameras
+            parts = segments(task, segment, cameras, self.reading.layout)
             for name in task.names():
                 renamed = [
                     replace(part, name=name + part.name.removeprefix(task.name)) for part in parts

@@ -47,9 +47,9 @@ class Form:
         """A display moves only sideways, so a quilt is the central row, as finely as possible."""
         if self.kind != "quilt":
             return list(self.select) if self.select else None
-        last = description.views_out - 1
-        count = QUILT_GRID[0] * QUILT_GRID[1] if description.takes_positions else last + 1
-        return [(last // 2, column) for column in np.linspace(0, last, count).tolist()]
+        rows, columns = description.grid.result
+        count = QUILT_GRID[0] * QUILT_GRID[1] if description.takes_positions else columns
+        return [((rows - 1) // 2, column) for column in np.linspace(0, columns - 1, count).tolist()]
 
     def name(self, stem: str, first: NDArray[Any], is_take: bool) -> str:
         if self.kind == "quilt":

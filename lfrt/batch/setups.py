@@ -67,7 +67,7 @@ def take_setup(job: Job, model: Description, take: Take, name: str) -> Setup:
         take.facts,
         name,
     )
-    has_four = model.views_in == 2
+    has_four = model.grid.cameras == (2, 2)
     lags = find_lags(take, encoding, ORIENTATIONS[AS_STORED].steps(), None) if has_four else []
     if any(lags):
         take = take.in_step(lags)
@@ -110,7 +110,11 @@ def _convergence(
     if not frames:
         return Convergence(0, 0)
     found = [parallax_of(capture.corrected(frame), capture.encoding) for frame in frames]
-    shift = float(np.median([each.middle for each in found])) * (model.views_in - 1) * model.scale
+    shift = (
+        float(np.median([each.middle for each in found]))
+        * (model.grid.cameras[1] - 1)
+        * model.scale
+    )
     if job.focus is not None:
-        shift = job.focus * (model.views_out - 1)
+        shift = job.focus * (model.grid.result[1] - 1)
     return Convergence(shift, int(np.sign(sum(each.near for each in found))))

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from lfrt.batch.ledger import Ledger
 from lfrt.core.errors import Error
+from lfrt.core.grid import Shape
 from lfrt.core.io import images, video
 from lfrt.core.io.files import holds_views, is_eslf, scenes_beside, visible
 from lfrt.core.io.naming import by_corner
@@ -115,11 +116,11 @@ def _single(path: Path) -> Task:
     return Task(named.name if path.is_dir() else named.stem, (path,), _is_video(path))
 
 
-def segments(task: Task, length: int | None, side: int, layout: str | None) -> list[Task]:
+def segments(task: Task, length: int | None, cameras: Shape, layout: str | None) -> list[Task]:
     if not (length and task.is_take):
         return [task]
     try:
-        take = Take(task.paths, side, layout)
+        take = Take(task.paths, cameras, layout)
     except Error:  # the task will fail by itself
         return [task]
     cuts = (range(start, min(start + length, len(take))) for start in range(0, len(take), length))

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from lfrt.core.encoding import Encoding
 from lfrt.core.intake import LEAST_LEVEL, black_cameras
 from lfrt.core.io.takes import in_ranges
-from lfrt.reconstruction import CONFIDENT_MISMATCH, MISMATCH, UNEVEN_TONE
+from lfrt.reconstruction import CONFIDENT_MISMATCH, MISMATCH, UNCALIBRATED, UNEVEN_TONE
 
 THUMBNAIL = (64, 48)
 FLAT = 0.1  # of the other cameras' contrast
@@ -58,6 +58,9 @@ class Watcher:
 
     def see_flicker(self, number: int) -> None:
         self._doubts["the cameras flicker, and their brightness is matched"].append(number)
+
+    def see_uncalibrated(self, number: int) -> None:
+        self._doubts[f"the picture {UNCALIBRATED},"].append(number)
 
     def see_uneven_tone(self, number: int) -> None:
         self._doubts[f"the cameras {UNEVEN_TONE},"].append(number)

@@ -51,8 +51,8 @@ class Worker:
         self._description = description = self.engine.manifest.description
         if description.makes_map and job.form.kind not in ("npy", "mat", "h5"):
             raise Error("The result is a map, which a picture would clip. Use --to npy, mat or h5.")
-        self._wanted = job.form.positions(description)
-        select_views(description, self._wanted, raw=False, every=False)  # refuse at once
+        if not description.each_view:  # refuse at once
+            select_views(description, job.form.positions(description), raw=False, every=False)
         self._last_take: tuple[object, Setup] | None = None  # its segments share it
 
     def run(
@@ -91,9 +91,10 @@ class Worker:
             yield Frame(progress, 0, None)
 
     def _scene(self, progress: _Progress) -> Iterable[NDArray[Any]]:
-        task, description = progress.task, self._description
+        task = progress.task
         stored = self.job.reading.open(task.paths[0])
-        cameras = cameras_of(stored, description.views_in, description.views_out)
+        description = self._description.on(stored.grid)
+        cameras = cameras_of(stored, description.grid)
         encoding = stored.encoding(cameras, self.job.running.bits)
         refuse_black(cameras, encoding, task.name)
         is_rig = stored.grid == (2, 2)
@@ -103,8 +104,9 @@ class Worker:
     def _take(self, progress: _Progress) -> Iterable[NDArray[Any]]:
         task = progress.task
         if self._last_take is None or self._last_take[0] != (task.paths, task.stamps()):
-            take = Take(task.paths, self._description.views_in, self.job.reading.layout)
-            setup = take_setup(self.job, self._description, take, task.name)
+            description = self._description.on((1, len(task.paths)))
+            take = Take(task.paths, description.grid.cameras, self.job.reading.layout)
+            setup = take_setup(self.job, description, take, task.name)
             self._last_take = (task.paths, task.stamps()), setup
         progress.setup = self._last_take[1]
         found = progress.setup.take
@@ -135,11 +137,13 @@ class Worker:
     def _views(
         self, progress: _Progress, number: int, cameras: NDArray[Any], capture: Capture
     ) -> NDArray[Any]:
-        form, wanted, watcher = self.job.form, self._wanted, progress.watcher
+        form, watcher = self.job.form, progress.watcher
+        description = self._description.on(cameras.shape[:2])
+        wanted = form.positions(description)
         # A display's views move the right way, however the cameras were stored.
         if form.kind == "quilt" and wanted:
-            side = self._description.views_out
-            wanted = [capture.order.stored_position(position, side) for position in wanted]
+            shape = description.grid.result
+            wanted = [capture.order.stored_position(position, shape) for position in wanted]
         result = views_of(self.engine, cameras, capture, wanted)
         if watcher is None:
             progress.notes += check_match(progress.task.name, self.engine, result, self.job.force)
@@ -147,6 +151,8 @@ class Worker:
             watcher.see_uneven_tone(number)
         elif result.unmatched and is_mismatched(self.engine, result.unmatched):
             watcher.see_mismatch(number, result.unmatched)
+        if watcher and result.is_uncalibrated:
+            watcher.see_uncalibrated(number)
         is_loop = form.kind == "video" and not (watcher or wanted)
         return capture.order.apply(result.views) if is_loop else result.views
 

@@ -12,6 +12,7 @@ from lfrt.core import terminal
 from lfrt.core.crops import cameras_of
 from lfrt.core.encoding import Encoding, FileFacts
 from lfrt.core.errors import Error
+from lfrt.core.grid import CORNERS_OF_7X7
 from lfrt.core.io import images
 from lfrt.core.io.atomic import refuse_existing
 from lfrt.core.io.takes import Take
@@ -45,12 +46,12 @@ def align(
     frames, facts = [], FileFacts()
     for task in tasks:
         if task.is_take:
-            take = Take(task.paths, 2, layout)
+            take = Take(task.paths, (2, 2), layout)
             frames += take.samples()
             facts = take.facts
         else:
             stored = reading.open(*task.paths)
-            frames.append(cameras_of(stored, 2, 7))
+            frames.append(cameras_of(stored, CORNERS_OF_7X7))
             facts = stored.facts()
     if len({(frame.shape, frame.dtype) for frame in frames}) > 1:
         raise Error("The inputs differ in size or depth. Name those of one rig.")

@@ -1,5 +1,7 @@
 """`lfrt build`, which is also `python -m export.build_engine`."""
 
+import shlex
+import sys
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Literal
@@ -11,9 +13,9 @@ from lfrt.commands.build_summary import print_build
 from lfrt.core import terminal
 from lfrt.core.errors import require_exporter
 from lfrt.core.io.atomic import refuse_existing
-from lfrt.core.units import parse_pair
+from lfrt.core.units import parse_views
 
-FOUND = "Default: found by trial."
+FOUND = "Default: found by a test."
 
 
 def build(
@@ -30,14 +32,26 @@ def build(
         str | None,
         Option(help=f'mosaic, macpi, stack, or a pattern such as "b c u v h w". {FOUND}'),
     ] = None,
-    views: Annotated[str | None, Option(help=f"Views a side, as IN:OUT. {FOUND}")] = None,
+    views: Annotated[
+        str | None, Option(help=f"IN:OUT, as in 2:7 or 1x2:1x5; or each, for one picture. {FOUND}")
+    ] = None,
+    cameras: Annotated[
+        str | None, Option(help=f"Their places on the result's axes, as in 2,5. {FOUND}")
+    ] = None,
     scale: Annotated[int | None, Option(help=f"Spatial enlargement. {FOUND}")] = None,
     colour: Annotated[Literal["luma", "rgb"] | None, Option(help=FOUND)] = None,
-    white: Annotated[
-        float | None, Option("--range", help="The value of white. Default: 1.")
-    ] = None,
+    white: Annotated[float | None, Option("--range", help=f"The value of white. {FOUND}")] = None,
     result: Annotated[
         Literal["picture", "map"] | None, Option(help=f"A map is never clipped. {FOUND}")
+    ] = None,
+    result_layout: Annotated[
+        str | None, Option(help=f'As --layout. "b (n c) h w" holds the new views alone. {FOUND}')
+    ] = None,
+    inputs: Annotated[
+        list[str] | None,
+        Option(
+            "--input", help="A further argument of `forward`: NAME=image, NAME=map or NAME=VALUE."
+        ),
     ] = None,
     key: Annotated[
         str | None, Option(help=f"The item of a dict or tuple that is the result. {FOUND}")
@@ -89,7 +103,8 @@ def build(
     require_exporter()
     from lfrt.catalogue import Spec, open_source
     from lfrt.export.build import Options, build_source
-    from lfrt.export.frontend.discovery import Hints
+    from lfrt.export.frontend.discovery import AmbiguityError
+    from lfrt.export.frontend.hints import Hints
 
     sizes = list(map(parsing.size, size or ()))
     settings = Options(
@@ -104,14 +119,27 @@ def build(
         check or (),
         onnx,
     )
-    grids = parse_pair(views, "--views", "2:7") if views else None
-    hints = Hints(layout, grids, scale, colour, white, result, key)
+    hints = Hints(
+        layout,
+        parse_views(views) if views else None,
+        scale,
+        colour,
+        white,
+        result,
+        key,
+        parsing.places(cameras) if cameras else (),
+        result_layout,
+        dict(map(parsing.assignment, inputs or ())),
+    )
     given = dict(map(parsing.assignment, arguments or ())) | ({"search": search} if search else {})
     with terminal.steps(logged=True) as announce:
         announce("Trying the network")
-        source = open_source(
-            Spec(model, weights, hints, random_weights, trust_checkpoint, given, sizes=sizes)
-        )
+        spec = Spec(model, weights, hints, random_weights, trust_checkpoint, given, sizes=sizes)
+        try:
+            source = open_source(spec)
+        except AmbiguityError as error:
+            typed = sys.argv[1:] if sys.argv[1] == "build" else ["build", *sys.argv[1:]]
+            raise error.for_command(shlex.join(["lfrt", *typed])) from None
         built = build_source(source, output, settings, announce)
     if as_json:
         checks = {precision: list(map(asdict, each)) for precision, each in built.checks.items()}

@@ -47,7 +47,7 @@ def demo(
     with staged(output) as folder, terminal.steps() as announce:
         print_build(build_source(source, folder / "bundle", progress=announce))
         size -= size % description.scale
-        scene = generate(SEED, size, size, description.views_out)
+        scene = generate(SEED, size, size, description.grid.scene)
         cameras = from_unit(Trial.of(scene, description, "The scene").cameras, scene.dtype)
         bundle, engine = open_bundle(folder / "bundle"), load(folder / "bundle")
         dense = engine(cameras)

@@ -69,8 +69,9 @@ def evaluate(
             unrefined = engines.enter_context(_unrefined(model[0], engine, running))
         rows = []
         for scene in terminal.track(stored, "Scoring"):
-            views = in_order(truth_of(scene, description.grid), scene, bits, orientation)
-            scores = _scores(Trial.of(views, description, scene.path), engine, unrefined, tiling)
+            fitted = description.on(scene.grid)
+            views = in_order(truth_of(scene, fitted.grid.scene), scene, bits, orientation)
+            scores = _scores(Trial.of(views, fitted, scene.path), engine, unrefined, tiling)
             rows.append({"scene": scene.path.resolve().name, **scores})
     mean = {name: float(np.mean([r[name] for r in rows])) for name in COLUMNS if name in rows[0]}
     if figure:
@@ -89,7 +90,7 @@ def evaluate(
         ],
     )
     if description.scale > 1:
-        _print_diagonal([row["diagonal"] for row in rows], description.views_out)
+        _print_diagonal([row["diagonal"] for row in rows])
 
 
 def _scenes_named(path: Path) -> list[Path]:
@@ -107,7 +108,10 @@ def _unrefined(model: str, like: Engine, running: EngineOptions) -> Engine:
 
 def _scores(trial: Trial, engine: Engine, unrefined: Engine | None, tiling: str) -> dict[str, Any]:
     plain = "bicubic" if trial.description.scale > 1 else "blend"
-    baseline, result = trial.baseline(), reconstruct(engine, trial.given, tiling).views
+    baseline, result = (
+        trial.baseline(),
+        reconstruct(engine, trial.given, tiling, images=trial.images).views,
+    )
     curves = {plain: baseline}
     if unrefined:
         curves["TTSR alone"] = reconstruct(unrefined, trial.given, tiling).views
@@ -124,12 +128,16 @@ def _scores(trial: Trial, engine: Engine, unrefined: Engine | None, tiling: str)
     }
 
 
-def _print_diagonal(scenes: list[dict[str, list[float]]], side: int) -> None:
+def _print_diagonal(scenes: list[dict[str, list[float]]]) -> None:
+    side = min(len(curve) for scene in scenes for curve in scene.values())
     terminal.out.print()
     terminal.print_table(
         ("mean Y PSNR of view", *(f"{n},{n}" for n in range(side))),
         [
-            (name, *(f"{score:.2f}" for score in np.mean([each[name] for each in scenes], 0)))
+            (
+                name,
+                *(f"{score:.2f}" for score in np.mean([each[name][:side] for each in scenes], 0)),
+            )
             for name in scenes[0]
         ],
     )

@@ -12,11 +12,12 @@ from lfrt.commands import options, parsing
 from lfrt.core import terminal
 from lfrt.core.crops import Stored, cameras_of
 from lfrt.core.errors import Error, require_exporter
+from lfrt.core.grid import Grid
 from lfrt.core.io import containers, images
 from lfrt.core.io.files import open_views
 from lfrt.core.ordering import measured_order
 from lfrt.core.orientation import AS_STORED, ORIENTATIONS
-from lfrt.core.units import parse_pair
+from lfrt.core.units import parse_pair, parse_views
 from lfrt.runtime.bundle.folder import ENGINES, MANIFEST, Bundle, open_bundle, shipped_names
 from lfrt.runtime.bundle.manifest import AS_TRACED, Manifest
 
@@ -53,9 +54,9 @@ def inspect(
     else:
         require_exporter()
         from lfrt.catalogue import Spec
-        from lfrt.export.frontend.discovery import Hints
+        from lfrt.export.frontend.hints import Hints
 
-        grids = parse_pair(views, "--views", "2:7") if views else None
+        grids = parse_views(views) if views else None
         facts = _model(
             Spec(
                 thing,
@@ -83,7 +84,7 @@ def _light_field(stored: Stored) -> Facts:
     side = min(7, *stored.grid)
     found = AS_STORED
     if side > 1:
-        corners = cameras_of(stored, 2, side)
+        corners = cameras_of(stored, Grid.of(2, side))
         found = measured_order([corners], stored.encoding(corners))
     return {
         "kind": "light field",

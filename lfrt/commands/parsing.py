@@ -37,6 +37,13 @@ def assignment(text: str) -> tuple[str, Any]:
         return name, value
 
 
+def places(text: str) -> tuple[int, ...]:
+    try:
+        return tuple(map(int, text.split(",")))
+    except ValueError:
+        raise Error(f"--cameras {text} is not a list of places. Write it as in 2,5.") from None
+
+
 def target(text: str) -> str:
     if not text.removeprefix("sm").isdigit():
         raise Error(f"--target {text} is not a GPU architecture. Write it as in sm89.")
@@ -48,6 +55,7 @@ SEVERAL: dict[str, Callable[[str], object] | None] = {
     "--select": position,
     "--size": size,
     "--arg": assignment,
+    "--input": assignment,
     "--target": target,
     "--calibration": None,
     "--check": None,

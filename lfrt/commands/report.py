@@ -8,6 +8,7 @@ import typer
 from lfrt.commands import options
 from lfrt.core import terminal
 from lfrt.core.crops import cameras_of, truth_of
+from lfrt.core.grid import holds_shape
 from lfrt.core.io.atomic import refuse_existing, staged
 from lfrt.core.ordering import in_order
 from lfrt.evaluation.contenders import own_source, source_of, usual_engines
@@ -52,9 +53,11 @@ def report(
     reading = InputOptions(layout, grid, key, orientation)
     refuse_existing(output)
     bundle, stored = open_bundle(model), reading.open(scene)
-    side_in, side_out = bundle.manifest.description.views_in, bundle.manifest.description.views_out
-    is_dense = min(stored.grid) >= side_out
-    views = truth_of(stored, side_out) if is_dense else cameras_of(stored, side_in, side_out)
+    layout_of_views = bundle.manifest.description.on(stored.grid).grid
+    if holds_shape(stored.grid, layout_of_views.scene):
+        views = truth_of(stored, layout_of_views.scene)
+    else:
+        views = cameras_of(stored, layout_of_views)
     views = in_order(views, stored, bits, orientation)
     named = source or (own_source(bundle) if compare else None)
     module = source_of(bundle, named, weights, trust_checkpoint) if named else None

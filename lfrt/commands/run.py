@@ -2,20 +2,22 @@
 
 import time
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
+import numpy as np
 import typer
+from numpy.typing import NDArray
 
 from lfrt.capture import examined
 from lfrt.commands import options, parsing
 from lfrt.core import display, terminal
 from lfrt.core.crops import Stored, cameras_of
-from lfrt.core.errors import Error
+from lfrt.core.errors import Error, brief
+from lfrt.core.grid import Grid, shape_text
 from lfrt.core.intake import refuse_black
 from lfrt.core.io import animation, images, writing
 from lfrt.core.io.atomic import refuse_existing, staged
 from lfrt.core.io.files import ImageLayout
-from lfrt.model import Description
 from lfrt.reconstruction import check_match, views_of, warn_of
 from lfrt.settings import EngineOptions, InputOptions
 
@@ -45,7 +47,8 @@ def run(
     orientation: options.Orientation = "auto",
     rig: options.Rig = "auto",
     image: Annotated[
-        list[str] | None, typer.Option(help="NAME=FILE, for a model that takes a further image.")
+        list[str] | None,
+        typer.Option(help="NAME=FILE, for a model that takes a further image or map."),
     ] = None,
     refocus: Annotated[
         bool, typer.Option("--refocus", help="Write one refocused picture in place of the views.")
@@ -86,21 +89,21 @@ def run(
     reading.refuse_unused(*inputs)
     stored = reading.open(*inputs)
     further = {
-        n: images.read_image(Path(str(file))) for n, file in map(parsing.assignment, image or ())
+        name: _further_input(Path(str(f))) for name, f in map(parsing.assignment, image or ())
     }
     with running.load(model) as engine:
-        description = engine.manifest.description
+        description = engine.manifest.description.on(stored.grid)
         if description.makes_map:
             writing.check_map_output(output)
-        one_image = refocus or description.makes_map or description.views_out == 1
+        one_image = refocus or description.makes_map or description.grid.view_count == 1
         output_layout = "mosaic" if one_image else output_layout
         writing.check_output(output, output_layout, image_format)
-        cameras = cameras_of(stored, description.views_in, description.views_out)
+        cameras = cameras_of(stored, description.grid)
         if stored.grid != cameras.shape[:2]:
-            say(_what_is_taken(stored, description))
+            say(_what_is_taken(stored, description.grid))
         encoding = stored.encoding(cameras, bits)
         refuse_black(cameras, encoding, stored.path)
-        is_rig = stored.grid == (2, 2)
+        is_rig = stored.grid == (2, 2) and not description.each_view
         capture = examined([cameras], encoding, stored.path, rig, orientation, is_rig=is_rig)
         say(f"Running {engine}")
         started = time.perf_counter()
@@ -137,12 +140,22 @@ def run(
     say(f"Wrote {what} of {width}x{height} to {output}, made in {seconds:.2f} s.")
 
 
-def _what_is_taken(stored: Stored, description: Description) -> str:
-    side, grid = description.views_in, description.grid
-    which = (
-        "" if side == grid else "the corners of " if side == 2 else f"the {side}x{side} views of "
-    )
+def _further_input(path: Path) -> NDArray[Any]:
+    """A picture, or a map in a .npy file or a TIFF of floats."""
+    if path.suffix.lower() == ".npy":
+        try:
+            return np.asarray(np.load(path), np.float32)
+        except (OSError, ValueError) as error:
+            raise Error(f"Cannot read {path} ({brief(error)}). Check the file.") from error
+    image = images.read_image(path)
+    return image[..., 0] if image.dtype.kind == "f" and image.shape[2:] == (1,) else image
+
+
+def _what_is_taken(stored: Stored, grid: Grid) -> str:
+    which = f"the {shape_text(grid.cameras)} cameras of " if grid.cameras != grid.scene else ""
+    if which and grid.cameras == (2, 2) and grid.is_captured[0, 0]:
+        which = "the corners of "
     return (
-        f"The input has {stored.grid[0]}x{stored.grid[1]} views: taking {which}its central "
-        f"{grid}x{grid}."
+        f"The input has {shape_text(stored.grid)} views: taking {which}its central "
+        f"{shape_text(grid.scene)}."
     )

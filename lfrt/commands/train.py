@@ -144,7 +144,10 @@ Named = Iterator[tuple[str, NDArray[Any]]]
 def _read(paths: list[Path], views: int, reading: InputOptions) -> Named:
     for path in terminal.track([s for p in paths for s in scenes_in(p)], "Reading scenes"):
         stored = reading.open(path)
-        yield str(path), in_order(truth_of(stored, views), stored, named=reading.orientation)
+        yield (
+            str(path),
+            in_order(truth_of(stored, (views, views)), stored, named=reading.orientation),
+        )
 
 
 def _photograph(file: Path) -> NDArray[np.uint8]:

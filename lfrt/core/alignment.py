@@ -130,7 +130,7 @@ def _constraints(aspect: float) -> Floats:
 def _solve(tracks: Tracks, orientation: str, count: int, aspect: float = 1) -> Solution:
     """Iteratively reweighted least squares for the first `count` terms. Of the corrections that fit
     equally, the prior picks the smallest, so the picture as a whole stays where it was."""
-    order = ORIENTATIONS[orientation].cameras(2)
+    order = ORIENTATIONS[orientation].cameras((2, 2))
     places, basis = tracks.places[:, order], _constraints(aspect)
     moves = displacements(places, tracks.size)[..., :count] * USUAL[:count]
     design = np.einsum("kca,ncat->nkct", basis.reshape(5, 4, 2), moves).reshape(5 * len(places), -1)
@@ -211,7 +211,7 @@ def misalignment(tracks: Tracks, solution: Solution) -> float:
     """In pixels: how far the camera that is most off must move, as a root mean square."""
     moves = np.einsum("ncat,ct->nca", displacements(tracks.places, tracks.size), solution.terms)
     # A move that only changes every disparity alike does no harm.
-    order = ORIENTATIONS[solution.orientation].cameras(2)
+    order = ORIENTATIONS[solution.orientation].cameras((2, 2))
     basis = _constraints(solution.aspect)
     harmful = (moves[:, order].reshape(-1, 8) @ basis.T @ basis).reshape(-1, 4, 2)
     return float(np.sqrt(np.square(harmful).sum(2).mean(0)).max())

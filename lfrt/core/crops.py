@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from lfrt.core.colour import PIXEL_DTYPES, luma, to_unit
 from lfrt.core.encoding import Encoding, FileFacts
 from lfrt.core.errors import Error
-from lfrt.core.layouts import captured_indices
+from lfrt.core.grid import Grid, Shape, holds_shape, shape_text
 
 
 @dataclass(frozen=True)
@@ -28,39 +28,32 @@ class Stored:
         return Encoding.of(views, bits, self.facts(), self.path)
 
 
-def cameras_of(stored: Stored, views_in: int, views_out: int) -> NDArray[Any]:
-    """The grid itself if it is the cameras'; else their places in the central OUT x OUT."""
-    if stored.grid == (views_in, views_in):
-        return _as_pixels(stored, stored.take(range(views_in), range(views_in)))
-    views_out = max(views_in, views_out)
-    if min(stored.grid) < views_out:
-        own = f"{views_in}x{views_in}, or " if views_in < views_out else ""
-        chain = " Put `--model live` before it." if (stored.grid, views_in) == ((2, 2), 7) else ""
+def cameras_of(stored: Stored, grid: Grid) -> NDArray[Any]:
+    """The stored views themselves if they are the cameras'; else those of its central scene."""
+    if stored.grid != grid.cameras and not holds_shape(stored.grid, grid.scene):
+        own = f"{shape_text(grid.cameras)}, or " if grid.cameras != grid.scene else ""
+        follows_live = (stored.grid, grid.cameras) == ((2, 2), (7, 7))
+        remedy = " Put `--model live` before it." if follows_live else ""
         raise Error(
-            f"{stored.path} holds {stored.grid[0]}x{stored.grid[1]} views. This model takes "
-            f"{own}a grid of at least {views_out}x{views_out}.{chain}"
+            f"{stored.path} holds {shape_text(stored.grid)} views. This model takes {own}a grid "
+            f"of at least {shape_text(grid.scene)}.{remedy}"
         )
-    return _central(stored, views_out, captured_indices(views_in, views_out))
+    return _as_pixels(stored, stored.take(*grid.within(stored.grid)))
 
 
-def truth_of(stored: Stored, views_out: int) -> NDArray[Any]:
-    """The central OUT x OUT views."""
-    if min(stored.grid) < views_out:
+def truth_of(stored: Stored, shape: Shape) -> NDArray[Any]:
+    """That many views from the centre."""
+    if not holds_shape(stored.grid, shape):
         raise Error(
-            f"{stored.path} holds {stored.grid[0]}x{stored.grid[1]} views, so it has no ground "
-            f"truth. Use a scene of at least {views_out}x{views_out}."
+            f"{stored.path} holds {shape_text(stored.grid)} views, so it has no ground truth. "
+            f"Use a scene of at least {shape_text(shape)}."
         )
-    return _central(stored, views_out, list(range(views_out)))
+    return cameras_of(stored, Grid.of(shape, shape))
 
 
 def luma_of(views: NDArray[Any]) -> NDArray[np.float32]:
     """(U, V, H, W[, C]) as float luma. Four axes are luma already."""
     return to_unit(views) if views.ndim == 4 else np.stack([luma(row) for row in views])
-
-
-def _central(stored: Stored, side: int, indices: list[int]) -> NDArray[Any]:
-    rows, columns = ([(length - side) // 2 + index for index in indices] for length in stored.grid)
-    return _as_pixels(stored, stored.take(rows, columns))
 
 
 def _as_pixels(stored: Stored, views: NDArray[Any]) -> NDArray[Any]:

@@ -2,6 +2,7 @@
 
 import importlib
 import re
+from collections.abc import Sequence
 from types import ModuleType
 
 EXPORTER_MODULES = ("torch", "onnx", "onnxscript", "einops", "safetensors")
@@ -11,8 +12,9 @@ SOURCE_PLACE = r"(Exception from|Check .* failed at) \S+:\d+:?$|While validating
 class Error(Exception):
     """Something a user can cause and mend. The message is one line: the cause, then the remedy."""
 
-    def __init__(self, message: str) -> None:
-        super().__init__(" ".join(message.split()))
+    def __init__(self, message: str, choices: Sequence[str] = ()) -> None:
+        """Each of the `choices` gets a line of its own."""
+        super().__init__("\n  ".join([" ".join(message.split()), *choices]))
 
 
 class OutOfMemoryError(Error):

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from lfrt.core.layouts import captured_indices
+from lfrt.core.grid import Grid
 
 BORDER = 22
 PERFECT_DB = 120.0  # keeps an exact view from making a mean infinite
@@ -38,20 +38,18 @@ def ssim(result: NDArray[Any], truth: NDArray[Any], data_ranges: Sequence[float]
 
 
 def scored_views(
-    result: NDArray[Any], truth: NDArray[Any], views_in: int, border: int = BORDER
+    result: NDArray[Any], truth: NDArray[Any], grid: Grid | None, border: int = BORDER
 ) -> list[tuple[NDArray[Any], NDArray[Any]]]:
-    """(result, truth) for each view that no camera captured, clipped and without the border."""
-    side = len(truth)
-    captured = captured_indices(views_in, side) if views_in < side else []
+    """(result, truth) for each view, clipped and without the border.
+
+    With a `grid` that adds views, those that its cameras captured are left out.
+    """
+    is_new = ~grid.is_captured if grid and grid.adds_views else np.ones(truth.shape[:2], bool)
     inner = np.s_[border : truth.shape[2] - border, border : truth.shape[3] - border]
-    return [
-        (result[u, v][inner].clip(0, 1), truth[u, v][inner])
-        for u, v in np.ndindex(side, side)
-        if u not in captured or v not in captured
-    ]
+    return [(result[u, v][inner].clip(0, 1), truth[u, v][inner]) for u, v in np.argwhere(is_new)]
 
 
 def mean_psnr(
-    result: NDArray[Any], truth: NDArray[Any], views_in: int, border: int = BORDER
+    result: NDArray[Any], truth: NDArray[Any], grid: Grid | None, border: int = BORDER
 ) -> float:
-    return float(np.mean([psnr(*pair) for pair in scored_views(result, truth, views_in, border)]))
+    return float(np.mean([psnr(*pair) for pair in scored_views(result, truth, grid, border)]))

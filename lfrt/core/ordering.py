@@ -9,14 +9,24 @@ from numpy.typing import NDArray
 from lfrt.core.crops import Stored, cameras_of
 from lfrt.core.encoding import Encoding
 from lfrt.core.fitting import best_order, corner_lumas
+from lfrt.core.grid import Grid
 from lfrt.core.intake import refuse_black
-from lfrt.core.orientation import OF_A_GRID, OF_FOUR_CAMERAS, ORIENTATIONS, orientation_named
+from lfrt.core.orientation import (
+    AS_STORED,
+    OF_A_GRID,
+    OF_FOUR_CAMERAS,
+    ORIENTATIONS,
+    orientation_named,
+)
 
 AUTO = "auto"
 
 
 def measured_order(frames: Sequence[NDArray[Any]], encoding: Encoding) -> str:
-    names = OF_FOUR_CAMERAS if frames[0].shape[:2] == (2, 2) else OF_A_GRID
+    rows, columns = frames[0].shape[:2]
+    if rows != columns or rows == 1:  # the test needs two baselines of one length
+        return AS_STORED
+    names = OF_FOUR_CAMERAS if rows == 2 else OF_A_GRID
     return best_order(corner_lumas(frames, encoding), names)
 
 
@@ -41,6 +51,6 @@ def in_order(
     return orientation_named(named).arranged(encoding.normalised(views))
 
 
-def read_cameras(stored: Stored, views_in: int, views_out: int) -> NDArray[Any]:
+def read_cameras(stored: Stored, grid: Grid) -> NDArray[Any]:
     """A model's input, `in_order`."""
-    return in_order(cameras_of(stored, views_in, views_out), stored)
+    return in_order(cameras_of(stored, grid), stored)

@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lfrt.core.errors import Error
+from lfrt.core.grid import Shape, shape_text
 
 Position = tuple[float, float]
 
@@ -27,18 +28,17 @@ class Orientation(NamedTuple):
     # bottom left and bottom right. Their results come in the grid's order.
     shuffled: tuple[int, ...] | None = None
 
-    def cameras(self, side: int) -> list[int]:
+    def cameras(self, shape: Shape) -> list[int]:
         """The stored index of each camera of the grid, row by row."""
-        if self.shuffled is None:
-            return list(self.apply(np.arange(side * side).reshape(side, side)).ravel().tolist())
-        if side != 2:
-            raise Error(f"That orientation is for four cameras, and these are {side}x{side}.")
-        return list(self.shuffled)
+        if (self.shuffled and shape != (2, 2)) or (self.swap and shape[0] != shape[1]):
+            raise Error(f"That orientation is not one of {shape_text(shape)} cameras.")
+        numbers = np.arange(shape[0] * shape[1]).reshape(shape)
+        return list(self.shuffled or self.apply(numbers).ravel().tolist())
 
     def steps(self, aspect: float = 1) -> NDArray[np.float32]:
         """(4, 2): for each stored corner, the x and y of its place on the grid."""
         steps = np.zeros((4, 2), np.float32)
-        steps[self.cameras(2)] = (0, 0), (1, 0), (0, aspect), (1, aspect)
+        steps[self.cameras((2, 2))] = (0, 0), (1, 0), (0, aspect), (1, aspect)
         return steps
 
     def apply(self, views: NDArray[Any]) -> NDArray[Any]:
@@ -53,18 +53,20 @@ class Orientation(NamedTuple):
         if self.shuffled is None:
             return self.apply(cameras)
         listed = cameras.reshape(-1, *cameras.shape[2:])
-        return listed[self.cameras(len(cameras))].reshape(cameras.shape)
+        return listed[self.cameras(cameras.shape[:2])].reshape(cameras.shape)
 
-    def position(self, stored: Position, side: int) -> Position:
-        return self._reversed_position(stored[::-1] if self.swap else stored, side)
+    def position(self, stored: Position, shape: Shape) -> Position:
+        return self._reversed_position(stored[::-1] if self.swap else stored, shape)
 
-    def stored_position(self, position: Position, side: int) -> Position:
-        u, v = self._reversed_position(position, side)
+    def stored_position(self, position: Position, shape: Shape) -> Position:
+        u, v = self._reversed_position(position, shape)
         return (v, u) if self.swap else (u, v)
 
-    def _reversed_position(self, position: Position, side: int) -> Position:
+    def _reversed_position(self, position: Position, shape: Shape) -> Position:
         u, v = position
-        return side - 1 - u if self.reverse_rows else u, side - 1 - v if self.reverse_columns else v
+        row = shape[0] - 1 - u if self.reverse_rows else u
+        column = shape[1] - 1 - v if self.reverse_columns else v
+        return row, column
 
     def _reversed(self, views: NDArray[Any]) -> NDArray[Any]:
         return views[:: -1 if self.reverse_rows else 1, :: -1 if self.reverse_columns else 1]

@@ -1,6 +1,7 @@
 """Sizes as people write them."""
 
 import re
+from typing import Literal
 
 from lfrt.core.errors import Error
 
@@ -19,6 +20,17 @@ def parse_bytes(size: int | str) -> int:
 def format_bytes(count: float) -> str:
     power = min(max(len(str(int(count))) - 1, 0) // 3, len(PREFIXES))
     return f"{count / 1000**power:.4g}{['', *PREFIXES][power]}B"
+
+
+def parse_views(text: str) -> tuple[tuple[int, int], tuple[int, int]] | Literal["each"]:
+    """The rows and columns that go in and come out, as in 1x2:1x5. One number is a square."""
+    if text == "each":
+        return "each"
+    grid = r"([1-9]\d*)(?:x([1-9]\d*))?"
+    if not (match := re.fullmatch(f"{grid}:{grid}", text.strip().lower())):
+        raise Error(f"--views {text} is not IN:OUT. Write it as in 2:7 or 1x2:1x5, or as `each`.")
+    taken, made = ((int(match[n]), int(match[n + 1] or match[n])) for n in (1, 3))
+    return taken, made
 
 
 def parse_pair(text: str, option: str, example: str) -> tuple[int, int]:

@@ -70,7 +70,8 @@ def source_of(
     from lfrt.catalogue import NETWORKS, Spec, open_source
 
     manifest = bundle.manifest
-    description, untrained = manifest.description, manifest.random_weights and model in NETWORKS
+    description = manifest.description.of_the_module
+    untrained = manifest.random_weights and model in NETWORKS
     spec = Spec(
         model,
         weights,
@@ -84,11 +85,11 @@ def source_of(
 
 def like_bundle(source: "Source", bundle: Bundle) -> "Source":
     from lfrt.export.frontend.convert import own_sizes
-    from lfrt.export.frontend.sources import OnnxFile
+    from lfrt.export.frontend.onnx_file import is_of_one_size
 
     manifest = bundle.manifest
     size = (manifest.size[0], manifest.size[1]) if manifest.size else None
-    if isinstance(source.network, OnnxFile) and all(source.network.shape[-2:]):
+    if is_of_one_size(source.network):
         size = own_sizes(source)[0]
     return replace(
         source,

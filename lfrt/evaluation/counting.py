@@ -50,7 +50,7 @@ def counted_launches(
     device = _CountingDevice(card)
     kinds = [_CountingTorch] * len(bundle.manifest.stages)
     description = bundle.manifest.description
-    frames = device.empty([*[description.views_in] * 2, height, width, 3], np.uint8)
+    frames = device.empty([*description.grid.cameras, height, width, 3], np.uint8)
     images = {
         port.name: device.empty([height * port.scale, width * port.scale, 3], np.uint8)
         for port in description.inputs[1:]

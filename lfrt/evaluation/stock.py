@@ -31,12 +31,15 @@ Run = Callable[[], object]
 class _Plain(nn.Module):
     """The module on its own inputs, returning only its result."""
 
-    def __init__(self, adapter: Adapter) -> None:
+    def __init__(self, adapter: Adapter, size: Sequence[int]) -> None:
         super().__init__()
         self.adapter = adapter
+        self.size = size
 
     def forward(self, *given: Tensor) -> Any:
-        return item_of(self.adapter.call_with(given), self.adapter.description.outputs[0].key)
+        return item_of(
+            self.adapter.call_with(given, self.size), self.adapter.description.outputs[0].key
+        )
 
 
 def stock_time(
@@ -59,7 +62,10 @@ def stock_time(
             with_images(generated_views(description, size), description), description
         ).values(),
     )
-    module, inputs = _Plain(source.adapter), [*source.adapter.arguments(planes), *positions]
+    module, inputs = (
+        _Plain(source.adapter, planes.shape[2:]),
+        [*source.adapter.arguments(planes), *positions],
+    )
     label = "torch.compile" if backend == "torch" else f"torch.onnx.export on {backend}"
     try:
         with torch.no_grad(), warnings.catch_warnings(action="ignore"):

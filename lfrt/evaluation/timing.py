@@ -76,11 +76,13 @@ def noise_frame(
     description: Description, height: int, width: int
 ) -> tuple[NDArray[Any], dict[str, Any]]:
     """RGB bytes for each camera, and for any further image."""
-    side, rng = description.views_in, np.random.default_rng(0)
-    images = {
-        port.name: rng.integers(
-            256, size=(height * port.scale, width * port.scale, 3), dtype=np.uint8
+    rng, images = np.random.default_rng(0), dict[str, Any]()
+    for port in description.inputs[1:]:
+        size = height * port.scale, width * port.scale
+        is_map = port.colour == "map"
+        images[port.name] = (
+            rng.random(size, np.float32)
+            if is_map
+            else rng.integers(256, size=(*size, 3), dtype="u1")
         )
-        for port in description.inputs[1:]
-    }
-    return rng.integers(256, size=(side, side, height, width, 3), dtype=np.uint8), images
+    return rng.integers(256, size=(*description.grid.cameras, height, width, 3), dtype="u1"), images

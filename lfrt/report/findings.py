@@ -12,7 +12,6 @@ from lfrt.core import metrics
 from lfrt.core.colour import RGB_TO_YCBCR, to_unit
 from lfrt.core.crops import luma_of
 from lfrt.core.errors import Error
-from lfrt.core.layouts import captured_indices
 from lfrt.evaluation.scoring import Trial, plain_result
 from lfrt.runtime.engine import Engine
 
@@ -39,18 +38,15 @@ def examine(
     progress: Callable[[str], object] = str,
 ) -> Findings:
     """`views` is a dense scene, which is then the truth, or else what the model takes."""
-    description = engine.manifest.description
-    if (
-        description.makes_map
-        or description.inputs[1:]
-        or description.views_out < description.views_in
-    ):
+    description = engine.manifest.description.on(views.shape[:2])
+    grid = description.grid
+    if description.makes_map or description.inputs[1:] or grid.result != grid.scene:
         raise Error(
             "A report shows a light field that is made from views alone. Use `lfrt run` for this "
             "model."
         )
-    adds_views = description.views_in < description.views_out
-    has_truth = len(views) == description.views_out and (adds_views or description.scale > 1)
+    adds_views = grid.adds_views
+    has_truth = views.shape[:2] == grid.result and (adds_views or description.scale > 1)
     trial = Trial.of(views, description, name, strict=False) if has_truth else None
     cameras = trial.cameras if trial else to_unit(views)
     progress(f"Running {engine}")
@@ -63,9 +59,9 @@ def examine(
         "device": engine.gpu_name or "the CPU",
         "ms": ms,
         "scale": description.scale,
-        "input_side": description.views_in,
+        "input_count": grid.camera_count,
         "input_size": list(cameras.shape[2:4]),
-        "cameras": captured_indices(description.views_in, description.views_out),
+        "cameras": grid.is_captured.tolist(),
         "copied": adds_views and description.scale == 1,
         "plain": "Bicubic" if description.scale > 1 else "Blend",
     }

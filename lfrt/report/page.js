@@ -45,7 +45,7 @@ async function loadStacks(stacks) {
 
 function showHeadline() {
   const [rows, columns] = data.input_size;
-  const given = `${data.input_side ** 2} pictures of ${columns}×${rows}`;
+  const given = `${data.input_count} pictures of ${columns}×${rows}`;
   const made = data.scale > 1 ? `${side * side} views, ${data.scale} times as large` : `${side * side} views`;
   document.title = `${data.scene} · lfrt report`;
   byId("scene").textContent = data.scene;
@@ -72,7 +72,7 @@ function showHeadline() {
   }
 }
 
-const isCamera = (u, v) => data.copied && data.cameras.includes(u) && data.cameras.includes(v);
+const isCamera = (u, v) => data.copied && data.cameras[u][v];
 
 // Black or white, whichever has more contrast by WCAG's measure.
 function inkOn(colour) {

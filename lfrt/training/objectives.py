@@ -7,7 +7,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lfrt.core.layouts import captured_indices
 from lfrt.nets.autocast import in_bfloat16
 from lfrt.nets.distgasr.network import DistgASR
 from lfrt.nets.guided.network import Guided
@@ -41,7 +40,7 @@ class NewViews:
         self.network, self.recipe, self.patches = network, recipe, patches
         self.stages = [range(steps)]
         self._stacked = StackedForward(network) if isinstance(network, VSLFAFE) else None
-        self._captured = captured_indices(network.config.views_in, network.config.views_out)
+        self._captured = list(network.description.grid.camera_rows)
 
     def loss(self, step: int, device: torch.device) -> Tensor:
         truth = torch.from_numpy(self.patches.batch(step, self.recipe.batch)).to(device)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from lfrt.core.metrics import psnr
+from lfrt.core.metrics import PERFECT_DB, psnr
 from lfrt.model import DENSE, Description
 from lfrt.runtime.bundle.folder import Arrays, Reference
 
@@ -20,6 +20,10 @@ class Gate(NamedTuple):
 GATES = {"fp16": Gate(0.02, 63), "bf16": Gate(0.02, 63), "int8": Gate(0.1, 56)}
 # A map beside a picture is ill-defined wherever the picture is flat, so it gets this much slack.
 SIDE_OUTPUT_DB = 25
+# A map that is the result gets this much. The best networks find a disparity to about 30 dB of its
+# span, where the gates assume 40 dB of a picture.
+MAP_DB = 10
+FLAT_FRAME_DB = 20  # of slack in FP32: a norm divides such a frame's rounding by almost nothing
 FP32_ERROR = 1e-4  # of the output's range
 TIED_FP32_DB = 80.0  # in its place, where an arg-max picks among near-ties
 LEAST_RANGE = 0.01
@@ -66,25 +70,33 @@ def judge(
     case: str, results: Arrays, reference: Reference, description: Description, floor: float | None
 ) -> Check:
     """The worst of all outputs: by PSNR, or with no `floor` by FP32's gate on the largest error."""
-    maps = {port.name for port in description.outputs if port.colour == "map"}
-    checks = []
+    # A map is judged in its own units, which a frame with no depth does not show.
+    maps = {port.name: port.range for port in description.outputs if port.colour == "map"}
+    views, checks = reference.views, []
+    is_textured = np.ptp(views, (2, 3)).any()
+    has_depth = np.ptp(views, (0, 1)).any() if views.shape[:2] != (1, 1) else is_textured
     for name, expected in reference.outputs.items():
         result = results[name] if results[name].shape == expected.shape else thinned(results[name])
         # A flat frame has no range of its own, so it is judged on that of a picture, 0 to 1.
-        textured = np.ptp(reference.views, (2, 3)).any()
-        extent = max(float(np.ptp(expected)), LEAST_RANGE if textured and name == DENSE else 1.0)
-        if name != DENSE and floor and not textured and np.isfinite(result).all():
-            continue  # on a flat frame, every disparity is as right as any other
+        least_range = maps.get(name, LEAST_RANGE if is_textured and name == DENSE else 1.0)
+        extent = max(float(np.ptp(expected)), least_range)
+        is_picture = name == DENSE and name not in maps
+        if floor and not (is_picture or has_depth) and np.isfinite(result).all():
+            # Where all the views are alike, every disparity is as right as any other.
+            checks.append(Check(case, 0, PERFECT_DB, None, "finite", True))
+            continue
         error = float(np.abs(result - expected).max()) / extent
         fidelity = psnr(result, expected, extent if name in maps else 1)
         label, slack = (case, 0) if name == DENSE else (f"{case}, {name}", SIDE_OUTPUT_DB)
         if floor is None:
-            bound = FP32_ERROR * 10 ** (slack / 20)
+            bound = FP32_ERROR * 10 ** (max(slack, 0 if is_textured else FLAT_FRAME_DB) / 20)
             checks.append(
                 Check(label, error, fidelity, None, f"error ≤ {bound:.1g}", error <= bound)
             )
         else:
-            least = floor - slack
+            least = floor - (
+                MAP_DB if name == DENSE and name in maps and floor < TIED_FP32_DB else slack
+            )
             checks.append(
                 Check(label, error, fidelity, None, f"≥ {least:.1f} dB", fidelity >= least)
             )

@@ -12,7 +12,7 @@ from lfrt.model import DENSE, POSITIONS, Description
 from lfrt.runtime.bundle.migration import from_format_2
 from lfrt.runtime.bundle.sizes import holds
 
-FORMAT = 3
+FORMAT = 4  # format 3 had square grids only, and reads as it is
 AS_TRACED = "kept as traced: "  # starts the entries of `rewrites` that say what was not rewritten
 UNSIGNED = "int8_unsigned"  # the variant of INT8 for ONNX Runtime on a CPU, where a bundle has it
 EQUALISED = ".equalised"  # ends the name of what an INT8 layer rounds
@@ -99,6 +99,7 @@ class Manifest:
     in_patches: bool = False  # other frames are cut into overlapping patches of that size
     prefix: str = ""  # of this graph's files
     others: list["Manifest"] = field(default_factory=list)  # graphs for other sizes
+    tiling_obstacle: str | None = None  # if it cannot be tiled exactly: what is in the way
 
     @property
     def label(self) -> str:
@@ -158,7 +159,7 @@ class Manifest:
 
     def flops(self) -> float:
         """For one pixel position and all views."""
-        views = self.description.views_out**2
+        views = self.description.grid.view_count
         return 2 * sum(
             s.multiply_adds * self.views_factor(i, views) for i, s in enumerate(self.stages)
         )
@@ -178,7 +179,7 @@ def parse_manifest(data: bytes, where: object) -> Manifest:
             )
         if content.pop("checksum") != _checksum(content):
             raise ValueError("it differs from its checksum")
-        return _from_dict(content if content.pop("format") == FORMAT else from_format_2(content))
+        return _from_dict(from_format_2(content) if content.pop("format") == 2 else content)
     except (ValueError, KeyError, TypeError, AttributeError, SyntaxError) as error:
         raise Error(
             f"The manifest of {where} is damaged or edited ({error}). Copy or build it again."

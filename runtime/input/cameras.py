@@ -10,7 +10,7 @@ from lfrt.core.buffers import PixelFormat, plain_frame
 from lfrt.core.colour import PIXEL_DTYPES, white_level
 from lfrt.core.conversion import RawFrame
 from lfrt.core.errors import Error
-from lfrt.core.layouts import captured_indices
+from lfrt.core.grid import Shape, as_shape, holds_shape, shape_text
 from lfrt.core.limits import MAX_SIDE
 from lfrt.runtime.bundle.manifest import Manifest
 from lfrt.runtime.input.format import FrameFormat
@@ -22,6 +22,7 @@ class Cameras(NamedTuple):
     example: Any  # one of the caller's own arrays
     pixels: list[Array]  # with `raws`, these only stand in for what those will become
     raws: list[RawFrame]
+    maps: list[Array]  # further inputs that are no pictures, each (H, W, 1) float32
 
     @property
     def read(self) -> list[Array]:
@@ -36,28 +37,28 @@ def cameras_in(
     form: FrameFormat,
     view: Callable[[Any], Array],
 ) -> Cameras:
-    order = form.order.cameras(manifest.description.views_in)
+    order = form.order.cameras(manifest.description.grid.cameras)
     is_bgr = form.channel_order == "bgr"
     if form.pixel_format:
         example, planes = _planes_in_buffers(frames, manifest, form, form.pixel_format, view)
         raws = [form.pixel_format.raw_frame(each, form.bits, is_bgr) for each in planes]
         like = np.broadcast_to(np.zeros((), planes[0][0].dtype), (*planes[0][0].shape, 3))
-        further = _further_images(images, manifest, like, view)
+        _, maps = _further_inputs(images, manifest, like, view)
     else:
         if form.layout:
             example, cameras = frames, _cameras_in_image(view(frames), manifest, form)
         else:
             example, cameras = _listed(frames, manifest, view)
         _check_cameras(cameras)
-        further = _further_images(images, manifest, cameras[0], view)
+        further, maps = _further_inputs(images, manifest, cameras[0], view)
         if not form.rig:
-            return Cameras(example, [cameras[index] for index in order] + further, [])
+            return Cameras(example, [cameras[index] for index in order] + further, [], maps)
         raws = [plain_frame(camera, white_level(camera.dtype, form.bits)) for camera in cameras]
         like = np.broadcast_to(np.zeros((), cameras[0].dtype), cameras[0].shape)
     if form.rig:
         bits = form.depth(like.dtype)
         raws = [form.rig.added_to(raw, index, bits, is_bgr) for index, raw in enumerate(raws)]
-    return Cameras(example, [like] * len(raws), [raws[index] for index in order])
+    return Cameras(example, [like] * len(raws), [raws[index] for index in order], maps)
 
 
 def _planes_in_buffers(
@@ -86,13 +87,25 @@ def _planes_in_buffers(
     return model[0] if isinstance(model, list | tuple) else model, planes
 
 
+def stored_grid(frames: Any, form: FrameFormat) -> Shape:
+    """For a model that takes any grid. A flat list is a row, unless a rig makes it a square."""
+    if form.layout:
+        return form.grid or (1, 1)
+    if not isinstance(frames, list | tuple):
+        return as_shape(getattr(frames, "shape", (1, 1))[:2])
+    if frames and isinstance(frames[0], list | tuple) and not form.pixel_format:
+        return as_shape((len(frames), len(frames[0])))
+    return (2, 2) if form.rig else as_shape((1, len(frames)))
+
+
 def _listed(frames: Any, manifest: Manifest, view: Callable[[Any], Any]) -> tuple[Any, list[Any]]:
-    side = manifest.description.views_in
-    takes = f"{manifest.name} takes {side}x{side}"
+    rows, columns = shape = manifest.description.grid.cameras
+    takes = f"{manifest.name} takes {shape_text(shape)}"
     if isinstance(frames, list | tuple):
-        if len(frames) == side and all(isinstance(row, list | tuple) for row in frames):
+        is_nested = all(isinstance(row, list | tuple) and len(row) == columns for row in frames)
+        if len(frames) == rows and is_nested:
             frames = [frame for row in frames for frame in row]
-        if len(frames) != side * side:
+        if len(frames) != rows * columns:
             raise Error(f"Got {len(frames)} frames, but {takes}. Pass them row by row.")
         return frames[0], [view(frame) for frame in frames]
     whole = view(frames)
@@ -101,52 +114,62 @@ def _listed(frames: Any, manifest: Manifest, view: Callable[[Any], Any]) -> tupl
             f"Got shape {whole.shape}. Pass (U, V, H, W, C) or (U, V, H, W) luma, or load the "
             "engine with the `layout` of a single image."
         )
-    if whole.shape[:2] != (side, side):
+    if whole.shape[:2] != shape:
         raise Error(
-            f"Got {whole.shape[0]}x{whole.shape[1]} views, but {takes}. Pass those of the "
-            f"cameras, as ({side}, {side}, H, W, C): views[::6, ::6] are a 7x7's corners."
+            f"Got {shape_text(whole.shape)} views, but {takes}. Pass those of the cameras, as "
+            f"({rows}, {columns}, H, W, C): views[::6, ::6] are a 7x7's corners."
         )
-    return frames, [whole[u, v] for u, v in np.ndindex(side, side)]
+    return frames, [whole[u, v] for u, v in np.ndindex(shape)]
 
 
 def _cameras_in_image(image: Array, manifest: Manifest, form: FrameFormat) -> list[Array]:
     """Strided views, which the first kernel reads in place. A larger grid gives its centre."""
-    side, dense = manifest.description.views_in, manifest.description.views_out
-    down, across = grid = form.grid or (side, side)
+    grid = manifest.description.grid
+    down, across = stored = as_shape(form.grid or grid.cameras)
     if image.ndim not in (2, 3) or image.shape[0] % down or image.shape[1] % across:
         raise Error(
             f"Got shape {image.shape}, which is not a {form.layout} of {down}x{across} views."
         )
-    dense = side if tuple(grid) == (side, side) else max(side, dense)
-    if min(grid) < dense:
+    if stored != grid.cameras and not holds_shape(stored, grid.scene):
         raise Error(
-            f"{manifest.name} takes a grid of {side}x{side}, or of at least {dense}x{dense}."
+            f"{manifest.name} takes a grid of {shape_text(grid.cameras)}, or of at least "
+            f"{shape_text(grid.scene)}."
         )
-    rows, columns = ([(n - dense) // 2 + i for i in captured_indices(side, dense)] for n in grid)
+    rows, columns = grid.within(stored)
     if form.layout == "macpi":
         return [image[u::down, v::across] for u in rows for v in columns]
     height, width = image.shape[0] // down, image.shape[1] // across
     return [image[u * height :, v * width :][:height, :width] for u in rows for v in columns]
 
 
-def _further_images(
+def _further_inputs(
     images: Mapping[str, Any], manifest: Manifest, like: Array, view: Callable[[Any], Array]
-) -> list[Array]:
-    ports = manifest.description.inputs[1:]
+) -> tuple[list[Array], list[Array]]:
+    """The pictures and the maps. Each pixel of a larger one's cells counts as one more camera."""
+    ports = manifest.description.further_inputs
     if set(images) != {port.name for port in ports}:
-        wanted = ", ".join(f"{port.name!r}: image" for port in ports)
-        raise Error(f"{manifest.name} takes `images={{{wanted}}}` beside the views.")
-    cameras: list[Array] = []
+        wanted = " and ".join(repr(port.name) for port in ports) or "no other image"
+        raise Error(
+            f"{manifest.name} takes {wanted} beside the views. Pass each as `images={{NAME: "
+            "image}`, or with --image NAME=FILE."
+        )
+    pictures: list[Array] = []
+    maps: list[Array] = []
     for port in ports:
-        image, step = view(images[port.name]), port.scale
-        shape = (like.shape[0] * step, like.shape[1] * step, *like.shape[2:])
-        if (type(image), image.shape, image.dtype) != (type(like), shape, like.dtype):
+        image, step, is_map = view(images[port.name]), port.scale, port.colour == "map"
+        shape = (like.shape[0] * step, like.shape[1] * step, *(() if is_map else like.shape[2:]))
+        dtype = np.dtype(np.float32) if is_map else like.dtype
+        if (type(image), image.shape, image.dtype) != (type(like), shape, dtype):
             raise Error(
-                f"{port.name} is {describe(image)}. Make it {shape} {like.dtype}, as the views are."
+                f"{port.name} is {describe(image)}. Make it {shape} {dtype}, where the views are."
             )
         check_alignment(image)
-        cameras += [image[y::step, x::step] for y, x in np.ndindex(step, step)]
-    return cameras
+        cells = [image[y::step, x::step] for y, x in np.ndindex(step, step)]
+        if is_map:
+            maps += [cell[..., None] for cell in cells]
+        else:
+            pictures += cells
+    return pictures, maps
 
 
 def describe(array: Array) -> str:

@@ -8,7 +8,7 @@ import numpy as np
 from lfrt.core.buffers import PixelFormat
 from lfrt.core.colour import check_bits
 from lfrt.core.errors import Error
-from lfrt.core.layouts import checked_grid
+from lfrt.core.grid import as_shape
 from lfrt.core.orientation import AS_STORED, Orientation, orientation_named
 from lfrt.kernels.pixels import Space
 from lfrt.runtime.bundle.manifest import Manifest
@@ -34,7 +34,7 @@ class FrameFormat:
         if self.layout not in (None, "mosaic", "macpi") or (self.grid and not self.layout):
             raise Error("A frame that is a single image has the `layout` 'mosaic' or 'macpi'.")
         if self.grid is not None:
-            checked_grid(self.grid)
+            as_shape(self.grid)
         if self.orientation is not None:
             orientation_named(self.orientation)
         if self.pixel_format and self.layout == "macpi":
@@ -58,12 +58,15 @@ class FrameFormat:
 
     def check_for(self, manifest: Manifest) -> None:
         description = manifest.description
-        if (self.rig and description.cameras != 4) or (self.converts and description.inputs[1:]):
+        if (self.rig and description.on((2, 2)).grid.cameras != (2, 2)) or (
+            self.converts and description.inputs[1:]
+        ):
             raise Error(
                 f"{manifest.name} takes {description.cameras} pictures. A rig is for four, and "
                 "a pixel format for views alone."
             )
-        self.order.cameras(description.views_in)
+        if not description.each_view:
+            self.order.cameras(description.grid.cameras)
 
 
 PLAIN = FrameFormat()

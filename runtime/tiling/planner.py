@@ -16,6 +16,7 @@ from lfrt.core.errors import Error
 from lfrt.core.units import format_bytes
 from lfrt.model import POSITIONS
 from lfrt.runtime.bundle.manifest import Manifest, Stage
+from lfrt.runtime.tiling.patches import patch_spans
 
 RESERVED_BYTES = 150_000_000  # for Python, the libraries and the weights
 RESERVED_SHARE = 0.1  # for the allocator's waste
@@ -108,17 +109,6 @@ def spans(size: int, window: int, margin: int, stride: int) -> Iterator[tuple[sl
         start = stop
 
 
-def patch_spans(size: int, patch: int) -> Iterator[tuple[slice, slice]]:
-    """The field's protocol for a fixed patch: half-overlapping, each giving its central half."""
-    step = max(1, patch // 2)
-    for start in range(0, size, step) if size > patch else [0]:
-        origin = min(max(0, start - patch // 4), size - patch)
-        yield (
-            slice(origin, origin + patch),
-            slice(start, min(start + step, size) if size > patch else size),
-        )
-
-
 def largest_group(manifest: Manifest) -> int:
     """A search over the whole frame fills any device with one view."""
     return MAX_GROUP if any(s.per_view and not s.pair_values for s in manifest.stages) else 1
@@ -198,9 +188,10 @@ def inexact_remedy(manifest: Manifest) -> str:
         return "One of its parts takes the whole frame. If that is a search, build with --search 2."
     if manifest.tileable or manifest.size:
         return ""
+    cause = f", because {manifest.tiling_obstacle}" if manifest.tiling_obstacle else ""
     return (
-        f"It cannot be tiled exactly: small tiles came to {manifest.tiling_db} dB of the whole "
-        "frame. To tile it all the same, pass --accept-tiling-error."
+        f"It cannot be tiled exactly{cause}. Small tiles came to {manifest.tiling_db} dB of the "
+        "whole frame. To tile it all the same, pass --accept-tiling-error."
     )
 
 
@@ -210,11 +201,8 @@ class _Layout:
     def __init__(self, manifest: Manifest, workload: Workload, stored: int, group: int) -> None:
         self.manifest, self.workload, self.stride = manifest, workload, manifest.stride
         stages, description = manifest.stages, manifest.description
-        least_rows, least_columns = manifest.size or (1, 1)
-        self.frame = (
-            max(least_rows, description.padded(workload.height)),
-            max(least_columns, description.padded(workload.width)),
-        )
+        self.frame = description.padded(workload.height), description.padded(workload.width)
+        self.in_patches = manifest.size not in (None, list(self.frame))
         self.group, self.own = group, _own_passes(manifest)
         self.chains = {
             own.start: range(min(stored, own.start), own.stop)
@@ -320,7 +308,7 @@ class _Layout:
         return [
             list(
                 patch_spans(size, side)
-                if self.manifest.size
+                if self.in_patches
                 else spans(size, side, margin, self.stride)
             )
             for size, side in zip(self.frame, window, strict=True)

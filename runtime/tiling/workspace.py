@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from lfrt.kernels.pixels import Frame
+from lfrt.kernels.pixels import Frame, colour_for
 from lfrt.model import POSITIONS, VIEWS
 from lfrt.runtime.backends.stages import StageBackends
 from lfrt.runtime.bundle.manifest import SHARE, Manifest
@@ -17,6 +17,7 @@ from lfrt.runtime.devices.base import Job, phase
 from lfrt.runtime.output.base import LastStage, TileTargets
 from lfrt.runtime.output.scatter import ScatteredGraph
 from lfrt.runtime.request import Request
+from lfrt.runtime.tiling.patches import mirrored_runs
 from lfrt.runtime.tiling.planner import Box, Plan, Tile
 
 
@@ -38,7 +39,11 @@ class Workspace:
         self._ops = device.ops
         self._one_tile = plan.window == plan.frame
         self._last = len(manifest.stages) - 1
-        self._positions: Any = None  # of the frame under way, on the device
+        self._in_patches = bool(manifest.size) and not self._one_tile
+        # Of the frame under way, on the device.
+        self._positions: Any = None
+        self._maps: list[Any] = []
+        self._cameras: list[Any] = []  # only for patches; other frames cross tile by tile
         self.runs = [1] * len(manifest.stages)  # of each stage, in the last frame
         with ExitStack() as self._resources:
             unused = manifest.stages[-1].outputs if backends.kernel else []
@@ -111,10 +116,12 @@ class Workspace:
         """The views of each run of a stage. The last group slides back, so that all are full."""
         described, size = self.manifest.stages[stage], self.plan.group
         if not described.per_view:
-            return [slice(0, self.manifest.description.views_out**2)]
+            return [slice(0, self.manifest.description.grid.view_count)]
         wanted = POSITIONS in described.inputs
         count = (
-            len(request.selection.positions) if wanted else self.manifest.description.views_out**2
+            len(request.selection.positions)
+            if wanted
+            else self.manifest.description.grid.view_count
         )
         starts = (max(0, min(start, count - size)) for start in range(0, count, size))
         return [slice(start, start + size) for start in starts]
@@ -132,6 +139,9 @@ class Workspace:
         self._positions = job.readable(
             np.resize(positions, (max(len(positions), self.plan.group), 2))
         )
+        self._maps = [job.on_device(f"map {n}", each) for n, each in enumerate(request.maps)]
+        whole = request.cameras if self._in_patches else []
+        self._cameras = [job.on_device(f"camera {n}", each) for n, each in enumerate(whole)]
         for number, (stages, tiles, target) in enumerate(self.plan.passes):
             tiled = self._arrays(target) is self.buffers
             for index, tile in enumerate(tiles):
@@ -168,6 +178,9 @@ class Workspace:
         return lambda views: self._last_stage.write(request, job, views, targets)
 
     def _frame(self, request: Request, job: Job, window: Box, origin: Box) -> Frame:
+        if self._in_patches:  # a mirrored window reads pixels from outside itself
+            place = origin.rows.start, origin.columns.start
+            return Frame(self._cameras, request.colour, *place, request.scale)
         return job.frame(window, origin)._replace(scale=request.scale)
 
     def _run_group(self, stage: int, job: Job, views: slice) -> None:
@@ -184,11 +197,31 @@ class Workspace:
     def _part(self, arrays: dict[str, Any], name: str, box: Box) -> Any:
         return arrays[name][:, :, *box.reduced(self.manifest.tensors[name].reduction)]
 
+    def _gather(self, window: Box, request: Request, job: Job) -> None:
+        """The cameras and then any maps, as planes."""
+        planes, count = self.buffers[VIEWS], len(request.cameras)
+        sources = [(self._frame(request, job, window, window), planes[:count])]
+        if request.maps:
+            colour = colour_for("luma", np.dtype(np.float32))
+            frame = Frame(self._maps, colour, window.rows.start, window.columns.start)
+            sources.append((frame, planes[count:]))
+        for frame, target in sources:
+            if self._in_patches:
+                self._gather_mirrored(frame, window, target, job)
+            else:
+                self._ops.gather(frame, target, job.bad_input)
+
+    def _gather_mirrored(self, frame: Frame, window: Box, planes: Any, job: Job) -> None:
+        runs = map(mirrored_runs, window, frame.cameras[0].shape)
+        for (top, rows, down), (left, columns, across) in itertools.product(*runs):
+            cameras = [camera[rows, columns][::down, ::across] for camera in frame.cameras]
+            piece = frame._replace(cameras=cameras, top=0, left=0)
+            self._ops.gather(piece, planes[:, :, top, left], job.bad_input)
+
     def _load(self, stages: range, tile: Tile, request: Request, job: Job, first: bool) -> None:
         needed = {name for stage in stages for name in self.manifest.stages[stage].reads}
         if VIEWS in needed or first:
-            frame = self._frame(request, job, tile.window, tile.window)
-            self._ops.gather(frame, self.buffers[VIEWS], job.bad_input)
+            self._gather(tile.window, request, job)
         if self._one_tile:
             return
         for name in needed & self._stored.keys() - {VIEWS}:

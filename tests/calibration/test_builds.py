@@ -1,5 +1,7 @@
 import json
+import re
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -12,6 +14,7 @@ from lfrt.core.scenes.generator import generate
 from lfrt.export.build import Options, build_source
 from lfrt.export.checks import scenes
 from lfrt.runtime.backends.onnxruntime import _sums_bytes_exactly
+from tests.support.commands import run_lfrt
 from tests.support.networks import Lambda, built, luma, source_of
 
 
@@ -66,9 +69,11 @@ def test_a_seed_reproduces_the_stages_and_other_data_changes_them(tmp_path, fold
 
 
 def test_a_budget_that_cannot_be_met_fails(tmp_path, folder):
-    with pytest.raises(Error, match="no faster than float"):
+    with pytest.raises(Error, match=r"no faster than float.*--max-loss") as refusal:
         int8(tmp_path / "b", folder, max_loss=1e-7, fine_tuning_steps=3)
     assert not list(tmp_path.iterdir())
+    advised = float(re.search(r"--max-loss ([\d.]+) would build", str(refusal.value))[1])
+    int8(tmp_path / "b", folder, max_loss=advised, fine_tuning_steps=3)
 
 
 def test_the_amount_read_does_not_grow_with_the_data(folder, monkeypatch):
@@ -133,3 +138,17 @@ def test_openvino_gets_a_layer_after_a_concatenation_right(tmp_path, folder):
     )
     with lfrt.load(made.path, backend="openvino") as engine:
         assert psnr(engine(views), made.source(views)) > 60
+
+
+def test_a_frame_that_is_noisier_than_the_calibration_is_reported(capsys, small_int8, tmp_path):
+    calm = generate(0, 40, 48)[::6, ::6]
+    noisy = np.uint8((calm + np.random.default_rng(0).normal(0, 60, calm.shape)).clip(0, 255))
+    for precision, expected in (("int8", 1), ("fp32", 0)):
+        with lfrt.load(small_int8.path, device="cpu", precision=precision, tile=24) as engine:
+            for frame in (calm, noisy):
+                engine(frame, select=[(3, 3)])
+            assert engine.stats.out_of_range == expected
+    np.save(tmp_path / "noisy.npy", noisy)
+    run = "run", tmp_path / "noisy.npy", "-o", tmp_path / "out.npy", "--model", small_int8.path
+    assert "what INT8 was calibrated for" in run_lfrt(capsys, *run).err
+    assert any("noise" in check.case for check in small_int8.built.checks["int8"])

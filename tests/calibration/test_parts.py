@@ -14,6 +14,7 @@ from lfrt.calibration.sensitivity import Sample, harms, relative_error
 from lfrt.calibration.simulator import Simulator
 from lfrt.calibration.statistics import observe
 from lfrt.export.frontend.convert import convert
+from lfrt.export.graph import to_proto
 from lfrt.export.planes import graph_inputs
 from lfrt.runtime.backends.onnxruntime import open_session
 from tests.support.networks import Lambda, luma, source_of
@@ -41,7 +42,7 @@ def setup(converted):
     frames = [
         graph_inputs({"views": luma(24, 24, seed=seed)}, converted.description) for seed in range(8)
     ]
-    model = converted.graph.to_proto(dict.fromkeys(("views", "dense"), (np.float32, None)))
+    model = to_proto(converted.graph, dict.fromkeys(("views", "dense"), (np.float32, None)))
     simulator = Simulator(model.SerializeToString(), frames[0])
     statistics = observe(simulator, frames)
     search._set_ranges(simulator, statistics, "min/max")

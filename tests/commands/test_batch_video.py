@@ -348,7 +348,7 @@ def test_segments_of_a_raw_stream_decode_each_frame_once(monkeypatch, tmp_path):
             yield frame
 
     monkeypatch.setattr(video, "_decoded", counting)
-    take = Take([path], 2, "mosaic")
+    take = Take([path], (2, 2), "mosaic")
     for first in range(0, 30, 3):
         assert len(list(take.read(range(first, first + 3)))) == 3
     assert len(counted) == 30

@@ -11,6 +11,7 @@ from scipy import io
 
 import lfrt
 from lfrt.core.crops import cameras_of, luma_of
+from lfrt.core.grid import CORNERS_OF_7X7
 from lfrt.core.io import containers, naming
 from lfrt.core.io.files import open_views
 from lfrt.core.layouts import from_views
@@ -59,7 +60,9 @@ def test_five_different_axes_in_each_container(tmp_path, monkeypatch):
 def test_an_eslf_holds_the_views_in_its_centre(tmp_path):
     views = pixels(5, 6, "uint16", side=7)
     lfrt.write(tmp_path / "a_eslf.png", views)
-    assert np.array_equal(cameras_of(open_views(tmp_path / "a_eslf.png"), 2, 7), views[::6, ::6])
+    assert np.array_equal(
+        cameras_of(open_views(tmp_path / "a_eslf.png"), CORNERS_OF_7X7), views[::6, ::6]
+    )
 
 
 def test_basiclfsr_names_its_grid_only_in_the_folder(tmp_path):

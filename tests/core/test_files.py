@@ -7,6 +7,7 @@ from PIL import Image
 
 import lfrt
 from lfrt.core.crops import cameras_of
+from lfrt.core.grid import CORNERS_OF_7X7, Grid
 from lfrt.core.io.files import open_views
 from lfrt.core.layouts import from_views, to_views
 from lfrt.core.units import parse_bytes
@@ -120,13 +121,13 @@ def test_a_bad_folder_is_explained(tmp_path, capfd, damage, message):
 def test_a_bad_array_is_explained(tmp_path, array, message):
     np.save(tmp_path / "a.npy", array)
     with pytest.raises(lfrt.Error, match=message):
-        cameras_of(open_views(tmp_path / "a.npy"), 2, 7)
+        cameras_of(open_views(tmp_path / "a.npy"), CORNERS_OF_7X7)
 
 
 def test_commands_take_the_cameras_of_the_central_grid(tmp_path):
     views = np.asfortranarray(pixels(2, 3, ">f8", side=14)[:10])
     np.save(tmp_path / "a.npy", views)
-    taken = cameras_of(open_views(tmp_path / "a.npy"), 3, 7)
+    taken = cameras_of(open_views(tmp_path / "a.npy"), Grid.of(3, 7))
     assert np.array_equal(taken, views[1:8:3, 3:10:3].astype(np.float32))
 
 

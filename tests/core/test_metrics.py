@@ -3,6 +3,7 @@ import pytest
 
 from lfrt.core import metrics
 from lfrt.core.colour import luma
+from lfrt.core.grid import CORNERS_OF_7X7
 from lfrt.core.paper_tiling import run_paper_tiles
 
 
@@ -15,7 +16,7 @@ def test_captured_views_and_the_border_are_not_scored():
     truth = np.full((7, 7, 50, 60), 0.5)
     result = truth + 0.01
     result[::6, ::6] = result[:, :, :22] = result[..., -22:] = 0
-    assert metrics.mean_psnr(result, truth, 2) == pytest.approx(40)
+    assert metrics.mean_psnr(result, truth, CORNERS_OF_7X7) == pytest.approx(40)
 
 
 def test_ssim_against_its_definition():

@@ -4,6 +4,7 @@ import pytest
 import lfrt
 from lfrt.core.crops import cameras_of
 from lfrt.core.encoding import Encoding
+from lfrt.core.grid import CORNERS_OF_7X7
 from lfrt.core.io.files import open_views
 from lfrt.core.ordering import measured_order
 from lfrt.core.orientation import OF_A_GRID, OF_FOUR_CAMERAS, ORIENTATIONS
@@ -20,7 +21,7 @@ def measure(views):
 @pytest.mark.parametrize("name", OF_FOUR_CAMERAS)
 def test_each_fault_is_found(name):
     cameras = SCENE[::6, ::6]
-    stored = cameras.reshape(4, 96, 96, 3)[np.argsort(ORIENTATIONS[name].cameras(2))]
+    stored = cameras.reshape(4, 96, 96, 3)[np.argsort(ORIENTATIONS[name].cameras((2, 2)))]
     assert measure(stored.reshape(cameras.shape)) == name
 
 
@@ -33,7 +34,7 @@ def test_no_evidence_changes_nothing():
 
 def test_real_scenes_in_every_order(shared):
     for path in [*(shared / "data/tune").iterdir(), *(shared / "data/corners").iterdir()]:
-        corners = cameras_of(open_views(path), 2, 7)
+        corners = cameras_of(open_views(path), CORNERS_OF_7X7)
         assert [measure(ORIENTATIONS[name].undo(corners)) for name in OF_A_GRID] == list(
             OF_A_GRID
         ), path

@@ -11,8 +11,8 @@ from lfrt.catalogue import Spec, open_source
 from lfrt.core.errors import Error
 from lfrt.core.scenes.generator import generate
 from lfrt.export.build import Options, build_source
-from lfrt.export.frontend.discovery import Hints
-from lfrt.runtime.bundle.folder import open_bundle
+from lfrt.export.frontend.hints import Hints
+from lfrt.runtime.bundle.folder import open_bundle, shipped_names
 from tests.support import foreign_vslfafe
 from tests.support.networks import Lambda, built, error, lively, luma, pixels
 
@@ -29,7 +29,7 @@ def test_a_bundle_holds_what_the_runtime_needs_and_no_path_of_this_machine(tiny)
     manifest = open_bundle(tiny.path).manifest
     assert [stage.reach for stage in manifest.stages] == [7, 6, 0]
     assert (manifest.colour, manifest.precisions[:2]) == ("bt601-studio", ["fp32", "fp16"])
-    assert {path.suffix for path in tiny.path.iterdir()} == {".json", ".onnx", ".npy"}
+    assert {path.suffix for path in tiny.path.iterdir()} == {".json", ".onnx", ".npy", ".png"}
     assert not any(b"vslfafe.py" in path.read_bytes() for path in tiny.path.iterdir())
     report = json.loads((tiny.path / "parity.json").read_text())
     assert {"black", "saturated"} < {check["case"].split(",")[0] for check in report["fp16"]}
@@ -114,7 +114,7 @@ def test_a_clamped_warp_is_tiled_and_a_free_one_is_not(tmp_path):
 def test_a_network_that_knows_where_a_pixel_is_runs_whole(tmp_path):
     network = Lambda(lambda x: x + torch.arange(x.shape[3]) / 50)
     made = built(network, tmp_path / "b", layout="stack", views_out=2)
-    assert "whole frame" in made.built.notes[-1]
+    assert "whole frame, because its Add at test_build.py, line" in " ".join(made.built.notes)
     assert_runs_like_its_source(made.path, made.source, tiles=[None])
     with pytest.raises(Error, match="cannot be tiled"):
         lfrt.load(made.path, tile=8)
@@ -134,7 +134,7 @@ def overflowing(gain):
 
 def test_a_layer_that_would_overflow_stays_in_fp32(tmp_path):
     made = built(overflowing(9000), tmp_path / "b", Options("fp16"), layout="stack")
-    assert "stay in FP32: layers.1, " in made.built.notes[-1]
+    assert "stay in FP32: layers.1, " in " ".join(made.built.notes)
     white = np.ones((2, 2, 5, 6), np.float32)
     with lfrt.load(made.path, backend="torch", device="cpu") as engine:
         np.testing.assert_allclose(engine(white), made.source(white), 1e-3)
@@ -202,3 +202,12 @@ def test_a_network_that_cannot_be_built(tmp_path, forward, message):
 def test_a_model_that_cannot_be_opened(spec, message):
     with pytest.raises(Error, match=message):
         open_source(spec)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", shipped_names())
+def test_a_shipped_bundle_is_what_a_build_makes_today(tmp_path, name):
+    fresh = build_source(open_source(Spec(name)), tmp_path / "b").manifest
+    shipped = open_bundle(name).manifest
+    for fact in ("description", "stages", "tensors", "stride", "sizes", "tileable"):
+        assert getattr(fresh, fact) == getattr(shipped, fact), fact

@@ -4,12 +4,14 @@ from torch import nn
 from torch.nn import functional as F  # noqa: N812
 
 import lfrt
-from lfrt.export.frontend.lowering import lower
-from lfrt.export.frontend.lowering.patterns import RULES
+from lfrt.export.frontend.tracing.decompositions import FOLD
+from lfrt.export.frontend.tracing.patterns import RULES
+from lfrt.export.frontend.tracing.resampling import BICUBIC, SLIDING_MEAN
+from lfrt.export.frontend.tracing.trace import trace
 from lfrt.nets.lfttsr.blending import across_views
 from tests.support.networks import Lambda, built, error, luma
 
-SEARCH, TRANSFER, FOLD, BICUBIC, MEAN, SHUFFLES, GRIDS = RULES
+SEARCH, TRANSFER, SHUFFLES, GRIDS = RULES
 
 
 def published_search(x, normalise=True):
@@ -36,7 +38,7 @@ def folded(x, kernel, **layout):
 CASES = {
     "search": (lambda x: torch.cat([each.float() for each in published_search(x)]), [SEARCH]),
     "search with no norms": (lambda x: published_search(x, normalise=False)[0], []),
-    **{f"transfer at {s}": (lambda x, s=s: transferred(x, s), [TRANSFER]) for s in (1, 2, 4)},
+    **{f"transfer at {s}": (lambda x, s=s: transferred(x, s), [FOLD, TRANSFER]) for s in (1, 2, 4)},
     "transfer of 5x5 cells": (lambda x: transferred(x, 1, kernel=5), [FOLD]),
     "fold": (lambda x: folded(x, 6, padding=1, stride=3), [FOLD]),
     "fold off the stride": (lambda x: folded(x, 3, stride=2), []),
@@ -45,7 +47,7 @@ CASES = {
     "bicubic to a size": (lambda x: F.interpolate(x, (16, 24), mode="bicubic"), [BICUBIC]),
     "bicubic by corners": (lambda x: F.interpolate(x, None, 2, "bicubic", True), []),
     "uneven bicubic": (lambda x: F.interpolate(x, (16, 36), mode="bicubic"), []),
-    "sliding mean": (lambda x: F.avg_pool2d(x, 3, 1, 1), [MEAN]),
+    "sliding mean": (lambda x: F.avg_pool2d(x, 3, 1, 1), [SLIDING_MEAN]),
     "mean without padding's zeros": (lambda x: F.avg_pool2d(x, 3, 1, 1, False, False), []),
     "strided mean": (lambda x: F.avg_pool2d(x, 3, 2, 1), []),
     "shuffles": (lambda x: F.pixel_unshuffle(F.pixel_shuffle(x, 2), 2), [SHUFFLES]),
@@ -60,11 +62,11 @@ def test_a_rule_fires_and_is_equivalent_and_leaves_near_misses(case):
     function, rules = CASES[case]
     layers = [nn.Conv2d(4, 4, 3, padding=1)] if "conv" in function.__code__.co_varnames else []
     network = Lambda(function, *layers)
-    example, other = torch.rand(2, 49, 4, 8, 12, generator=torch.Generator().manual_seed(0))
-    traced = torch.export.export(network, (example,)).module(check_guards=False)
+    other = torch.rand(49, 4, 8, 12, generator=torch.Generator().manual_seed(1))
+    traced = trace(network, network, [other.shape])
     with torch.no_grad():
-        assert list(lower(traced, [example]).elements()) == rules
-        torch.testing.assert_close(traced(other), network(other), atol=1e-5, rtol=1e-5)
+        assert list(traced.fired.elements()) == rules
+        torch.testing.assert_close(traced(other)[0], network(other), atol=1e-5, rtol=1e-5)
 
 
 def test_a_users_fold_and_bicubic_are_lowered_and_still_tile(tmp_path):
@@ -74,6 +76,7 @@ def test_a_users_fold_and_bicubic_are_lowered_and_still_tile(tmp_path):
 
     network = Lambda(forward, nn.Conv2d(4, 4, 3, padding=1))
     made = built(network, tmp_path / "b", layout="stack", views_out=2, scale=2)
+    assert {FOLD, BICUBIC} <= made.built.manifest.rewrites.keys()
     stage = (made.path / "fp32_stage0.onnx").read_bytes()
     assert b"Col2Im" not in stage
     assert b"Resize" not in stage

@@ -10,7 +10,7 @@ from lfrt.catalogue import Spec, open_source
 from lfrt.core.colour import ycbcr
 from lfrt.core.metrics import psnr
 from lfrt.export.build import Options, build_source
-from lfrt.export.frontend.lowering.forms import CHUNKS
+from lfrt.export.frontend.tracing.forms import CHUNKS
 from lfrt.runtime.backends import tensorrt_builder as builder
 from lfrt.runtime.backends.table import ON_CPU
 from lfrt.runtime.bundle.folder import open_bundle

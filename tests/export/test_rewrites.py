@@ -6,6 +6,7 @@ from torch import nn
 from torch.nn import functional as F  # noqa: N812
 
 from lfrt.export.frontend.convert import convert
+from lfrt.export.graph import attributes_of, constant_of
 from lfrt.export.rewrite import activations, emit, fold, merge
 from lfrt.export.staging.stages import split_into_stages
 from lfrt.model import DENSE, VIEWS
@@ -33,7 +34,7 @@ def on_macpi(forward, *layers, views=2):
 
 
 def operators(converted):
-    return [node.operator for node in converted.graph.nodes]
+    return [node.op_type for node in converted.graph]
 
 
 def kept(converted):
@@ -41,8 +42,7 @@ def kept(converted):
 
 
 def weights(converted):
-    graph = converted.graph
-    return [graph.constants[n.inputs[1]].shape for n in graph.nodes if n.operator == "Conv"]
+    return [constant_of(n.inputs[1]).shape for n in converted.graph if n.op_type == "Conv"]
 
 
 def reaches(converted):
@@ -54,8 +54,8 @@ def assert_static(converted):
     assert not kept(converted)
     moves = {"Slice", "DepthToSpace", "Transpose", "Gather", "Shape", "Pad", "ScatterND"}
     assert not moves & set(operators(converted))
-    for node in converted.graph.nodes:
-        assert set(node.attributes.get("dilations", [1])) == {1}
+    for node in converted.graph:
+        assert set(attributes_of(node).get("dilations", [1])) == {1}
         assert "strides" not in node.attributes
 
 
@@ -91,8 +91,8 @@ def test_flips_around_a_convolution_mirror_its_weights():
     converted = on_macpi(lambda x, conv: conv(x.flip(2)).flip(2), conv)
     assert_static(converted)
     assert (converted.rewrites["flip removed"], converted.rewrites[DILATED]) == (2, 1)
-    [node] = (node for node in converted.graph.nodes if node.operator == "Conv")
-    assert (converted.graph.constants[node.inputs[1]] == conv.weight.detach().flip(2).numpy()).all()
+    [node] = (node for node in converted.graph if node.op_type == "Conv")
+    assert (constant_of(node.inputs[1]) == conv.weight.detach().flip(2).numpy()).all()
 
 
 @pytest.mark.parametrize("axes", [(2,), (3,), (2, 3)])
@@ -104,8 +104,8 @@ def test_a_flip_that_is_never_undone_stays(axes):
 
 def test_a_wider_dilation_keeps_what_the_views_do_not_explain():
     converted = on_macpi(lambda x, conv: conv(x), nn.Conv2d(1, 1, 3, padding=4, dilation=4))
-    [node] = (node for node in converted.graph.nodes if node.operator == "Conv")
-    assert node.attributes["dilations"] == (2, 2)
+    [node] = (node for node in converted.graph if node.op_type == "Conv")
+    assert attributes_of(node)["dilations"] == (2, 2)
     assert reaches(converted) == [2]
 
 
@@ -259,8 +259,8 @@ def test_the_frames_size_is_never_baked_in():
 
 def test_a_probe_for_shapes_holds_no_picture():
     converted = rewritten(tiny_vslfafe())
-    values = converted.probe(9, 14, 2)
-    convolved = [values[n.output] for n in converted.graph.nodes if n.operator == "Conv"]
+    values = converted.outline(9, 14, 2)
+    convolved = [values[n.outputs[0]] for n in converted.graph if n.op_type == "Conv"]
     assert {value.shape[2:] for value in convolved} == {(9, 14), (1, 1)}
     assert not any(any(value.strides) for value in convolved)
 

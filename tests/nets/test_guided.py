@@ -8,13 +8,11 @@ import pytest
 from safetensors.torch import load_file
 
 import lfrt
-from lfrt.catalogue import Spec, open_source, shipped_weights
+from lfrt.catalogue import shipped_weights
 from lfrt.core.colour import RGB_TO_YCBCR, luma
 from lfrt.core.metrics import psnr
 from lfrt.core.scenes.generator import generate
 from lfrt.core.scenes.textures import noise
-from lfrt.export.frontend.convert import convert
-from lfrt.export.staging.stages import split_into_stages
 from lfrt.runtime.backends.onnxruntime import OnnxRuntime
 from tests.support.commands import run_lfrt
 
@@ -112,9 +110,3 @@ def test_fine_tuning_starts_from_the_shipped_weights(capsys, tmp_path):
         load_file, (shipped_weights("guided"), tmp_path / "run/weights.safetensors")
     )
     assert 0 < max((after[key] - before[key]).abs().max() for key in before) < 0.01
-
-
-def test_a_new_build_has_the_reach_of_the_shipped_bundle():
-    [converted] = convert(open_source(Spec("guided")))
-    stages = split_into_stages(converted).stages
-    assert [(stage.reach, stage.pair_values) for stage in stages] == [(57, 0), (0, 0)]

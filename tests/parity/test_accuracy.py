@@ -8,6 +8,7 @@ import torch
 
 from lfrt.catalogue import Spec, open_source
 from lfrt.core.colour import luma as luma_of
+from lfrt.core.grid import CORNERS_OF_7X7
 from lfrt.core.metrics import mean_psnr, psnr
 from lfrt.core.scenes.generator import generate
 from lfrt.evaluation.scoring import Trial
@@ -105,7 +106,8 @@ def test_int8(load, small_int8):
     with load(small_int8.path, tile=40) as engine, load(small_int8.path, precision="fp32") as exact:
         assert engine.precision == "int8"
         assert (
-            mean_psnr(small_int8.source(views), truth, 2) - mean_psnr(engine(views), truth, 2)
+            mean_psnr(small_int8.source(views), truth, CORNERS_OF_7X7)
+            - mean_psnr(engine(views), truth, CORNERS_OF_7X7)
             <= 0.1
         )
         ours, theirs = engine(ramp), exact(ramp)

@@ -7,10 +7,10 @@ from torch import nn
 from torch.nn import functional as F  # noqa: N812
 
 from lfrt.core.errors import Error
-from lfrt.export.frontend.adapter import Function
-from lfrt.export.frontend.symbolic import trace
-from lfrt.export.frontend.tape.recording import record
-from lfrt.export.graph import Graph
+from lfrt.export.evaluation import Session
+from lfrt.export.frontend.tracing.sides import Side
+from lfrt.export.frontend.tracing.trace import trace
+from lfrt.export.graph import Builder, to_proto
 from lfrt.runtime.backends.pytorch import interpreter
 from tests.support.networks import Lambda
 
@@ -42,25 +42,19 @@ def assorted(x, norm, linear, conv):
 
 
 def run_in_torch(graph, x, shape):
-    signatures = {graph.inputs[0]: (np.float32, None), graph.outputs[0]: (np.float32, None)}
-    parsed = interpreter.parse(graph.to_proto(signatures).SerializeToString())
-    tensors = {graph.inputs[0]: torch.tensor(x), graph.outputs[0]: torch.empty(shape)}
+    signatures = dict.fromkeys("xy", (np.float32, None))
+    parsed = interpreter.parse(to_proto(graph, signatures).SerializeToString())
+    tensors = {"x": torch.tensor(x), "y": torch.empty(shape)}
     interpreter.Specialised(parsed, tensors)()
-    return tensors[graph.outputs[0]].numpy()
+    return tensors["y"].numpy()
 
 
-TRACERS = {
-    "PyTorch's": lambda module, x: trace(module, [x], None)[0],
-    "lfrt's": lambda module, x: record(module, [x.shape], (["x"], ["y"]), {})[0],
-}
-
-
-@pytest.mark.parametrize("tracer", TRACERS)
-def test_assorted_operators(tracer):
+@pytest.mark.parametrize("sides", [(6, 8), (Side("height", 22, 2), Side("width", 26, 2))], ids=str)
+def test_assorted_operators(sides):
     x = np.random.default_rng(0).random((1, 4, 6, 8), np.float32)
     network = Lambda(assorted, nn.BatchNorm2d(4), nn.Linear(4, 3), nn.Conv3d(1, 2, 3, (2, 1, 1)))
-    graph = TRACERS[tracer](Function(network, network), torch.tensor(x))
-    [expected] = graph.run({graph.inputs[0]: x}).values()
+    graph = trace(network, network, [[1, 4, *sides]]).to_onnx(["x"], ["y"])
+    expected = Session(graph)({"x": x})["y"]
     np.testing.assert_allclose(network(torch.tensor(x)).detach(), expected, atol=1e-5)
     np.testing.assert_allclose(run_in_torch(graph, x, expected.shape), expected, atol=1e-5)
 
@@ -73,7 +67,7 @@ def test_assorted_operators(tracer):
     ],
 )
 def test_what_it_lacks_is_refused_by_name(operator, attributes, message):
-    graph = Graph(inputs=["x"])
-    graph.outputs = [graph.add(operator, "x", **attributes)]
+    builder = Builder()
+    graph = builder.finish([builder.add(operator, builder.input("x"), into="y", **attributes)])
     with pytest.raises(Error, match=message):
         run_in_torch(graph, np.zeros((1, 1, 4, 4), np.float32), ())

@@ -55,6 +55,15 @@ def test_a_bundle_of_format_2_still_opens_whole():
         assert [check.passed for check in reference_checks(engine, bundle)] == [True] * 3
 
 
+def test_a_bundle_of_format_3_still_opens_whole():
+    """A map from 3x3 views and a second image, with a branch. It must never be rebuilt."""
+    bundle = open_bundle(Path(__file__).parent / "format3")
+    assert (bundle.manifest.description.grid.result, len(bundle.graphs())) == ((1, 1), 2)
+    for precision in ("fp32", "fp16"):
+        with lfrt.load(bundle.path, backend="onnxruntime", precision=precision) as engine:
+            assert [check.passed for check in reference_checks(engine, bundle)] == [True] * 6
+
+
 def test_a_manifest_survives_other_line_endings(tiny, tmp_path):
     manifest = shutil.copytree(tiny.path, tmp_path / "bundle") / "manifest.json"
     manifest.write_bytes(b"\xef\xbb\xbf" + manifest.read_bytes().replace(b"\n", b"\r\n"))

@@ -17,7 +17,7 @@ from lfrt.core import limits
 from lfrt.core.crops import luma_of
 from lfrt.core.encoding import Encoding
 from lfrt.core.errors import Error
-from lfrt.core.layouts import captured, from_views, to_views
+from lfrt.core.layouts import from_views, to_views
 
 Grid = tuple[int, int]
 
@@ -169,5 +169,5 @@ def _write_distgasr(path: Path, views: NDArray[Any], encoding: Encoding) -> None
         if views.shape[0] == views.shape[1] > 1:
             luma = luma_of(encoding.normalised(views))
             file["data"], file["label"] = (
-                from_views(v, "mosaic").T for v in (captured(luma, 2), luma)
+                from_views(v, "mosaic").T for v in (luma[np.ix_([0, -1], [0, -1])], luma)
             )

@@ -15,8 +15,9 @@ from lfrt.core import limits
 from lfrt.core.crops import Stored
 from lfrt.core.encoding import FileFacts, is_same_colour_space
 from lfrt.core.errors import Error, brief
+from lfrt.core.grid import as_shape
 from lfrt.core.io import containers, images, naming
-from lfrt.core.layouts import checked_grid, to_views
+from lfrt.core.layouts import to_views
 
 ImageLayout = Literal["mosaic", "macpi"]
 ESLF_GRID = (14, 14)
@@ -64,7 +65,7 @@ def open_views(
     key: str | None = None,
 ) -> Stored:
     if grid is not None:
-        grid = checked_grid(grid)
+        grid = as_shape(grid)
     try:
         if path.is_dir():
             return _open_folder(path, grid)

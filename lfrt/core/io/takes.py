@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from lfrt.core.encoding import FileFacts
 from lfrt.core.errors import Error
+from lfrt.core.grid import Shape, shape_text
 from lfrt.core.io import video
 from lfrt.core.io.sound import Sound
 from lfrt.core.layouts import to_views
@@ -22,19 +23,22 @@ MISSING = -1
 
 
 class Take:
-    def __init__(self, paths: Sequence[Path], side: int, layout: Any = None) -> None:
+    def __init__(self, paths: Sequence[Path], cameras: Shape, layout: Any = None) -> None:
         """One video for each camera, row by row, or a single one whose frames have this
         `layout`."""
-        self.paths, self._side, self._layout = paths, side, layout if len(paths) == 1 else None
-        if len(paths) != side * side and not self._layout:
+        self.paths = paths
+        self._cameras = cameras
+        self._layout = layout if len(paths) == 1 else None
+        count = cameras[0] * cameras[1]
+        if len(paths) != count and not self._layout:
             remedy = (
                 "If its frames hold every camera, give --layout mosaic."
                 if len(paths) == 1
                 else "Give each take its own folder."
             )
             raise Error(
-                f"There are {len(paths)} videos, but the model takes {side}x{side} cameras. "
-                f"{remedy}"
+                f"There are {len(paths)} videos, but the model takes {shape_text(cameras)} "
+                f"cameras. {remedy}"
             )
         self._indices = indices = [video.index_of(path) for path in paths]
         self._readers = list(map(video.Reader, paths, indices))
@@ -47,7 +51,7 @@ class Take:
         for each in times:  # a moment that the leading camera lacks
             lacking = each[_nearest(self.seconds, each, self._reach) == MISSING]
             self.seconds = np.sort([*self.seconds, *lacking])
-        self._times = times * (side * side // len(paths))
+        self._times = times * (count // len(paths))
         self.frames = self._paired(self._times)
         # Sixteen bits may well be a container for fewer.
         self.facts = FileFacts(indices[0].depth if indices[0].depth < 16 else None)
@@ -91,19 +95,19 @@ class Take:
         pixels = self._readers[camera % len(self._readers)].frame(number)
         if not self._layout:
             return pixels
-        views = to_views(pixels, self._layout, (self._side, self._side))
-        return np.asarray(views[camera // self._side, camera % self._side])
+        views = to_views(pixels, self._layout, self._cameras)
+        return np.asarray(views[divmod(camera, self._cameras[1])])
 
     def read_camera(self, camera: int, numbers: Sequence[int]) -> Iterator[NDArray[Any]]:
         return (self._view(camera, number) for number in numbers)
 
     def read(self, moments: Sequence[int]) -> Iterator[NDArray[Any]]:
-        """(side, side, H, W, 3) for each of these whole moments."""
+        """(U, V, H, W, 3) for each of these whole moments."""
         for moment in moments:
             views = list(itertools.starmap(self._view, enumerate(self.frames[moment].tolist())))
             if len({(view.shape, view.dtype) for view in views}) > 1:
                 raise Error("The videos differ in size or depth. Convert them to one.")
-            yield np.stack(views).reshape(self._side, self._side, *views[0].shape)
+            yield np.stack(views).reshape(*self._cameras, *views[0].shape)
 
     def spread(self, count: int) -> list[int]:
         """Whole moments from all over the take, so that every part of it is judged alike."""

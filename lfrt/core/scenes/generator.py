@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lfrt.core.colour import from_unit
+from lfrt.core.grid import Shape, as_shape
 from lfrt.core.scenes.textures import Image, highlights, noise, photograph, texture
 
 MAX_DISPARITY = 3.0  # pixels between neighbouring views
@@ -59,19 +60,20 @@ def generate(
     seed: int | tuple[int, ...],
     height: int = 128,
     width: int = 128,
-    views: int = 7,
+    views: int | Shape = 7,
     max_disparity: float = MAX_DISPARITY,
 ) -> NDArray[np.uint8]:
-    """One RGB scene, (views, views, height, width, 3). The seed decides all of it."""
+    """One RGB scene, (U, V, height, width, 3). The seed decides all of it."""
     rng = np.random.default_rng(seed)
     layers = random_layers(rng, height, width, max_disparity)
     # Data sets disagree on which way the grid runs; reversing both axes negates disparity.
-    offsets = (np.arange(views) - (views - 1) / 2) * rng.choice([-1, 1])
+    direction, shape = rng.choice([-1, 1]), as_shape(views)
+    down, right = ((np.arange(count) - (count - 1) / 2) * direction for count in shape)
     cameras = Cameras(rng, height, width)
-    scene = np.empty((views, views, height, width, 3), np.uint8)
-    for u, v in np.ndindex(views, views):
-        view = render(layers, offsets[u], offsets[v], height, width)
-        scene[u, v] = from_unit(cameras.record(view, offsets[u], offsets[v]), scene.dtype)
+    scene = np.empty((*shape, height, width, 3), np.uint8)
+    for u, v in np.ndindex(shape):
+        view = render(layers, down[u], right[v], height, width)
+        scene[u, v] = from_unit(cameras.record(view, down[u], right[v]), scene.dtype)
     return scene
 
 

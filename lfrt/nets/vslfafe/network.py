@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from lfrt.core.layouts import blend_weights
+from lfrt.core.grid import Grid
 from lfrt.nets.descriptions import views_in_a_mosaic
 
 ANGULAR_SLOPE = 0.1
@@ -198,7 +198,9 @@ class VSLFAFE(nn.Module):
         )
         self.reconstruct = nn.Conv2d(c, 1, 1)
         if config.over_blend:
-            self.register_buffer("blend", torch.from_numpy(blend_weights(a, out)).view(-1, 1, a, a))
+            self.register_buffer(
+                "blend", torch.from_numpy(Grid.of(a, out).blend_weights()).view(-1, 1, a, a)
+            )
 
     def forward(self, mosaic: Tensor) -> Tensor:
         a, out = self.config.views_in, self.config.views_out

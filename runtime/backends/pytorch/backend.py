@@ -183,8 +183,10 @@ class Torch(Backend):
         for index, (model, plain) in enumerate(zip(self.models, self._plain, strict=True)):
             started, form = time.perf_counter(), "interpreted"
             if self._repays_compiling(plain):
+                ports = self.bundle.manifest.description.outputs[1:]
+                maps = [port.name for port in ports if port.colour == "map"]
                 fastest, form = tuning.fastest_program(
-                    model, plain, self._place.gpu, self._seconds, self.fallbacks
+                    model, plain, self._place.gpu, self._seconds, self.fallbacks, maps
                 )
                 self._programs[index] = self.fallbacks.guarded(tuning.COMPILER, fastest, plain)
             seconds = time.perf_counter() - started

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from functools import cache, partial
 from importlib.util import find_spec
@@ -22,6 +22,8 @@ from lfrt.runtime.fallbacks import Fallbacks, Program, is_out_of_memory
 
 TOLERANCE = 2e-2  # of the values' RMS: a few 16-bit roundings, taken in another order
 STRAY_SHARE = 0.002
+STRAY_SHARE_OF_A_MAP = 0.05  # a disparity is ill-defined wherever the picture is flat
+BF16_COARSENESS = 8  # its roundings over those of FP16
 COMPILER, TRITON_KERNELS = "torch.compile", "its Triton kernels"
 LIBRARY = -1  # in place of a tuning's index
 
@@ -37,13 +39,18 @@ def for_a_gpu(graph: ir.Graph, choose: fusion.Chooser | None) -> ir.Graph:
 
 
 def fastest_program(
-    model: bytes, plain: Specialised, gpu: str | None, timer: Timer, fallbacks: Fallbacks
+    model: bytes,
+    plain: Specialised,
+    gpu: str | None,
+    timer: Timer,
+    fallbacks: Fallbacks,
+    maps: Collection[str] = (),
 ) -> tuple[Program, str]:
-    """The program, and its form in words. `gpu` is the card's name.
+    """The program, and its form in words. `gpu` is the card's name, and `maps` are outputs.
 
     The stage's inputs must hold those of a real frame.
     """
-    trial = _Trial(plain)
+    trial = _Trial(plain, maps)
 
     def compiled_graph(graph: ir.Graph) -> Program:
         return trial.checked(compiled(Specialised(graph, plain.tensors)))
@@ -71,7 +78,10 @@ def fastest_program(
 class _Trial:
     """Every candidate must agree with the interpreter."""
 
-    def __init__(self, plain: Specialised) -> None:
+    def __init__(self, plain: Specialised, maps: Collection[str] = ()) -> None:
+        self._maps = maps
+        is_bf16 = any(tensor.dtype == torch.bfloat16 for tensor in plain.constants.values())
+        self._tolerance = TOLERANCE * (BF16_COARSENESS if is_bf16 else 1)
         self._outputs = {name: plain.tensors[name] for name in plain.outputs}
         plain()
         self._expected = {name: tensor.clone() for name, tensor in self._outputs.items()}
@@ -81,7 +91,8 @@ class _Trial:
             tensor.fill_(torch.nan)
         program()
         for name, expected in self._expected.items():
-            if not _close(self._outputs[name], expected):
+            strays = STRAY_SHARE_OF_A_MAP if name in self._maps else STRAY_SHARE
+            if not _close(self._outputs[name], expected, self._tolerance, strays):
                 raise ValueError(f"it gave another result for {name}")
         return program
 
@@ -145,8 +156,8 @@ def _code_digest() -> str:
     return hashlib.sha256(b"".join([*sources, versions])).hexdigest()
 
 
-def _close(result: Tensor, expected: Tensor) -> bool:
+def _close(result: Tensor, expected: Tensor, tolerance: float, strays: float) -> bool:
     """A few pixels may differ by much, where an arg-max or a nearest pixel met a near-tie."""
     difference = (result.float() - expected).abs()
-    bound = TOLERANCE * expected.float().square().mean().sqrt()
-    return bool(difference.isfinite().all() and (difference > bound).float().mean() <= STRAY_SHARE)
+    bound = tolerance * expected.float().square().mean().sqrt()
+    return bool(difference.isfinite().all() and (difference > bound).float().mean() <= strays)

@@ -1,0 +1,39 @@
+"""Any ONNX model as the plain graph that the rewrites take, by the libraries' own passes."""
+
+from collections.abc import Sequence
+
+import onnx_ir as ir
+from onnx_ir.passes import common as passes
+from onnxscript import optimizer
+
+from lfrt.core.errors import Error
+from lfrt.export.frontend.sites import at
+from lfrt.export.graph import Builder, module_of
+
+LARGEST_FOLDED = 2**16  # values of a result; a larger one is folded only if it takes no more room
+
+
+def simplified(model: ir.Model, inputs: Sequence[str], outputs: Sequence[str]) -> ir.Graph:
+    """With no functions and no constant nodes. Its tensors get these names, or else ours."""
+    passes.InlinePass()(model)
+    optimizer.fold_constants(
+        model, onnx_shape_inference=True, input_size_limit=2**31, output_size_limit=LARGEST_FOLDED
+    )
+    ir.passes.Sequential(
+        passes.IdentityEliminationPass(),
+        passes.RemoveUnusedNodesPass(),
+        passes.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0),
+        passes.DeduplicateInitializersPass(),
+        passes.CommonSubexpressionEliminationPass(),
+    )(model)
+    for node in model.graph:
+        has_subgraph = any(a.type == ir.AttributeType.GRAPH for a in node.attributes.values())
+        if node.domain or has_subgraph:
+            where = at(node.meta.get("line", "")) or (module_of(node) and f" in {module_of(node)}")
+            raise Error(
+                f"lfrt cannot export {node.op_type}{where}: it is a custom operator, a branch or a "
+                "loop. Write it with plain tensor operations."
+            )
+    builder = Builder()
+    results = builder.inline(model.graph, list(map(builder.input, inputs)))
+    return builder.finish(list(map(builder.named, results, outputs)))
