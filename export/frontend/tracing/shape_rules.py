@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lfrt.export.frontend.tracing.sides import example_of
+from lfrt.export.frontend.tracing.sides import example_of, smaller
 
 aten = torch.ops.aten
 
@@ -52,7 +52,7 @@ def _slice(x: Tensor, axis: int = 0, start: Any = None, stop: Any = None, step: 
     if not any(isinstance(number, torch.SymInt) for number in (length, start, stop, step)):
         return aten.slice.Tensor(x, axis, start, stop, step)
     shape, strides = list(x.shape), list(x.stride())
-    taken = torch.sym_max(within(stop, length, length) - within(start, 0, length), 0)
+    taken = -smaller(within(start, 0, length) - within(stop, length, length), 0)
     shape[axis], strides[axis] = (taken + step - 1) // step, strides[axis] * step
     return x.new_empty_strided(shape, strides)
 
@@ -61,7 +61,7 @@ def within(end: Any, default: Any, length: Any) -> Any:
     """One end of a slice, counted from the start of its axis."""
     if end is None or example_of(end) >= 2**62:
         return default
-    return torch.sym_max(end + length, 0) if end < 0 else torch.sym_min(end, length)
+    return -smaller(-end - length, 0) if end < 0 else smaller(end, length)
 
 
 def _grid_sample(x: Tensor, grid: Tensor, *settings: Any) -> Tensor:

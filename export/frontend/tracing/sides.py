@@ -72,6 +72,22 @@ def _compiled(source: str) -> Callable[..., Any]:
     return function
 
 
+def smaller(first: Any, second: Any) -> Any:
+    """If one of them is the smaller at every usual size, that is assumed. A minimum would stay in
+    every later length, and a few dozen of those take sympy minutes."""
+    difference = first - second
+    if not isinstance(difference, torch.SymInt):
+        return first if difference <= 0 else second
+    formula = Formula(difference.node.expr)
+    corners = itertools.product((LEAST_SIDE, MAX_SIDE), repeat=len(formula.symbols))
+    differences = [example_of(difference), *itertools.starmap(formula.function, corners)]
+    if max(differences) <= 0 and first <= second:
+        return first
+    if min(differences) >= 0 and first >= second:
+        return second
+    return torch.sym_min(first, second)
+
+
 class Assumption(NamedTuple):
     formula: Formula
     line: str  # of the user's code

@@ -1,8 +1,8 @@
 """The operators that a module runs, written down as a graph with no writes in place.
 
 PyTorch's `make_fx` does a like job. The tape differs in three ways that research code needs: it
-works out constants, so code may read their values; it follows loops over pixels; and it is
-several times quicker on both.
+works out constants, so code may read their values; it follows loops over pixels; and it keeps the
+sides symbolic where PyTorch's own rules would fix them.
 """
 
 import operator
