@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-import imagecodecs
+import cv2
 import numpy as np
 from numpy.typing import NDArray
 
@@ -46,7 +46,8 @@ def preview_of(source: Source) -> Preview:
             f"{scene.plain_score(result):.1f}. {PREVIEW} shows {plain}, its result and the truth."
         )
     picture = from_unit(np.hstack(panels).astype(np.float32), np.dtype(np.uint8))
-    return Preview(finding, bytes(imagecodecs.png_encode(picture)))
+    encoded = cv2.imencode(".png", cv2.cvtColor(picture, cv2.COLOR_RGB2BGR))[1]
+    return Preview(finding, encoded.tobytes())
 
 
 def _as_grey(values: NDArray[Any]) -> NDArray[Any]:

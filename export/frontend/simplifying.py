@@ -11,11 +11,12 @@ from lfrt.export.frontend.sites import at
 from lfrt.export.graph import Builder, module_of
 
 LARGEST_FOLDED = 2**16  # values of a result; a larger one is folded only if it takes no more room
+CALLER = "lfrt.caller"
 
 
 def simplified(model: ir.Model, inputs: Sequence[str], outputs: Sequence[str]) -> ir.Graph:
     """With no functions and no constant nodes. Its tensors get these names, or else ours."""
-    passes.InlinePass()(model)
+    _inline_functions(model)
     optimizer.fold_constants(
         model, onnx_shape_inference=True, input_size_limit=2**31, output_size_limit=LARGEST_FOLDED
     )
@@ -37,3 +38,14 @@ def simplified(model: ir.Model, inputs: Sequence[str], outputs: Sequence[str]) -
     builder = Builder()
     results = builder.inline(model.graph, list(map(builder.input, inputs)))
     return builder.finish(list(map(builder.named, results, outputs)))
+
+
+def _inline_functions(model: ir.Model) -> None:
+    """The pass hands on a call's text properties, but not the `meta` that has its line."""
+    callers = list(model.graph)
+    for index, node in enumerate(callers):
+        node.metadata_props[CALLER] = str(index)
+    passes.InlinePass()(model)
+    for node in model.graph:
+        if (index_text := node.metadata_props.pop(CALLER, None)) is not None:
+            node.meta.update(callers[int(index_text)].meta)

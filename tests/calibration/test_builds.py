@@ -55,7 +55,12 @@ def test_scenes_that_calibrate_never_gate(tmp_path, folder):
     report = json.loads((tmp_path / "b/calibration.json").read_text())
     assert report["calibrated_on"] == ["scene1", "scene2"]
     gates = {check.case.split(",")[0]: check.gate for check in checks[3:]}
-    assert gates == {"scene0": "loss ≤ 0.1 dB", "scene3": "≥ 56.0 dB"}
+    assert gates == {
+        "scene0": "loss ≤ 0.1 dB",
+        "scene3": "≥ 56.0 dB",
+        "scene with noise of 4": "loss ≤ 0.1 dB",
+        "scene with noise of 10": "loss ≤ 0.1 dB",
+    }
 
 
 def test_a_seed_reproduces_the_stages_and_other_data_changes_them(tmp_path, folder):

@@ -144,8 +144,8 @@ def test_running_out_of_memory_retries_with_smaller_tiles(tiny, monkeypatch, fai
                 raise RuntimeError("Failed to allocate memory for requested buffer of size 99")
         run(backend, *arguments)
 
-    monkeypatch.setattr(OnnxRuntime, "_run", fail_once)
     with lfrt.load(tiny.path, backend="onnxruntime", device="cpu") as engine:
+        monkeypatch.setattr(OnnxRuntime, "_run", fail_once)
         assert error(engine(luma(90, 70)), tiny.source(luma(90, 70))) < 1e-5
         assert engine.stats.retries == 1
         assert engine.plan.window != (90, 70)

@@ -55,7 +55,8 @@ def source_of(network, layout="mosaic", views_in=2, views_out=7, scale=1):
 def built(network, path, options=Options(max_loss=3), **geometry):  # noqa: B008
     source = source_of(network, **geometry)
     result = build_source(source, path, options)
-    return Made(path, replace(source, description=result.manifest.description), result)
+    description = result.manifest.description.of_the_module
+    return Made(path, replace(source, description=description), result)
 
 
 def luma(height, width, side=2, seed=0):

@@ -135,8 +135,14 @@ class _Translation:
             made = self._values[source][index]  # type: ignore[index]
         else:
             made = self._call(node, func)
-        is_one = isinstance(made, ir.Value)
-        self._values[node] = self._operand(made, node.meta["val"]) if is_one else made
+        like = node.meta.get("val")
+        if not isinstance(made, ir.Value):
+            self._values[node] = made
+        elif isinstance(like, Tensor):
+            self._values[node] = self._operand(made, like)
+        else:
+            # The library leaves out the further results that only a gradient needs.
+            self._values[node] = [self._operand(made, node.meta["val"][0])]
 
     def _call(self, node: fx.Node, func: Any) -> Any:
         dtype, name = _operand_type(node), func._opname
