@@ -406,3 +406,10 @@ def test_a_back_end_that_is_wrong_in_fp32_is_passed_over(tiny, monkeypatch, capl
     with lfrt.load(tiny.path, device="cpu", precision="fp32") as engine:
         assert engine.backend != "openvino"
     assert "does not reproduce PyTorch" in caplog.text
+
+
+def test_norms_run_on_each_back_end(tmp_path):
+    def norms(x, conv):
+        return F.normalize(conv(x)) + F.normalize(x, p=1) + x.log_softmax(1)
+
+    check_drawn(tmp_path, [norms], (40, 50))

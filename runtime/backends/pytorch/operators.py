@@ -30,6 +30,8 @@ STEERING = {
     "Expand": (1,),
     "Pad": (1, 2, 3),
     "Range": (0, 1, 2),
+    "ReduceL1": (1,),
+    "ReduceL2": (1,),
     "ReduceMax": (1,),
     "ReduceMean": (1,),
     "ReduceMin": (1,),
@@ -126,6 +128,11 @@ def reduce(
     if not axes and noop_with_empty_axes:
         return x
     return function(x, axes or list(range(x.ndim)), bool(keepdims))
+
+
+def norm(order: int, x: Tensor, axes: Ints, keepdims: bool) -> Tensor:
+    result: Tensor = torch.linalg.vector_norm(x, order, axes, keepdims)
+    return result
 
 
 def divide(a: Tensor, b: Tensor) -> Tensor:
@@ -296,6 +303,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "Identity": lambda x: x,
     "LayerNormalization": layer_norm,
     "LeakyRelu": lambda x, alpha=0.01: functional.leaky_relu(x, alpha),
+    "LogSoftmax": lambda x, axis=-1: x.log_softmax(axis),
     "Max": lambda *parts: functools.reduce(torch.maximum, parts),
     "MaxPool": functools.partial(pool, "max"),
     "Min": lambda *parts: functools.reduce(torch.minimum, parts),
@@ -306,6 +314,8 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "Pow": lambda x, power: torch.pow(x, power).to(x.dtype),
     "QuantizeLinear": quantise,
     "Range": torch.arange,
+    "ReduceL1": functools.partial(reduce, functools.partial(norm, 1)),
+    "ReduceL2": functools.partial(reduce, functools.partial(norm, 2)),
     "ReduceMax": functools.partial(reduce, torch.amax),
     "ReduceMean": functools.partial(reduce, torch.mean),
     "ReduceMin": functools.partial(reduce, torch.amin),
