@@ -413,3 +413,10 @@ def test_norms_run_on_each_back_end(tmp_path):
         return F.normalize(conv(x)) + F.normalize(x, p=1) + x.log_softmax(1)
 
     check_drawn(tmp_path, [norms], (40, 50))
+
+
+def test_a_branch_on_a_fraction_of_a_side_is_kept(tmp_path):
+    def branched(x, conv):
+        return conv(x) if x.shape[3] * 0.7 > 100 else x - conv(x)
+
+    check_drawn(tmp_path, [branched], (142, 143))

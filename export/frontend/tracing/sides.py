@@ -15,6 +15,7 @@ from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from torch.utils._sympy.printers import PythonPrinter
 
 from lfrt.core.limits import MAX_SIDE
+from lfrt.runtime.bundle.sizes import FUNCTIONS
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 # Conditions are judged from this side up. Smaller frames are compared with the module itself.
@@ -204,7 +205,10 @@ class Sides:
 
         terms = []
         for assumption in self.assumptions():
-            text = re.sub(r"\bs\d+\b", in_pixels, assumption.formula.text).replace("math.", "")
+            text = re.sub(r"\bs\d+\b", in_pixels, assumption.formula.text)
+            text = re.sub(r"\b(math\.|torch\._?sym_)", "", text)
+            if unknown := set(re.findall(r"(\w+)\(", text)) - FUNCTIONS.keys():
+                raise IrregularError(f"it branches on the {min(unknown)} of a side")
             terms.append(f"({text})" if " or " in text else text)
         return " and ".join(terms) or None
 
