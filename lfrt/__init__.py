@@ -10,6 +10,7 @@ import os
 from typing import TYPE_CHECKING, Any
 
 from lfrt.core.errors import Error, require_exporter
+from lfrt.core.version import VERSION
 
 if TYPE_CHECKING:
     from lfrt import layouts as layouts
@@ -27,7 +28,7 @@ if TYPE_CHECKING:
     from lfrt.runtime.loading import load as load
     from lfrt.runtime.stats import Stats as Stats
 
-__version__ = "0.3.0"
+__version__ = VERSION
 
 # As it is imported, ONNX Runtime stores a device id and queues telemetry, unless this is set.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-import lfrt
 from lfrt.core import cache
 from lfrt.core.errors import Error
+from lfrt.core.version import VERSION
 from lfrt.runtime.backends.stages import StageBackends
 from lfrt.runtime.backends.table import BACKENDS
 from lfrt.runtime.bundle.folder import Bundle
@@ -96,7 +96,7 @@ def _machine(backends: str) -> list[str]:
         sys.modules[name].__version__ for name in backends.split("+") if name in sys.modules
     ]
     features = np.show_config("dicts")["SIMD Extensions"].get("found", [])
-    return [platform.node(), platform.machine(), *features, *libraries, lfrt.__version__]
+    return [platform.node(), platform.machine(), *features, *libraries, VERSION]
 
 
 def _verify(engine: Engine, bundle: Bundle) -> bool:
