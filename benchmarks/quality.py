@@ -15,6 +15,7 @@ from lfrt.core.crops import luma_of, truth_of
 from lfrt.core.grid import CORNERS_OF_7X7
 from lfrt.core.io.files import open_views
 from lfrt.core.metrics import mean_psnr
+from lfrt.core.precisions import FP16
 from lfrt.export.checks.cases import luma_in
 from lfrt.export.evaluation import Session
 from lfrt.export.frontend.convert import convert
@@ -30,7 +31,7 @@ options = parser.parse_args()
 exact, reduced = lfrt.load(options.model, precision="fp32"), {}
 if options.fp16:
     [converted] = convert(open_source(Spec(options.model)))
-    choice = narrowing(converted.graph, *(converted.outline(n, n, 2) for n in (16, 64)), "fp16")
+    choice = narrowing(converted.graph, *(converted.infer_shapes(n, n, 2) for n in (16, 64)), FP16)
     rounded = Session(choice.simulated(converted.graph))
     reduced["fp16"] = lambda views: luma_in(converted.run({"views": views}, rounded)["dense"])
 if "bf16" in open_bundle(options.model).manifest.precisions:

@@ -28,7 +28,7 @@ def rounded(x: Tensor) -> Tensor:
 
 
 @dataclass(eq=False)
-class Layer:
+class QuantisableConv:
     """Each input channel has its own gain, which the weights undo: that equalises the channels."""
 
     name: str  # of its result

@@ -16,7 +16,7 @@ from onnx_ir.passes.common import RemoveUnusedNodesPass
 from lfrt.calibration.layers import LEVELS, Quantised
 from lfrt.runtime.bundle.manifest import EQUALISED
 
-LEAST_UNSIGNED_CHANNELS = 32
+MIN_UNSIGNED_CHANNELS = 32
 RESULT_HEADROOM = 1.25
 
 
@@ -28,7 +28,8 @@ def _replaced(
 ) -> bytes:
     """`write` gets a function that adds a node before the layer's. Layers share one by its name."""
     model = ir.from_proto(onnx.load_model_from_string(stage))
-    graph, added = model.graph, dict[str, ir.Value]()
+    graph = model.graph
+    added = dict[str, ir.Value]()
 
     def constant(name: str, array: NDArray[Any]) -> ir.Value:
         graph.register_initializer(
@@ -71,10 +72,13 @@ def with_qdq(stage: bytes, layers: Mapping[str, Quantised]) -> bytes:
 
     The stage may be FP32 or FP16. TensorRT wants FP32 scales, and fuses the casts around them.
     """
-    step, zero = np.array(1 / (LEVELS + 1), np.float32), np.zeros((), np.int8)
+    step = np.array(1 / (LEVELS + 1), np.float32)
+    zero = np.zeros((), np.int8)
 
     def write(add: Add, node: Any, layer: Quantised) -> None:
-        name, source, dtype = node.outputs[0].name, node.inputs[0], node.inputs[1].const_value.dtype
+        name = node.outputs[0].name
+        source = node.inputs[0]
+        dtype = node.inputs[1].const_value.dtype
         # Values of order 1 stay well inside the range of FP16.
         gains = (layer.gains * step).astype(dtype.numpy()).reshape(1, -1, 1, 1)
         equalised = add("Mul", source.name + EQUALISED, source, gains)
@@ -82,7 +86,8 @@ def with_qdq(stage: bytes, layers: Mapping[str, Quantised]) -> bytes:
             equalised = add("Cast", f"{source.name}.wide", equalised, to=ir.DataType.FLOAT)
         levels = add("QuantizeLinear", f"{source.name}.int8", equalised, step, zero)
         data = add("DequantizeLinear", f"{name}.data", levels, step, zero)
-        scales, zeros = np.float32(layer.scales / step), np.zeros(len(layer.bias), np.int8)
+        scales = np.float32(layer.scales / step)
+        zeros = np.zeros(len(layer.bias), np.int8)
         weight = add("DequantizeLinear", f"{name}.weight", layer.weight, scales, zeros, axis=0)
         inputs = data, weight, add("", f"{name}.bias", np.float32(layer.bias))
         if dtype == ir.DataType.FLOAT:
@@ -99,16 +104,18 @@ def worth_unsigned(layers: Mapping[str, Quantised]) -> dict[str, Quantised]:
     return {
         name: layer
         for name, layer in layers.items()
-        if layer.weight[0, 0].size > 1 and min(layer.weight.shape[:2]) >= LEAST_UNSIGNED_CHANNELS
+        if layer.weight[0, 0].size > 1 and min(layer.weight.shape[:2]) >= MIN_UNSIGNED_CHANNELS
     }
 
 
 def with_unsigned(stage: bytes, layers: Mapping[str, Quantised]) -> bytes:
     """For ONNX Runtime, whose fast kernel takes unsigned bytes and rounds its result too."""
-    one, middle = np.ones((), np.float32), np.array(LEVELS + 1, np.uint8)
+    one = np.ones((), np.float32)
+    middle = np.array(LEVELS + 1, np.uint8)
 
     def write(add: Add, node: Any, layer: Quantised) -> None:
-        name, source = node.outputs[0].name, node.inputs[0]
+        name = node.outputs[0].name
+        source = node.inputs[0]
         steps = layer.result_peaks * np.float32(RESULT_HEADROOM / LEVELS)
         equalised = add("Mul", source.name + EQUALISED, source, layer.gains.reshape(1, -1, 1, 1))
         data = add("QuantizeLinear", f"{source.name}.uint8", equalised, one, middle), one, middle

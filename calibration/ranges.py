@@ -23,7 +23,8 @@ def percentile(counts: Tensor) -> Tensor:
 
 def least_error(counts: Tensor) -> Tensor:
     """Rounding noise against clipping error."""
-    centres, clips = (torch.arange(BINS) + 0.5) / BINS, torch.tensor(CUTS) / BINS
+    centres = (torch.arange(BINS) + 0.5) / BINS
+    clips = torch.tensor(CUTS) / BINS
     errors = (centres[:, None] - clips).clamp(min=0) ** 2 + (clips / LEVELS) ** 2 / 12
     return clips[(counts @ errors).argmin(1)]
 
@@ -32,7 +33,8 @@ def entropy(counts: Tensor) -> Tensor:
     """The least divergence between the histogram and what 8 bits keep of it."""
     divergences = []
     for cut in CUTS:
-        kept, level = counts[:, :cut], torch.arange(cut) * (LEVELS + 1) // cut
+        kept = counts[:, :cut]
+        level = torch.arange(cut) * (LEVELS + 1) // cut
         clipped = kept.clone()
         clipped[:, -1] += counts[:, cut:].sum(1)
         used = (clipped > 0).float()

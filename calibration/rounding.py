@@ -5,14 +5,14 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from lfrt.calibration.layers import LEVELS, Layer
+from lfrt.calibration.layers import LEVELS, QuantisableConv
 from lfrt.calibration.simulator import Inputs, Simulator
 
 DAMPING = 0.003
 
 
 @torch.no_grad()
-def round_with_feedback(layer: Layer, moments: Tensor) -> None:
+def round_with_feedback(layer: QuantisableConv, moments: Tensor) -> None:
     """Round one input at a time, and let the inputs that are left absorb its error.
 
     How they do so is learned from the data's second moments, as in Frantar et al.'s GPTQ.
@@ -21,7 +21,8 @@ def round_with_feedback(layer: Layer, moments: Tensor) -> None:
     steps = layer.integers()[1]
     levels = (layer.weight / gains / steps).reshape(layer.groups, -1, layer.weight[0].numel())
     # Each row's largest weight sets its step, so it must stay the largest.
-    peaks, signs = levels.abs().argmax(2, keepdim=True), levels.sign()
+    peaks = levels.abs().argmax(2, keepdim=True)
+    signs = levels.sign()
     scale = gains.reshape(levels.shape)[:, :1]
     moments = (moments * scale * scale.mT).double()
     diagonal = moments.diagonal(dim1=1, dim2=2)
@@ -41,9 +42,9 @@ def round_with_feedback(layer: Layer, moments: Tensor) -> None:
 @torch.no_grad()
 def correct_biases(simulator: Simulator, frames: Sequence[Inputs]) -> None:
     """Take the mean of each layer's own error out of its bias."""
-    shifts: dict[Layer, Tensor] = {}
+    shifts: dict[QuantisableConv, Tensor] = {}
 
-    def compare(layer: Layer, x: Tensor) -> Tensor:
+    def compare(layer: QuantisableConv, x: Tensor) -> Tensor:
         exact = layer.in_float(x)
         shifts[layer] = (layer.in_int8(x) - exact).mean((0, 2, 3)) + shifts.get(layer, 0)
         return exact

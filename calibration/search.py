@@ -9,7 +9,7 @@ import torch
 
 from lfrt.calibration import ranges
 from lfrt.calibration.fine_tuning import fine_tune
-from lfrt.calibration.layers import LEVELS, Layer, Quantised
+from lfrt.calibration.layers import LEVELS, QuantisableConv, Quantised
 from lfrt.calibration.rounding import correct_biases, round_with_feedback
 from lfrt.calibration.sensitivity import Sample, harms, relative_error
 from lfrt.calibration.simulator import Inputs, Simulator
@@ -18,7 +18,7 @@ from lfrt.core.errors import Error
 
 OBSERVED_SAMPLES = 24
 JUDGED_SAMPLES = 8
-LEAST_SHARE = 0.2  # with less in INT8, the conversions cost what it saves
+MIN_SHARE = 0.2  # with less in INT8, the conversions cost what it saves
 GOOD_SHARE = 0.82  # of the candidates; short of it, fine-tuning is worth its time
 
 
@@ -66,11 +66,12 @@ def calibrate(
     No range clips what the `extremes` reach, so dim scenes do not make a bright frame darken.
     """
     _enable(simulator.layers)
-    if not simulator.layers or simulator.share() < LEAST_SHARE:
+    if not simulator.layers or simulator.share() < MIN_SHARE:
         raise Error(
             "Too little of this network can run in INT8 to make it faster. Leave --precision out."
         )
-    observed, judged = [s.inputs for s in samples[:OBSERVED_SAMPLES]], samples[:JUDGED_SAMPLES]
+    observed = [s.inputs for s in samples[:OBSERVED_SAMPLES]]
+    judged = samples[:JUDGED_SAMPLES]
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
         progress("Measuring ranges")
@@ -83,7 +84,8 @@ def calibrate(
             round_with_feedback(layer, statistics.moments[layer])
         correct_biases(simulator, observed[:JUDGED_SAMPLES])
         progress("Ranking layers")
-        ranked, base = samples[:OBSERVED_SAMPLES], Calibration({}, 0, method, errors, 0, [])
+        ranked = samples[:OBSERVED_SAMPLES]
+        base = Calibration({}, 0, method, errors, 0, [])
         order = _worst_first(simulator, ranked)
         best = _searched(simulator, order, holds, base)
         aim = GOOD_SHARE * sum(layer.multiply_adds for layer in order) / simulator.multiply_adds
@@ -93,10 +95,10 @@ def calibrate(
             fine_tune(simulator, samples, steps, progress)
             base = replace(base, fine_tuning_steps=steps)
             tuned = _searched(simulator, _worst_first(simulator, ranked), holds, base)
-            best = max(best, tuned, key=lambda each: each.share)
-        if best.share < LEAST_SHARE:
+            best = max(best, tuned, key=lambda candidate: candidate.share)
+        if best.share < MIN_SHARE:
             best = _searched(simulator, _worst_first(simulator, ranked), barely_holds, base)
-    if best.share < LEAST_SHARE:
+    if best.share < MIN_SHARE:
         _enable_share(simulator, _worst_first(simulator, ranked), aim)
         raise BudgetError(
             f"Only {best.share:.0%} of the multiply-adds can run in INT8 within the budget, which "
@@ -105,12 +107,14 @@ def calibrate(
     return best
 
 
-def _enable(layers: Iterable[Layer], returned: int = 0) -> None:
+def _enable(layers: Iterable[QuantisableConv], returned: int = 0) -> None:
     for index, layer in enumerate(layers):
         layer.enabled = index >= returned
 
 
-def _enable_share(simulator: Simulator, worst_first: Collection[Layer], share: float) -> None:
+def _enable_share(
+    simulator: Simulator, worst_first: Collection[QuantisableConv], share: float
+) -> None:
     for returned in reversed(range(len(worst_first))):
         _enable(worst_first, returned)
         if simulator.share() >= share:
@@ -133,7 +137,7 @@ def _try(
     return max(float(relative_error(simulator, sample)) for sample in samples)
 
 
-def _worst_first(simulator: Simulator, samples: Sequence[Sample]) -> dict[Layer, float]:
+def _worst_first(simulator: Simulator, samples: Sequence[Sample]) -> dict[QuantisableConv, float]:
     """Each layer's harm, in order of harm done for work saved."""
     return dict(
         sorted(harms(simulator, samples).items(), key=lambda it: -it[1] / it[0].multiply_adds)
@@ -141,7 +145,10 @@ def _worst_first(simulator: Simulator, samples: Sequence[Sample]) -> dict[Layer,
 
 
 def _searched(
-    simulator: Simulator, harm: dict[Layer, float], holds: Callable[[], bool], base: Calibration
+    simulator: Simulator,
+    harm: dict[QuantisableConv, float],
+    holds: Callable[[], bool],
+    base: Calibration,
 ) -> Calibration:
     """Return the fewest of the worst layers to float that make the budget hold."""
     order = list(harm)
@@ -158,13 +165,13 @@ def _searched(
     total = sum(harm.values()) or 1
     ranking = [
         Ranked(
-            each.name,
-            each.module,
-            harm[each] / total,
-            each.multiply_adds / simulator.multiply_adds,
-            each.enabled,
+            ranked.name,
+            ranked.module,
+            harm[ranked] / total,
+            ranked.multiply_adds / simulator.multiply_adds,
+            ranked.enabled,
         )
-        for each in order
+        for ranked in order
     ]
     layers = {layer.name: layer.freeze() for layer in order[returned:]}
     return replace(base, layers=layers, share=simulator.share(), ranking=ranking)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from lfrt.calibration.layers import Layer
+from lfrt.calibration.layers import QuantisableConv
 from lfrt.calibration.simulator import Inputs, Simulator
 
 
@@ -17,18 +17,18 @@ class Sample(NamedTuple):
 
 def relative_error(simulator: Simulator, sample: Sample) -> Tensor:
     with torch.no_grad():
-        exact = simulator.run(sample.inputs, Layer.in_float)
+        exact = simulator.run(sample.inputs, QuantisableConv.in_float)
     return (simulator.run(sample.inputs) - exact).square().mean() / sample.tolerance
 
 
-def harms(simulator: Simulator, samples: Sequence[Sample]) -> dict[Layer, float]:
+def harms(simulator: Simulator, samples: Sequence[Sample]) -> dict[QuantisableConv, float]:
     """The squared error that each layer adds to the result, as a share of the tolerance.
 
     With random signs on the result, the squared gradient at a layer is the gain of its noise.
     """
     totals = dict.fromkeys(simulator.layers, 0.0)
 
-    def listen(layer: Layer, x: Tensor) -> Tensor:
+    def listen(layer: QuantisableConv, x: Tensor) -> Tensor:
         exact = layer.in_float(x)
         with torch.no_grad():
             noise = layer.in_int8(x.detach()) - exact

@@ -9,18 +9,18 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from lfrt.calibration.layers import Layer
+from lfrt.calibration.layers import QuantisableConv
 from lfrt.model import DENSE
 from lfrt.runtime.backends.pytorch import interpreter
 from lfrt.runtime.backends.pytorch.interpreter import Specialised, as_torch, function_of, name_of
 
 Inputs = Mapping[str, NDArray[Any]]
-Behaviour = Callable[[Layer, Tensor], Tensor]
+Behaviour = Callable[[QuantisableConv, Tensor], Tensor]
 
-LEAST_CHANNELS = 8  # narrower layers leave the integer units idle
+MIN_CHANNELS = 8  # narrower layers leave the integer units idle
 
 
-def as_chosen(layer: Layer, x: Tensor) -> Tensor:
+def as_chosen(layer: QuantisableConv, x: Tensor) -> Tensor:
     return layer.in_int8(x) if layer.enabled else layer.in_float(x)
 
 
@@ -34,10 +34,10 @@ class Simulator:
             layer = layers[name_of(node.outputs[0])] = _layer(node)
             node.meta["function"] = partial(self._call, layer)
         self._programs: dict[Any, Specialised] = {}
-        self._behaviour: Behaviour = Layer.in_float
+        self._behaviour: Behaviour = QuantisableConv.in_float
         self._watched = set(layers.values())
 
-        def measure(layer: Layer, x: Tensor) -> Tensor:
+        def measure(layer: QuantisableConv, x: Tensor) -> Tensor:
             result = layer.in_float(x)
             layer.multiply_adds = result.numel() * layer.weight[0].numel() * (x[0, 0].numel() > 1)
             return result
@@ -49,16 +49,14 @@ class Simulator:
         self.layers = [
             layer
             for name, layer in layers.items()
-            if name in inner
-            and layer.multiply_adds
-            and min(layer.weight.shape[:2]) >= LEAST_CHANNELS
+            if name in inner and layer.multiply_adds and min(layer.weight.shape[:2]) >= MIN_CHANNELS
         ]
         self._watched = set(self.layers)
         shared: dict[str, Tensor] = {}
         for layer in self.layers:
             layer.log_gains = shared.setdefault(layer.source, layer.log_gains)
 
-    def _call(self, layer: Layer, x: Tensor, *_: Tensor) -> Tensor:
+    def _call(self, layer: QuantisableConv, x: Tensor, *_: Tensor) -> Tensor:
         return self._behaviour(layer, x) if layer in self._watched else layer.in_float(x)
 
     def run(self, inputs: Inputs, behaviour: Behaviour = as_chosen) -> Tensor:
@@ -69,7 +67,7 @@ class Simulator:
         tensors = {name: torch.tensor(array) for name, array in inputs.items()}
         shapes = tuple(tensor.shape for tensor in tensors.values())
         if shapes not in self._programs:
-            self._behaviour = Layer.in_float
+            self._behaviour = QuantisableConv.in_float
             with torch.no_grad():
                 self._programs[shapes] = Specialised(self._graph, tensors)
         self._behaviour = behaviour
@@ -89,13 +87,11 @@ def _is_conv(node: ir.Node) -> bool:
     return node.op_type == "Conv" and None not in weights and len(weights[0].shape) == 4  # type: ignore[union-attr,arg-type]
 
 
-def _layer(node: ir.Node) -> Layer:
-    weight, *given = (as_torch(value and value.const_value) for value in node.inputs[1:])
-    bias, groups = (
-        given[0] if given else torch.zeros(len(weight)),
-        node.attributes.get_int("group", 1),
-    )
-    return Layer(
+def _layer(node: ir.Node) -> QuantisableConv:
+    weight, *biases = (as_torch(value and value.const_value) for value in node.inputs[1:])
+    bias = biases[0] if biases else torch.zeros(len(weight))
+    groups = node.attributes.get_int("group", 1)
+    return QuantisableConv(
         name_of(node.outputs[0]),
         name_of(node.inputs[0]),
         (node.name or "").partition(":")[0],

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -11,10 +11,12 @@ from typing import Any, Literal
 from torch import nn
 
 from lfrt.calibration.search import Calibration
+from lfrt.core.aliases import PathLike, Progress, Size
 from lfrt.core.errors import Error
 from lfrt.core.io.atomic import staged
 from lfrt.core.io.files import as_path
 from lfrt.core.limits import MAX_SIDE
+from lfrt.core.precisions import FP16, FP32, PRECISIONS, Precision
 from lfrt.core.units import parse_pair, parse_views
 from lfrt.export.checks.parity import file_checks
 from lfrt.export.checks.preview import PREVIEW, preview_of
@@ -32,18 +34,13 @@ from lfrt.export.precision.narrow import add_narrow_float
 from lfrt.export.precision.variants import GateError, Variants
 from lfrt.model import Description
 from lfrt.runtime.bundle.folder import Bundle, write_bundle
-from lfrt.runtime.bundle.gates import GATES, Check
+from lfrt.runtime.bundle.gates import Check
 from lfrt.runtime.bundle.manifest import Manifest
 from lfrt.runtime.engine import Engine
 from lfrt.runtime.starting import start
 
-PRECISIONS = ("fp32", *GATES)
-# What is tried beside FP32, for each precision that may be named. INT8 uses FP16 on a GPU.
-NARROW_FLOATS = {None: ("fp16", "bf16"), "fp16": ("fp16",), "bf16": ("bf16",), "int8": ("fp16",)}
-PARITY_REPORT, CALIBRATION_REPORT = "parity.json", "calibration.json"
-
-Progress = Callable[[str], object]
-PathLike = str | os.PathLike[str]
+PARITY_REPORT = "parity.json"
+CALIBRATION_REPORT = "calibration.json"
 
 
 @dataclass(frozen=True)
@@ -77,6 +74,14 @@ class Options:
         if missing := [path for path in (*self.calibration, *self.check) if not path.exists()]:
             raise Error(f"{missing[0]} does not exist. Check the path.")
 
+    @property
+    def named(self) -> Precision | None:
+        return PRECISIONS[self.precision] if self.precision else None
+
+    @property
+    def quantises(self) -> bool:
+        return self.named is not None and self.named.is_quantised
+
 
 @dataclass(frozen=True)
 class Built:
@@ -107,7 +112,7 @@ def build(
     target: str | Sequence[str] = (),
     fine_tune: int | None = None,
     seed: int = 0,
-    size: str | tuple[int, int] | Sequence[str | tuple[int, int]] = (),
+    size: str | Size | Sequence[str | Size] = (),
     patch: int | None = None,
     check: PathLike | Sequence[PathLike] = (),
     onnx: PathLike | None = None,
@@ -123,25 +128,17 @@ def build(
     if not isinstance(module, nn.Module):
         raise Error(f"lfrt.build takes an nn.Module, not a {type(module).__name__}.")
 
-    def many(given: Any, single: Any) -> list[Any]:
-        return [given] if isinstance(given, single) else list(given)
-
-    one_size = isinstance(size, str) or (len(size) == 2 and all(isinstance(n, int) for n in size))
-    sizes = [
-        parse_pair(s, "size", "1920x1080")[::-1] if isinstance(s, str) else s
-        for s in many(size, object if one_size else ())
-    ]
     options = Options(
-        precision,
-        list(map(as_path, many(calibration, str | os.PathLike))),
-        max_loss,
-        many(target, str),
-        fine_tune,
-        seed,
-        sizes,
-        patch,
-        list(map(as_path, many(check, str | os.PathLike))),
-        None if onnx is None else as_path(onnx),
+        precision=precision,
+        calibration=_paths(calibration),
+        max_loss=max_loss,
+        targets=[target] if isinstance(target, str) else list(target),
+        fine_tuning_steps=fine_tune,
+        seed=seed,
+        sizes=_sizes(size),
+        patch=patch,
+        check=_paths(check),
+        onnx=None if onnx is None else as_path(onnx),
     )
     grids = parse_views(views) if isinstance(views, str) else views
     hints = Hints(
@@ -159,9 +156,25 @@ def build(
     progress("Trying the network")
     with borrowed(module):
         name = name or type(module).__name__
-        source = source_for(module, name, hints, description, sizes, is_tested=not random_weights)
+        source = source_for(
+            module, name, hints, description, options.sizes, is_tested=not random_weights
+        )
         source = replace(source, random_weights=random_weights)
         return build_source(source, as_path(output), options, progress)
+
+
+def _paths(option: PathLike | Sequence[PathLike]) -> list[Path]:
+    paths = [option] if isinstance(option, str | os.PathLike) else option
+    return [as_path(path) for path in paths]
+
+
+def _sizes(option: str | Size | Sequence[str | Size]) -> list[Size]:
+    is_pair = len(option) == 2 and all(isinstance(side, int) for side in option)
+    sizes: Any = [option] if isinstance(option, str) or is_pair else option
+    return [
+        parse_pair(size, "size", "1920x1080")[::-1] if isinstance(size, str) else size
+        for size in sizes
+    ]
 
 
 def build_source(
@@ -172,7 +185,7 @@ def build_source(
         folder = outputs.enter_context(staged(output))
         plain = [_scratch_for(path, output, folder, outputs) for path in _plain_paths(options)]
         scenes = Scenes.found_in(source, options.calibration, options.seed)
-        calibrating, gating = scenes.split() if options.precision == "int8" else (scenes, scenes)
+        calibrating, gating = scenes.split() if options.quantises else (scenes, scenes)
         graphs, calibration = _gated_graphs(source, options, calibrating, gating, progress)
         held = [p for p in graphs[0].checks if all(p in graph.checks for graph in graphs)]
         checks = {p: [check for graph in graphs for check in graph.checks[p]] for p in held}
@@ -187,7 +200,7 @@ def build_source(
         )
         if options.check:
             progress("Comparing on your frames")
-            checks["fp32"] += _check_files(
+            checks[FP32.name] += _check_files(
                 bundle, replace(graphs[0].source, size=None), options.check
             )
         if options.onnx:
@@ -215,15 +228,18 @@ def _gated_graphs(
     source: Source, options: Options, calibrating: Scenes, gating: Scenes, progress: Progress
 ) -> tuple[list[Variants], Calibration | None]:
     """With the first one's calibration, if there is one."""
-    graphs, calibrations = [], []
+    graphs = []
+    calibrations = []
     for number, converted in enumerate(convert(source, options.sizes, options.patch, progress)):
         progress("Measuring each stage's reach and cost")
         prefix = f"graph{number}_" if number else ""
-        made = Variants(converted, gating, options.precision, options.max_loss, prefix)
-        _add_floats(made, options.precision, progress)
-        if options.precision == "int8":
-            calibrations.append(add_int8(made, calibrating, options.fine_tuning_steps, progress))
-        graphs.append(made)
+        variants = Variants(converted, gating, options.named, options.max_loss, prefix)
+        _add_floats(variants, options.named, progress)
+        if options.quantises:
+            calibrations.append(
+                add_int8(variants, calibrating, options.fine_tuning_steps, progress)
+            )
+        graphs.append(variants)
     return graphs, calibrations[0] if calibrations else None
 
 
@@ -253,24 +269,32 @@ def _write_plain_files(
     return tolerance
 
 
-def _add_floats(made: Variants, named: str | None, progress: Progress) -> None:
+def _add_floats(variants: Variants, named: Precision | None, progress: Progress) -> None:
     progress("Checking FP32 against the source, whole and in tiles")
-    check_fp32(made)
-    for precision in NARROW_FLOATS.get(named, ()):
-        progress(f"Checking {precision.upper()}, with every layer rounded")
+    check_fp32(variants)
+    for precision in _narrow_floats(named):
+        progress(f"Checking {precision.name.upper()}, with every layer rounded")
         try:
-            add_narrow_float(made, precision)
+            add_narrow_float(variants, precision)
         except GateError as miss:
-            if precision == named:
+            if precision is named:
                 raise Error(
                     f"{miss} Build with --precision fp32, or allow more with --max-loss."
                 ) from miss
-            made.notes.append(f"{miss} The bundle leaves it out.")
+            variants.notes.append(f"{miss} The bundle leaves it out.")
+
+
+def _narrow_floats(named: Precision | None) -> list[Precision]:
+    """Those that are tried beside FP32."""
+    if named and named.is_quantised:
+        return [FP16]  # for all that is not an integer, on a GPU
+    wanted = [named] if named else PRECISIONS.values()
+    return [precision for precision in wanted if precision.is_narrow_float]
 
 
 def _check_files(bundle: Bundle, source: Source, paths: Sequence[Path]) -> list[Check]:
     def starter(_: int | None) -> Engine:
-        return start(bundle, "onnxruntime", None, "fp32", checked=False)
+        return start(bundle, "onnxruntime", None, FP32.name, checked=False)
 
     checks = file_checks(starter, source, paths)
     if missed := next((check for check in checks if not check.passed), None):

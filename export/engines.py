@@ -4,9 +4,9 @@ from collections.abc import Iterator, Sequence
 
 from lfrt.core import cache
 from lfrt.core.errors import Error
+from lfrt.core.precisions import Precision
 from lfrt.kernels.driver import gpu_count, open_gpu
 from lfrt.runtime.backends import tensorrt_builder as builder
-from lfrt.runtime.backends.table import ON_ANY_GPU
 from lfrt.runtime.bundle.folder import ENGINES, Bundle
 from lfrt.runtime.bundle.manifest import Manifest
 from lfrt.runtime.starting import start
@@ -30,8 +30,7 @@ def _library_for(target: str) -> builder.Library | None:
 
 def build_engines(bundle: Bundle, targets: Sequence[str]) -> list[str]:
     """Returns a line on each target. With none named, it is this machine's GPU, if it has one."""
-    manifest = bundle.manifest
-    precision = manifest.precision or next(p for p in ON_ANY_GPU if p in manifest.precisions)
+    precision = bundle.manifest.gpu_precision
     notes = []
     for target in dict.fromkeys(targets):
         library = _library_for(target)
@@ -54,17 +53,19 @@ def build_engines(bundle: Bundle, targets: Sequence[str]) -> list[str]:
     return notes
 
 
-def _stages(bundle: Bundle, precision: str) -> Iterator[tuple[Manifest, int, bytes]]:
+def _stages(bundle: Bundle, precision: Precision) -> Iterator[tuple[Manifest, int, bytes]]:
     for graph in bundle.graphs():
-        for stage, model in enumerate(graph.stages(graph.manifest.variant(precision, on_gpu=True))):
+        variant = graph.manifest.variant(precision, on_gpu=True)
+        for stage, model in enumerate(graph.stages(variant.name)):
             yield graph.manifest, stage, model
 
 
-def _build_here(bundle: Bundle, precision: str) -> str:
-    library, gpu = builder.library(), open_gpu(0)
+def _build_here(bundle: Bundle, precision: Precision) -> str:
+    library = builder.library()
+    gpu = open_gpu(0)
     for manifest, stage, model in _stages(bundle, precision):
         key = builder.key_for_gpu(manifest, stage, model, gpu)
         with gpu.current():
             cache.store(bundle.path / ENGINES, key, builder.SUFFIX, builder.build_for(key, model))
-    start(bundle, "tensorrt", 0, precision).close()
+    start(bundle, "tensorrt", 0, precision.name).close()
     return f"Built and loaded {precision} engines for {gpu.name} with TensorRT {library.version}."

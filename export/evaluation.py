@@ -75,38 +75,40 @@ class Session:
         return dict(zip(names_of(self._graph.outputs), results, strict=True))
 
 
-def _given(graph: Graph, inputs: Arrays) -> Values:
+def _inputs_and_weights(graph: Graph, inputs: Arrays) -> Values:
     values: Values = {value: inputs[name_of(value)] for value in graph.inputs}
     return values | {v: v.const_value.numpy() for v in graph.initializers.values() if v.const_value}
 
 
 def probe(graph: Graph, inputs: Arrays) -> Values:
     """Every tensor's value."""
-    made = [value for node in graph for value in node.outputs if value.name]
-    results = Session(graph, made)(inputs)
-    return _given(graph, inputs) | {value: results[name_of(value)] for value in made}
+    node_outputs = [value for node in graph for value in node.outputs if value.name]
+    results = Session(graph, node_outputs)(inputs)
+    return _inputs_and_weights(graph, inputs) | {
+        value: results[name_of(value)] for value in node_outputs
+    }
 
 
-def outline(graph: Graph, inputs: Arrays, *, only_shapes: bool = False) -> Values:
+def infer_shapes(graph: Graph, inputs: Arrays, *, only_shapes: bool = False) -> Values:
     """Like `probe`, but what depends on a picture gets only its shape, with no arithmetic.
 
     With `only_shapes`, so does every other tensor that is too large to steer anything.
     """
-    values = _given(graph, inputs)
-    heavy = dependants(graph, [value for value in graph.inputs if values[value].ndim > 2])
+    values = _inputs_and_weights(graph, inputs)
+    from_pixels = dependants(graph, [value for value in graph.inputs if values[value].ndim > 2])
     for node in graph:
         arguments = [values[value] if value else None for value in node.inputs]
-        is_heavy = node.outputs[0] in heavy
-        results = _inferred(node, arguments, heavy) if is_heavy or only_shapes else None
-        if results is None or (not is_heavy and results[0].size <= LONGEST_STEERING):
+        is_from_pixels = node.outputs[0] in from_pixels
+        results = _inferred(node, arguments, from_pixels) if is_from_pixels or only_shapes else None
+        if results is None or (not is_from_pixels and results[0].size <= LONGEST_STEERING):
             results = evaluate(node, arguments)
-            if is_heavy:
+            if is_from_pixels:
                 results = [blank(result.shape, result.dtype) for result in results]
         values.update(zip(node.outputs, results, strict=True))
     return values
 
 
-def _alone(node: ir.Node) -> bytes:
+def _standalone(node: ir.Node) -> bytes:
     """The node with numbered tensors, so that all nodes like it share one answer."""
     if "alone" not in node.meta or len(node.inputs) != node.meta["alone"][0]:
         inputs = [f"in{index}" if value else "" for index, value in enumerate(node.inputs)]
@@ -115,25 +117,31 @@ def _alone(node: ir.Node) -> bytes:
         )
         proto.attribute.extend(map(ir.serde.serialize_attribute, node.attributes.values()))
         node.meta["alone"] = len(inputs), proto.SerializeToString()
-    alone: bytes = node.meta["alone"][1]
-    return alone
+    serialised: bytes = node.meta["alone"][1]
+    return serialised
 
 
-def _inferred(node: ir.Node, arguments: Arguments, heavy: set[Input]) -> list[NDArray[Any]] | None:
+def _inferred(
+    node: ir.Node, arguments: Arguments, from_pixels: set[Input]
+) -> list[NDArray[Any]] | None:
     def described(value: Input, array: NDArray[Any]) -> tuple[Any, ...]:
-        steers = value not in heavy and array.size <= LONGEST_STEERING and array.ndim <= 1
+        steers = value not in from_pixels and array.size <= LONGEST_STEERING and array.ndim <= 1
         return array.dtype, array.shape, array.tobytes() if steers else None
 
-    given = zip(node.inputs, arguments, strict=True)
+    operands = zip(node.inputs, arguments, strict=True)
     try:
-        return _infer(_alone(node), tuple(None if a is None else described(v, a) for v, a in given))
+        return _infer(
+            _standalone(node), tuple(None if a is None else described(v, a) for v, a in operands)
+        )
     except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError) as error:
         raise GraphError(f"Its {node.op_type} does not fit its inputs ({brief(error)}).") from error
 
 
 @lru_cache(maxsize=4096)
-def _infer(alone: bytes, arguments: tuple[Any, ...]) -> list[NDArray[Any]] | None:
-    node, types, steering = onnx.NodeProto.FromString(alone), {}, {}
+def _infer(serialised: bytes, arguments: tuple[Any, ...]) -> list[NDArray[Any]] | None:
+    node = onnx.NodeProto.FromString(serialised)
+    types = {}
+    steering = {}
     for name, argument in zip(node.input, arguments, strict=True):
         if argument:
             dtype, shape, data = argument
@@ -160,17 +168,17 @@ def evaluate(node: ir.Node, arguments: Arguments) -> list[NDArray[Any]]:
     """One node on other values than its own."""
     feeds = {f"in{index}": array for index, array in enumerate(arguments) if array is not None}
     try:
-        if (quick := _in_numpy(node, arguments)) is not None:
-            return [quick]
-        session = _session_of(_alone(node), tuple((n, a.dtype) for n, a in feeds.items()))
+        if (result := _in_numpy(node, arguments)) is not None:
+            return [result]
+        session = _session_of(_standalone(node), tuple((n, a.dtype) for n, a in feeds.items()))
         return list(session.run(None, {n: np.asarray(a, order="C") for n, a in feeds.items()}))
     except Exception as error:  # ONNX Runtime's exceptions share no base
         raise GraphError(f"Its {node.op_type} does not run ({brief(error)}).") from error
 
 
 @lru_cache(maxsize=256)
-def _session_of(alone: bytes, inputs: tuple[tuple[str, np.dtype[Any]], ...]) -> Any:
-    node = onnx.NodeProto.FromString(alone)
+def _session_of(serialised: bytes, inputs: tuple[tuple[str, np.dtype[Any]], ...]) -> Any:
+    node = onnx.NodeProto.FromString(serialised)
     described = [
         helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(dtype), None)
         for name, dtype in inputs
@@ -184,7 +192,8 @@ def _session_of(alone: bytes, inputs: tuple[tuple[str, np.dtype[Any]], ...]) -> 
 
 def _in_numpy(node: ir.Node, arguments: Sequence[Any]) -> Any:
     """The commonest movements. NumPy does them for any type, and mostly without a copy."""
-    x, attributes = arguments[0] if arguments else None, attributes_of(node)
+    x = arguments[0] if arguments else None
+    attributes = attributes_of(node)
     if x is None:
         return None
     match node.op_type:
@@ -201,7 +210,8 @@ def _in_numpy(node: ir.Node, arguments: Sequence[Any]) -> Any:
         case "Reshape":
             return x.reshape([n or x.shape[axis] for axis, n in enumerate(arguments[1].tolist())])
         case "DepthToSpace" if attributes.get("mode") == "CRD":
-            (batch, _, height, width), side = x.shape, attributes["blocksize"]
+            (batch, _, height, width) = x.shape
+            side = attributes["blocksize"]
             blocks = x.reshape(batch, -1, side, side, height, width).transpose(0, 1, 4, 2, 5, 3)
             return blocks.reshape(batch, -1, height * side, width * side)
         case "Expand":
@@ -234,8 +244,8 @@ def move(node: ir.Node, values: Values, data: Mapping[Input, NDArray[Any]]) -> l
             else:
                 yield values[value] if value else None
 
-    if (quick := _in_numpy(node, list(arguments(dtype)))) is not None:
-        return [quick]
+    if (result := _in_numpy(node, list(arguments(dtype)))) is not None:
+        return [result]
     # ONNX Runtime has every movement for doubles.
     return [result.astype(dtype) for result in evaluate(node, list(arguments(float)))]
 

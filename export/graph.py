@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import onnx
 import onnx_ir as ir
-from numpy.typing import DTypeLike, NDArray
+from numpy.typing import ArrayLike, DTypeLike, NDArray
 from onnx import helper
 
 from lfrt.runtime.bundle.folder import EXTERNAL_DATA_KEY
@@ -89,14 +89,14 @@ def reduced_axes(node: ir.Node, values: Values) -> tuple[int, ...]:
 
 
 def by_name(graph: Graph) -> dict[str, ir.Value]:
-    made = (value for node in graph for value in node.outputs)
-    return {name_of(value): value for value in (*graph.inputs, *made)}
+    node_outputs = (value for node in graph for value in node.outputs)
+    return {name_of(value): value for value in (*graph.inputs, *node_outputs)}
 
 
-def part(graph: Graph, outputs: Iterable[Input], given: Iterable[ir.Value] = ()) -> ir.GraphView:
+def part(graph: Graph, outputs: Iterable[Input], known: Iterable[ir.Value] = ()) -> ir.GraphView:
     """What `outputs` need, taking the `given` tensors as inputs."""
     results = [value for value in outputs if value]
-    sources = dict.fromkeys([*graph.inputs, *given])
+    sources = dict.fromkeys([*graph.inputs, *known])
     needed: set[Input] = set(results)
     nodes = []
     for node in reversed(graph):
@@ -166,7 +166,7 @@ class Builder:
         self.graph.inputs.append(value := ir.Value(name=name))
         return value
 
-    def constant(self, content: Any, dtype: DTypeLike = np.int64, name: str = "") -> ir.Value:
+    def constant(self, content: ArrayLike, dtype: DTypeLike = np.int64, name: str = "") -> ir.Value:
         value = self._new("constant", name)
         value.const_value = ir.Tensor(np.asarray(content, dtype, order="C"))
         value.dtype = value.const_value.dtype
@@ -216,9 +216,9 @@ class Builder:
         if inputs is None:
             inputs = [value and self.ours(value) for value in node.inputs]
         names = names or [""] * len(node.outputs)
-        made = self._append(node.op_type, inputs, node.attributes.values(), names, node.meta)
-        self._copies.update(zip(node.outputs, made, strict=True))
-        return made
+        outputs = self._append(node.op_type, inputs, node.attributes.values(), names, node.meta)
+        self._copies.update(zip(node.outputs, outputs, strict=True))
+        return outputs
 
     def take_inputs(self, other: Graph) -> None:
         for value in other.inputs:

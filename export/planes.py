@@ -42,7 +42,9 @@ def positions_input(description: Description, wanted: int | None) -> Arrays:
 
 def graph_outputs(values: Arrays, description: Description, size: Sequence[int]) -> Arrays:
     """A graph's results for views of this size, as `Engine.raw` returns them."""
-    shape, scale, outputs = description.grid.result, description.scale, {}
+    shape = description.grid.result
+    scale = description.scale
+    outputs = {}
     for port in description.outputs:
         rows, columns = values[port.name].shape[2:]
         split = values[port.name].reshape(*shape, port.channels, scale, scale, rows, columns)

@@ -19,7 +19,7 @@ from lfrt.export.graph import (
 THRESHOLDS = COMPARISONS | {"Clip", "Max", "Min", "Mod"}
 
 
-def made_of_the_sides(graph: Graph) -> set[Input]:
+def size_dependent(graph: Graph) -> set[Input]:
     """The tensors whose values, and not just their shapes, follow the size."""
     found: set[Input] = set()
     for node in graph:
@@ -34,11 +34,15 @@ def made_of_the_sides(graph: Graph) -> set[Input]:
 def far_thresholds(graph: Graph, limit: int) -> Iterator[ir.Node]:
     """Where an index, a mask or a length changes its ways beyond `limit`. No frame that is
     smaller shows that."""
-    counted = made_of_the_sides(graph) - dependants(graph)
+    counted = size_dependent(graph) - dependants(graph)
     rows = dependants(graph, (node.outputs[0] for node in graph if node.op_type == "Range"))
     for node in graph:
         divides_rows = node.op_type == "Div" and node.inputs[0] in rows
         if (node.op_type in THRESHOLDS or divides_rows) and node.outputs[0] in counted:
-            numbers = (np.abs(each) for each in map(constant_of, node.inputs) if each is not None)
-            if any(((limit < each) & (each < 2**31)).any() for each in numbers):
+            numbers = (
+                np.abs(constant)
+                for constant in map(constant_of, node.inputs)
+                if constant is not None
+            )
+            if any(((limit < number) & (number < 2**31)).any() for number in numbers):
                 yield node

@@ -19,7 +19,7 @@ class Compiled(NamedTuple):
 def source_text(source: str) -> str:
     """A file of `cuda/` with its includes in place. An included Python module is translated."""
     if source.endswith(".py"):
-        return translated(importlib.import_module(f"lfrt.kernels.{source.removesuffix('.py')}"))
+        return translated(importlib.import_module(source.removesuffix(".py").replace("/", ".")))
     text = resources.files("lfrt.kernels").joinpath("cuda", source).read_text("utf-8")
     return re.sub(r'(?m)^#include "(.+)"$', lambda include: source_text(include[1]), text)
 

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from lfrt.core.arrays import DeviceArray
+from lfrt.core.arrays import Array, DeviceArray
 from lfrt.core.errors import Error, OutOfMemoryError, require
 from lfrt.kernels.compiler import compile_kernel
 from lfrt.kernels.launcher import BLOCK, Launch
@@ -51,7 +51,8 @@ def extra_for(extra: str) -> str:
 
 
 def bindings() -> Any:
-    driver, extra = driver_cuda(), extra_for("cuda")
+    driver = driver_cuda()
+    extra = extra_for("cuda")
     if 0 < driver < OLDEST_CUDA:
         raise Error(f"The NVIDIA driver is for CUDA {driver}. Update it to CUDA 12 or later.")
     installed = int(require("cuda.bindings", extra, "A GPU back end").__version__.split(".")[0])
@@ -103,7 +104,7 @@ class Gpu:
         self._context = self.call("cuDevicePrimaryCtxRetain", device)
         self._functions: dict[str, Any] = {}
 
-    def call(self, function: str, *arguments: Any) -> Any:
+    def call(self, function: str, *arguments: object) -> Any:
         status, *results = getattr(self.api, function)(*arguments)
         if status == self.api.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
             raise OutOfMemoryError(f"cuda:{self.index} is out of memory.")
@@ -120,7 +121,7 @@ class Gpu:
         finally:
             self.call("cuCtxPopCurrent")
 
-    def destroy(self, function: str, handle: Any) -> None:
+    def destroy(self, function: str, handle: object) -> None:
         with self.current():
             self.call(function, handle)
 
@@ -148,7 +149,7 @@ class Gpu:
     def new_event(self) -> Any:
         return self.call("cuEventCreate", self.api.CUevent_flags.CU_EVENT_DEFAULT)
 
-    def order(self, first: int, then: int, event: Any) -> None:
+    def order(self, first: int, then: int, event: object) -> None:
         """Make what `then` does from now on wait for what `first` has been given so far."""
         self.call("cuEventRecord", event, first)
         self.call("cuStreamWaitEvent", then, event, 0)
@@ -181,6 +182,6 @@ class Gpu:
             self.call("cuGraphDestroy", graph)
 
 
-def release(array: DeviceArray) -> None:
-    assert isinstance(array.owner, Allocation)
+def release(array: Array) -> None:
+    assert isinstance(array, DeviceArray) and isinstance(array.owner, Allocation)
     array.owner.release()

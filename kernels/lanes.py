@@ -19,8 +19,10 @@ from lfrt.kernels.cpu_compiler import FAST_MATH, INLINED
 from lfrt.kernels.primitives import SURFACE_PLANES, LumaPair, Seeds, Surface, SurfacePair
 
 WIDTH = 16
-INT, FLOAT = ir.IntType(32), ir.FloatType()
-_FLOATS, _INTEGERS = ir.VectorType(FLOAT, WIDTH), ir.VectorType(INT, WIDTH)
+INT = ir.IntType(32)
+FLOAT = ir.FloatType()
+_FLOATS = ir.VectorType(FLOAT, WIDTH)
+_INTEGERS = ir.VectorType(INT, WIDTH)
 
 
 class Lanes(types.Type):
@@ -29,7 +31,8 @@ class Lanes(types.Type):
         super().__init__(f"Lanes({dtype})")
 
 
-FLOATS, INTEGERS = Lanes(types.float32), Lanes(types.int32)
+FLOATS = Lanes(types.float32)
+INTEGERS = Lanes(types.int32)
 
 
 @register_model(Lanes)
@@ -64,9 +67,9 @@ def _binary(on_floats, on_integers=None, result=None):
         def emit(context, builder, call, values):
             operands = [
                 value
-                if isinstance(given, Lanes)
-                else _spread(builder, context.cast(builder, value, given, kind.dtype))
-                for value, given in zip(values, call.args, strict=True)
+                if isinstance(value_type, Lanes)
+                else _spread(builder, context.cast(builder, value, value_type, kind.dtype))
+                for value, value_type in zip(values, call.args, strict=True)
             ]
             return (on_floats if kind == FLOATS else on_integers)(builder, *operands)
 
@@ -122,7 +125,8 @@ for _function, _operation in {
 }.items():
     _register(_function, _operation)
 
-_smaller, _larger = _choice("<"), _choice(">")
+_smaller = _choice("<")
+_larger = _choice(">")
 _truncated = _unary(INTEGERS, lambda builder, x: builder.fptosi(x, _INTEGERS))
 _converted = _unary(FLOATS, lambda builder, x: builder.sitofp(x, _FLOATS))
 _same_bits = _unary(FLOATS, lambda builder, x: builder.bitcast(x, _FLOATS))

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from lfrt.core.arrays import Array, DeviceArray, address_of
 from lfrt.core.conversion import SHADING_TERMS, RawFrame
-from lfrt.kernels.pixels import SLOT, Colour, Frame, sampling_step
+from lfrt.kernels.pixels import SLOT, ColourTransform, Frame, sampling_step
 
 BLOCK = 256
 VECTOR_BYTES = 16
@@ -24,7 +24,7 @@ PIXEL_TYPES = {"u1": "unsigned char", "u2": "unsigned short", "f2": "Half", "f4"
 WORD_TYPES = {1: "unsigned char", 2: "unsigned short", 4: "unsigned", 8: "unsigned long long"}
 
 
-def struct(**fields: Any) -> np.dtype[Any]:
+def struct(**fields: object) -> np.dtype[Any]:
     return np.dtype(list(fields.items()), align=True)
 
 
@@ -94,7 +94,8 @@ class Launcher:
     def copy(self, source: DeviceArray, target: DeviceArray) -> None:
         """Copy between arrays of one shape and dtype, with any strides."""
         shape, strides = _four_axes(source, target)
-        size, count = target.dtype.itemsize, 1
+        size = target.dtype.itemsize
+        count = 1
         if strides[0][3] == strides[1][3] == size:
             outer = [*strides[0][:3], *strides[1][:3]]
             count = math.gcd(VECTOR_BYTES, shape[3] * size, source.pointer, target.pointer, *outer)
@@ -152,12 +153,13 @@ class Launcher:
 
     def measure_scale(self, frame: Frame, histogram: DeviceArray) -> None:
         """Fills `frame.scale`. `histogram` is OCTAVES + 1 words of scratch."""
-        cameras, first = len(frame.cameras), frame.cameras[0]
+        cameras = len(frame.cameras)
+        first = frame.cameras[0]
         rows, columns = first.shape[:2]
         exposure = frame.colour.exposure
         assert exposure
-        whole_numbers = sampling_step(rows, columns), frame.colour.is_integer, *exposure[:3]
-        fields = frame_fields(frame), histogram.pointer, whole_numbers, exposure[3:]
+        integers = sampling_step(rows, columns), frame.colour.is_integer, *exposure[:3]
+        fields = frame_fields(frame), histogram.pointer, integers, exposure[3:]
         arguments = np.array(fields, _scale_struct(cameras))
         self.fill(histogram, 0)
         kernel = f"count_levels<{pixel_type(first.dtype)}, {cameras}>"
@@ -255,7 +257,7 @@ def strided(array: Array) -> tuple[int, Sequence[int]]:
     return address_of(array), array.strides
 
 
-def colour_fields(colour: Colour) -> tuple[Any, ...]:
+def colour_fields(colour: ColourTransform) -> tuple[Any, ...]:
     levels = colour.white, colour.fixed_scale.limit
     return colour.to_planes, colour.to_pixels, colour.channels, levels
 

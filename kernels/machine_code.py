@@ -65,7 +65,7 @@ def disassembled(cubin: bytes, symbol: str) -> MachineCode:
         Instruction(name, bool(condition), _target(operands) if name.startswith("BRA") else None)
         for condition, name, operands in INSTRUCTION.findall(listing)
     ]
-    end = max(index for index, each in enumerate(instructions) if each.name == "EXIT")
+    end = max(index for index, instruction in enumerate(instructions) if instruction.name == "EXIT")
     usage = re.search(rf"{symbol}:\s+REG:(\d+) STACK:(\d+)", listing)
     assert usage, listing
     return MachineCode(instructions[: end + 1], int(usage[1]), int(usage[2]))

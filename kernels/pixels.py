@@ -14,7 +14,7 @@ from lfrt.core.colour import DEPTHS, FLOAT_OVERSHOOT, RGB_TO_YCBCR, YCBCR_OFFSET
 # The last two are the network's own planes, which pass unconverted.
 Space = Literal["rgb", "bgr", "grey", "luma", "ycbcr"]
 
-MOST_BRIGHTENING = 4  # of an 8-bit frame; more would only magnify its rounding
+MAX_BRIGHTENING = 4  # of an 8-bit frame; more would only magnify its rounding
 OCTAVES = 64  # in a frame's histogram, half of which lie above white
 SAMPLES_A_CAMERA = 4096  # in that histogram, or a few more
 
@@ -41,13 +41,13 @@ class Exposure(NamedTuple):
     brightest_usual: int  # between these two, the gain is 1
     darkest_usual: int
     step: int  # the gain's exponent is a multiple of this
-    most_gain: float
+    max_gain: float
     knee: float  # in whites
-    least_limit: float  # of integers: white, if it is known
+    min_limit: float  # of integers: white, if it is known
 
 
 @dataclass(frozen=True)
-class Colour:
+class ColourTransform:
     """Affine maps between stored pixel values and YCbCr, each 3x4 with the offset last."""
 
     to_planes: NDArray[np.float32]
@@ -67,13 +67,13 @@ class Colour:
         rule = self.exposure
         gain = 1.0
         if not rule.brightest_usual <= octave <= rule.darkest_usual:
-            gain = min(2.0 ** (octave // rule.step * rule.step), rule.most_gain)
+            gain = min(2.0 ** (octave // rule.step * rule.step), rule.max_gain)
         has_highlights = peak * gain > rule.knee * self.white
         limit = peak if has_highlights else math.inf
         if self.is_integer:
             # An overshoot must not make a 10-bit result look like a deeper one.
             holding = next(2**bits - 1 for bits in DEPTHS if peak < 2**bits)
-            limit = rule.least_limit if peak <= rule.least_limit else holding
+            limit = rule.min_limit if peak <= rule.min_limit else holding
         return Scale(gain, limit, rule.knee * self.white if has_highlights else math.inf)
 
 
@@ -81,7 +81,7 @@ class Frame(NamedTuple):
     """One (H, W, C) array for each camera, and where in them the planes begin."""
 
     cameras: Sequence[Any]
-    colour: Colour
+    colour: ColourTransform
     top: int = 0
     left: int = 0
     scale: Any = None  # its `Scale` as float32 on the device, if the colour has an exposure
@@ -94,8 +94,9 @@ def sampling_step(height: int, width: int) -> int:
 
 
 @cache
-def colour_for(space: Space, dtype: np.dtype[Any], bits: int | None = None) -> Colour:
-    first, white = np.eye(3)[:, :1], white_level(dtype, bits)
+def colour_for(space: Space, dtype: np.dtype[Any], bits: int | None = None) -> ColourTransform:
+    first = np.eye(3)[:, :1]
+    white = white_level(dtype, bits)
     matrix = {
         "rgb": RGB_TO_YCBCR,
         "bgr": RGB_TO_YCBCR[:, ::-1],
@@ -107,23 +108,26 @@ def colour_for(space: Space, dtype: np.dtype[Any], bits: int | None = None) -> C
     channels = matrix.shape[1]
     inverse = np.linalg.pinv(matrix)
     to_planes, to_pixels = np.zeros((2, 3, 4), np.float32)
-    to_planes[:, :channels], to_planes[:, 3] = matrix, offset
-    to_pixels[:channels, :3], to_pixels[:channels, 3] = inverse, -inverse @ offset
-    return Colour(to_planes, to_pixels, channels, white, dtype.kind == "u")
+    to_planes[:, :channels] = matrix
+    to_planes[:, 3] = offset
+    to_pixels[:channels, :3] = inverse
+    to_pixels[:channels, 3] = -inverse @ offset
+    return ColourTransform(to_planes, to_pixels, channels, white, dtype.kind == "u")
 
 
 @cache
 def adapting_colour(
     space: Space, dtype: np.dtype[Any], bits: int | None, brightens: bool
-) -> Colour:
+) -> ColourTransform:
     """It finds a depth that `bits` does not state. With `brightens`, it lifts dark frames too."""
-    colour, is_float = colour_for(space, dtype, bits), dtype.kind == "f"
+    colour = colour_for(space, dtype, bits)
+    is_float = dtype.kind == "f"
     is_known = bits is not None or dtype == np.uint8
     limit = colour.white if is_known else 2 ** DEPTHS[0] - 1
     if brightens:
         levels = 2**16 if is_float and not bits else colour.white + 1
-        most_gain = max(1, MOST_BRIGHTENING * levels / 256)
-        exposure = Exposure(-1, 1, 1, most_gain, MOST_BRIGHTENING, limit)
+        max_gain = max(1, MAX_BRIGHTENING * levels / 256)
+        exposure = Exposure(-1, 1, 1, max_gain, MAX_BRIGHTENING, limit)
     elif dtype == np.uint8 and colour.white == 255:
         return colour
     elif is_known:

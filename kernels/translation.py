@@ -9,7 +9,7 @@ import inspect
 from collections.abc import Iterator, Mapping, Sequence
 from types import ModuleType
 
-TYPES = {"int": "unsigned"}  # any other annotation has the same name in C
+TYPES = {"int": "unsigned", "Number": "float"}  # any other annotation has the same name in C
 FUNCTIONS = {"abs": "fabsf"}
 OPERATORS: dict[type, str] = {
     ast.Add: "+",
@@ -17,6 +17,7 @@ OPERATORS: dict[type, str] = {
     ast.Mult: "*",
     ast.Eq: "==",
     ast.Lt: "<",
+    ast.LtE: "<=",
     ast.Gt: ">",
 }
 INDENT = "    "
@@ -73,7 +74,9 @@ class _Function:
         match node:
             case ast.Expr(ast.Constant(str())):
                 pass  # a docstring
-            case ast.Assign([ast.Name(name)], value):
+            case ast.Assign([ast.Name(name)], value) | ast.AnnAssign(
+                ast.Name(name), _, ast.expr() as value
+            ):
                 declaration = "" if name in declared else "auto "
                 declared.add(name)
                 yield f"{declaration}{name} = {self._expression(value)};"

@@ -41,26 +41,26 @@ def view_chain(
     """
     pixel = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)[:, None]
     channel = tl.arange(0, WIDTH)[None, :]
-    real = (pixel < pixels) & (channel < C)
+    is_real = (pixel < pixels) & (channel < C)
     at, view = pixel * C + channel, pixels * C
-    x0 = tl.load(source + at, real, 0.0)
-    x1 = tl.load(source + at + view, real, 0.0)
-    x2 = tl.load(source + at + 2 * view, real, 0.0)
-    x3 = tl.load(source + at + 3 * view, real, 0.0)
+    x0 = tl.load(source + at, is_real, 0.0)
+    x1 = tl.load(source + at + view, is_real, 0.0)
+    x2 = tl.load(source + at + 2 * view, is_real, 0.0)
+    x3 = tl.load(source + at + 3 * view, is_real, 0.0)
     y0, y1, y2, y3 = x0, x1, x2, x3
     for layer in range(LAYERS):
         slope = tl.load(slopes + layer)
-        for made in range(4):  # unrolled, its addresses alone would spill
-            index = 4 * layer + made
+        for camera in range(4):  # unrolled, its addresses alone would spill
+            index = 4 * layer + camera
             total = tl.dot(x0, _block(weights, 4 * index, WIDTH))
             total = tl.dot(x1, _block(weights, 4 * index + 1, WIDTH), total)
             total = tl.dot(x2, _block(weights, 4 * index + 2, WIDTH), total)
             total = tl.dot(x3, _block(weights, 4 * index + 3, WIDTH), total)
             y0, y1, y2, y3 = y1, y2, y3, _leaky(total + _row(biases, index, WIDTH), slope)
             term = tl.dot(y3, _block(fusion, index, WIDTH))
-            term += tl.where(layer == 0, _row(fusion_biases, made, WIDTH), 0.0)
-            sums = target + at + made * view
-            tl.store(sums, term.to(tl.float16) + tl.load(sums, real & (layer > 0), 0.0), real)
+            term += tl.where(layer == 0, _row(fusion_biases, camera, WIDTH), 0.0)
+            sums = target + at + camera * view
+            tl.store(sums, term.to(tl.float16) + tl.load(sums, is_real & (layer > 0), 0.0), is_real)
         x0, x1, x2, x3 = y0, y1, y2, y3
 
 

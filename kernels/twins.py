@@ -73,7 +73,8 @@ def scale_of(frame: Frame) -> Scale:
 
 def store_pixels(values: NDArray[np.float32], target: NDArray[Any], frame: Frame) -> None:
     """From what the network made of exposed pixels. `values` is spent."""
-    (gain, limit, knee), white = scale_of(frame), frame.colour.white
+    (gain, limit, knee) = scale_of(frame)
+    white = frame.colour.white
     if knee < math.inf:
         bright = values > knee
         values[bright] = knee + white * np.expm1((values[bright] - knee) / white)
@@ -117,19 +118,20 @@ def _scatter_strip(
     frame: Frame, planes: NDArray[Any], slots: NDArray[Any], target: NDArray[Any], scale: int
 ) -> bool:
     rows, columns = planes.shape[2:]
-    count, channels = planes.shape[1] // scale**2, frame.colour.channels
+    count = planes.shape[1] // scale**2
+    channels = frame.colour.channels
     window = np.s_[frame.top : frame.top + rows, frame.left : frame.left + columns]
     chroma = _chroma(frame, rows, columns, scale) if count < channels else None
     ycbcr = np.zeros((4, rows * scale * columns * scale), np.float32)
     ycbcr[3] = 1  # the offsets ride in the matrix product
-    woven = ycbcr[:count].reshape(count, rows, scale, columns, scale).transpose(0, 2, 4, 1, 3)
+    as_planes = ycbcr[:count].reshape(count, rows, scale, columns, scale).transpose(0, 2, 4, 1, 3)
     finite = True
     to_pixels = frame.colour.to_pixels[:channels].T
     for (weights, cameras, source, captured), view in zip(slots.tolist(), target, strict=True):
         if captured >= 0:
             view[...] = frame.cameras[captured][window]
             continue
-        woven[...] = planes[source].reshape(woven.shape)
+        as_planes[...] = planes[source].reshape(as_planes.shape)
         finite &= bool(np.isfinite(ycbcr[:count]).all())
         if chroma is not None:
             blend = np.bincount(cameras, weights, len(chroma)).astype(np.float32)
@@ -142,8 +144,10 @@ def _scatter_strip(
 
 def _ycbcr(frame: Frame, pixels: NDArray[Any]) -> NDArray[Any]:
     """(H, W, C) to (3, H, W)."""
-    matrix, channels = frame.colour.to_planes, frame.colour.channels
-    (gain, _, knee), white = scale_of(frame), frame.colour.white
+    matrix = frame.colour.to_planes
+    channels = frame.colour.channels
+    (gain, _, knee) = scale_of(frame)
+    white = frame.colour.white
     flat = pixels.astype(np.float32, order="C").reshape(-1, channels)
     with np.errstate(invalid="ignore", over="ignore"):
         if gain != 1:
@@ -161,8 +165,8 @@ def _chroma(frame: Frame, rows: int, columns: int, scale: int) -> NDArray[Any]:
         window = np.s_[frame.top : frame.top + rows, frame.left : frame.left + columns]
         return np.stack([_ycbcr(frame, camera[window])[1:].ravel() for camera in frame.cameras])
     height, width = frame.cameras[0].shape[:2]
-    around = np.ix_(_mirrored(frame.top, rows, height), _mirrored(frame.left, columns, width))
-    chroma = np.stack([_ycbcr(frame, camera[around])[1:] for camera in frame.cameras])
+    with_margin = np.ix_(_mirrored(frame.top, rows, height), _mirrored(frame.left, columns, width))
+    chroma = np.stack([_ycbcr(frame, camera[with_margin])[1:] for camera in frame.cameras])
     down = _enlarge_last(np.eye(rows + 4, dtype=np.float32), scale).T  # a strip has few rows
     with np.errstate(invalid="ignore"):
         enlarged: NDArray[Any] = down @ _enlarge_last(chroma, scale)

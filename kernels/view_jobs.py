@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lfrt.core.arrays import Array
-from lfrt.core.view_weights import LAST, LEAST_NEARNESS, NEARNESS_POWER
+from lfrt.core.view_weights import LAST, MIN_NEARNESS, NEARNESS_POWER
 from lfrt.kernels.pixels import Frame
 
 CAMERA_PLACES = np.array([(0, 0), (0, 1), (1, 0), (1, 1)])
@@ -14,7 +14,7 @@ MAP_BYTES = 4 * 13 * 4  # at most, for each pixel: what `Renderer.pack` keeps of
 DISPARITY_SCALE = -1 / LAST  # from pixels between the cameras, to pixels for each step of the grid
 
 
-class Geometry(NamedTuple):
+class ViewMaps(NamedTuple):
     """The network's tensors for the whole frame. The first three are (4, planes, H, W)."""
 
     surface: Array
@@ -34,7 +34,7 @@ class Drawing(NamedTuple):
 
 
 class Renderer(Protocol):
-    def pack(self, geometry: Geometry, frame: Frame) -> None:
+    def pack(self, view_maps: ViewMaps, frame: Frame) -> None:
         """Take a new frame's tensors."""
 
     def draw(self, drawing: Drawing, frame: Frame, top: int, left: int) -> None: ...
@@ -43,5 +43,5 @@ class Renderer(Protocol):
 def aims_at(positions: NDArray[np.float32]) -> NDArray[np.float32]:
     """(views, cameras, the fields of `views.Aim`), for (views, 2) places on the grid."""
     offsets = positions[:, None] / LAST - CAMERA_PLACES
-    nearness = (np.prod(1 - np.abs(offsets), -1) + LEAST_NEARNESS) ** NEARNESS_POWER
+    nearness = (np.prod(1 - np.abs(offsets), -1) + MIN_NEARNESS) ** NEARNESS_POWER
     return np.dstack([offsets, np.abs(offsets).max(-1), nearness]).astype(np.float32)

@@ -14,7 +14,7 @@ from lfrt.kernels import lanes, primitives, twins, views
 from lfrt.kernels.cpu_compiler import INLINED, cpu_kernel
 from lfrt.kernels.pixels import Frame
 from lfrt.kernels.primitives import SURFACE_PLANES, Scene, axes_of, minimum, to_float
-from lfrt.kernels.view_jobs import DISPARITY_SCALE, Drawing, Geometry
+from lfrt.kernels.view_jobs import DISPARITY_SCALE, Drawing, ViewMaps
 from lfrt.kernels.views import Aim, Aims, aspect_of, clamp, view_pixel
 
 ROWS_A_TASK = 8
@@ -45,15 +45,15 @@ class CpuRenderer:
             near=0.0,
         )
 
-    def pack(self, geometry: Geometry, frame: Frame) -> None:
+    def pack(self, view_maps: ViewMaps, frame: Frame) -> None:
         scene = self._scene
         cameras, height, width, _ = scene.surface.shape
         luma_rows = scene.luma.reshape(cameras, height, 2, width, 2)
         pairs = [
-            (geometry.surface, scene.surface),
-            (geometry.seeds, scene.seeds),
-            (geometry.fine[:, :2], luma_rows[:, :, 0]),
-            (geometry.fine[:, 2:], luma_rows[:, :, 1]),
+            (view_maps.surface, scene.surface),
+            (view_maps.seeds, scene.seeds),
+            (view_maps.fine[:, :2], luma_rows[:, :, 0]),
+            (view_maps.fine[:, 2:], luma_rows[:, :, 1]),
         ]
 
         def pack_rows(top: int) -> None:
@@ -61,13 +61,14 @@ class CpuRenderer:
                 _interleave(planes, pixels, top, min(height, top + PACKED_ROWS_A_TASK))
 
         for_each(pack_rows, range(0, height, PACKED_ROWS_A_TASK))
-        aspect = aspect_of(*geometry.unit.ravel(), scene.rows, scene.columns)
+        aspect = aspect_of(*view_maps.unit.ravel(), scene.rows, scene.columns)
         self._scene = scene._replace(
-            aspect=float(aspect), inverse_aspect=float(1 / aspect), near=geometry.near.item()
+            aspect=float(aspect), inverse_aspect=float(1 / aspect), near=view_maps.near.item()
         )
 
     def draw(self, drawing: Drawing, frame: Frame, top: int, left: int) -> None:
-        picture, scale = drawing.picture, twins.scale_of(frame)
+        picture = drawing.picture
+        scale = twins.scale_of(frame)
         # Numba has no float16, and highlights are rare, so NumPy finishes both of those.
         is_direct = picture.dtype != np.float16 and scale.knee == math.inf
         colouring = Colouring(frame.colour.to_pixels, 0.0)

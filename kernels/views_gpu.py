@@ -21,11 +21,12 @@ from lfrt.kernels.launcher import (
 )
 from lfrt.kernels.pixels import Frame
 from lfrt.kernels.primitives import axes_of
-from lfrt.kernels.view_jobs import DISPARITY_SCALE, MAP_BYTES, Drawing, Geometry
+from lfrt.kernels.view_jobs import DISPARITY_SCALE, MAP_BYTES, Drawing, ViewMaps
 
 CAMERAS = 4
 VIEWS_A_LAUNCH = 49  # their aims fill most of the 4,096 bytes that a launch can carry
-BLOCK_ROWS, BLOCK_COLUMNS = 8, 32
+BLOCK_ROWS = 8
+BLOCK_COLUMNS = 32
 MAP_VALUES = {"disparity": 1, "traits": 4, "chroma": 2, "seeds": 2, "luma": 4}  # for each pixel
 CONSTANT_VALUES = 8
 # A block's reads lie within a few pixels of a box of its own size, in each camera.
@@ -53,16 +54,16 @@ class GpuRenderer:
         arrays.append(allocate([CONSTANT_VALUES]))
         self._maps = ([array.pointer for array in arrays], size, axes_of(*size))
 
-    def pack(self, geometry: Geometry, frame: Frame) -> None:
+    def pack(self, view_maps: ViewMaps, frame: Frame) -> None:
         height, width = self._size
-        planes = geometry.surface, geometry.seeds, geometry.fine
+        planes = view_maps.surface, view_maps.seeds, view_maps.fine
         arguments = (
             frame_fields(frame),
             self._maps,
             list(map(strided, planes)),
-            (address_of(geometry.unit), address_of(geometry.near)),
+            (address_of(view_maps.unit), address_of(view_maps.near)),
         )
-        moved = sum(each.nbytes for each in planes) + MAP_BYTES * height * width
+        moved = sum(array.nbytes for array in planes) + MAP_BYTES * height * width
         grid = blocks_for(width), height, CAMERAS
         self._ops.submit(Launch("views.cu", "pack_maps", grid, np.array(arguments, PACK), moved))
 
@@ -71,7 +72,8 @@ class GpuRenderer:
         kernel = f"draw_views<{pixel_type(drawing.picture.dtype)}, {VIEWS_A_LAUNCH}>"
         for first in range(0, count, VIEWS_A_LAUNCH):
             views = slice(first, first + VIEWS_A_LAUNCH)
-            aims, picture = drawing.aims[views], drawing.picture[views]
+            aims = drawing.aims[views]
+            picture = drawing.picture[views]
             arguments = np.zeros((), DRAW)
             arguments["maps"] = self._maps
             arguments["colour"] = colour_fields(frame.colour)

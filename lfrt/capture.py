@@ -8,7 +8,6 @@ from numpy.typing import NDArray
 
 from lfrt.core import fitting, terminal, tone
 from lfrt.core.encoding import Encoding
-from lfrt.core.errors import Error
 from lfrt.core.ordering import AUTO, announced, measured_order
 from lfrt.core.orientation import ORIENTATIONS, Orientation
 from lfrt.core.rig import Rig
@@ -54,14 +53,13 @@ def examined(
 ) -> Capture:
     """`rig` and `orientation` are the options. `is_rig` is false for the corners of a dense scene,
     which one lens or one renderer made."""
-    has_four = frames[0].shape[:2] == (2, 2)
-    found, order = None, None
+    can_be_fitted = frames[0].shape[:2] == fitting.FITTED_GRID
+    found = None
+    order = None
     if rig not in (AUTO, NO_RIG):
-        if not has_four:
-            raise Error("A rig corrects four cameras, and this model takes more. Leave --rig out.")
         found = Rig.load(rig)
         order = found.orientation
-    elif rig == AUTO and is_rig and has_four:
+    elif rig == AUTO and is_rig and can_be_fitted:
         found, order = _fitted(frames, encoding, source)
     if orientation == AUTO:
         orientation = announced(order or measured_order(frames, encoding), source)

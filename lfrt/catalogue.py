@@ -114,7 +114,9 @@ def _ours(spec: Spec, name: str, weights: Path | None) -> Source:
 
 
 def _users_module(spec: Spec) -> Source:
-    factory, hints, arguments = find_factory(spec.model), spec.hints, dict(spec.arguments)
+    factory = find_factory(spec.model)
+    hints = spec.hints
+    arguments = dict(spec.arguments)
     is_conventional = follows_basiclfsr(spec.model, factory, arguments)
     if is_conventional:
         hints = _basiclfsr_hints(spec)
@@ -145,15 +147,16 @@ def _users_module(spec: Spec) -> Source:
 
 def _basiclfsr_hints(spec: Spec) -> Hints:
     """Its checkpoints record the views and the scale only in their names."""
-    hints, name, known = spec.hints, spec.weights.name if spec.weights else "", spec.description
+    hints = spec.hints
+    name = spec.weights.name if spec.weights else ""
+    known = spec.description
     if known:
         return Hints(views=(known.views_in, known.views_out), scale=known.scale)
-    views, scale = (5, 5), 1
+    views = (5, 5)
+    scale = 1
     if named := re.search(r"_(\d+)x\1_(\d+)x(\2)?_", name):
-        views, scale = (
-            (int(named[1]), int(named[2 if named[3] else 1])),
-            1 if named[3] else int(named[2]),
-        )
+        views = (int(named[1]), int(named[2 if named[3] else 1]))
+        scale = 1 if named[3] else int(named[2])
     elif not (hints.scale or hints.views):
         raise Error(
             f"{spec.model} takes BasicLFSR's `args`. Say what for, as in --views 5:5 --scale 4."

@@ -5,9 +5,9 @@ from functools import cached_property
 from typing import Any, Literal, Self
 
 from lfrt.core.errors import Error
-from lfrt.core.grid import Grid, Shape
+from lfrt.core.grid import Grid, GridShape
 
-Colour = Literal["luma", "rgb", "ycbcr", "map"]
+ColourKind = Literal["luma", "rgb", "ycbcr", "map"]
 
 # Tensors that the runtime provides or expects under a fixed name.
 VIEWS = "views"  # (cameras, planes, H, W)
@@ -30,7 +30,7 @@ class Port:
     # A name in LAYOUTS, or an einops pattern over b, c, u, v, h and w. In a result, n in place of
     # u and v stands for the new views alone, row by row.
     layout: str = "mosaic"
-    colour: Colour = "luma"  # a map, such as disparity, is neither clipped nor rounded
+    colour: ColourKind = "luma"  # a map, such as disparity, is neither clipped nor rounded
     range: float = 1  # the value of white, or the span of a map on a usual scene
     scale: int = 1  # of a further input image: how many times larger than a view it is
     key: str | int | None = None  # of an output: its place in a dict or tuple
@@ -83,8 +83,8 @@ class Part:
 class Description:
     """The first input is the views, and the first output is the result."""
 
-    views_in: int | Shape = 2  # rows and columns, or the side of a square
-    views_out: int | Shape = 7
+    views_in: int | GridShape = 2  # rows and columns, or the side of a square
+    views_out: int | GridShape = 7
     scale: int = 1
     inputs: tuple[Port, ...] = (Port(VIEWS),)
     outputs: tuple[Port, ...] = (Port(DENSE),)
@@ -112,9 +112,9 @@ class Description:
     def of(
         cls,
         layout: str = "mosaic",
-        views: tuple[int | Shape, int | Shape] = (2, 7),
+        views: tuple[int | GridShape, int | GridShape] = (2, 7),
         scale: int = 1,
-        colour: Colour = "luma",
+        colour: ColourKind = "luma",
         range: float = 1,
     ) -> Self:
         """One light field in and one out, in the same form."""
@@ -157,7 +157,7 @@ class Description:
     def grid(self) -> Grid:
         return Grid.of(self.views_in, self.views_out, self.camera_places)
 
-    def on(self, stored: Shape) -> Self:
+    def on(self, stored: GridShape) -> Self:
         """For an input with this many views. That matters only to a model for each view."""
         return replace(self, views_in=stored, views_out=stored) if self.each_view else self
 

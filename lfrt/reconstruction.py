@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from lfrt.capture import Capture
 from lfrt.core import terminal, tone
 from lfrt.core.errors import Error
-from lfrt.core.fitting import Geometry
+from lfrt.core.fitting import FITTED_GRID, Geometry
 from lfrt.core.orientation import Position
 from lfrt.core.paper_tiling import run_paper_tiles
 from lfrt.core.rig import Rig
@@ -74,7 +74,7 @@ def views_of(
     capture.set_on(engine)
     views, unmatched, *_ = reconstruct(engine, cameras, tiling, wanted, images)
     result = Result(views[None] if wanted else views, unmatched, False, _is_uncalibrated(engine))
-    if not is_mismatched(engine, unmatched) or cameras.shape[:2] != (2, 2):
+    if not is_mismatched(engine, unmatched) or cameras.shape[:2] != FITTED_GRID:
         return result
     # The model's measure takes a difference of tone for parallax, so it is taken again without.
     difference = tone.measure([cameras], capture.encoding)
@@ -90,7 +90,8 @@ def views_of(
 
 
 def _is_uncalibrated(engine: Engine) -> bool:
-    watched, watches = engine.stats.watched, engine.manifest.description.watches
+    watched = engine.stats.watched
+    watches = engine.manifest.description.watches
     return any(each.precision and watched.get(each.name, 0) > each.limit for each in watches)
 
 

@@ -3,10 +3,10 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import reduce
-from typing import Any
 
 from lfrt.runtime.bundle.manifest import Manifest
 from lfrt.runtime.engine import Engine
+from lfrt.runtime.input.cameras import Frames
 from lfrt.runtime.input.format import FrameFormat
 from lfrt.runtime.request import Call, Relay, Request
 from lfrt.runtime.stats import Stats, chained
@@ -32,13 +32,17 @@ class Chain(Engine):
     def _first(self) -> Engine:
         return self._earlier[0]
 
-    def _request(self, frames: Any, call: Call, form: FrameFormat, relay: Relay) -> Request:
+    def _request(self, frames: Frames, call: Call, form: FrameFormat, relay: Relay) -> Request:
         """This runs the earlier models. Their views stay in the grid's order, on the device."""
-        order, caller, images = form.order, None, call.images
+        order = form.order
+        caller = None
+        images = call.images
         for engine in self._earlier:
             inner = Call(stream=call.stream, images=images)
             request = engine._request(frames, inner, form, Relay(caller, stays_on_device=True))
-            frames, caller, images = engine._answer(request), request.caller, {}
+            frames = engine._answer(request)
+            caller = request.caller
+            images = {}
             form = FrameFormat(form.channel_order, form.depth(request.cameras[0].dtype))
         last_relay = Relay(caller, result_order=order)
         return self._last._request(frames, replace(call, images={}), form, last_relay)

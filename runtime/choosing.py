@@ -1,5 +1,6 @@
 """What `auto` means: the fastest back end and precision that start, and why others did not."""
 
+import itertools
 import logging
 import re
 from collections.abc import Iterator, Sequence
@@ -20,7 +21,8 @@ def choose_engine(
     bundle: Bundle, backend: str, device: str | None, precision: str | None, **settings: Any
 ) -> Engine:
     """`backend` is "auto", a name, or names joined by "+", one for each stage."""
-    manifest, names = bundle.manifest, str(backend).split("+")
+    manifest = bundle.manifest
+    names = str(backend).split("+")
     if backend != "auto" and not BACKENDS.keys() >= set(names):
         raise Error(f"There is no back end {backend!r}. Choose from auto, {', '.join(BACKENDS)}.")
     if precision not in (None, *manifest.precisions):
@@ -42,12 +44,7 @@ def choose_engine(
         else:
             engine = search.first_on_gpu(gpu)
         if engine:
-            left_the_gpu = gpu is None and places[0] is not None
-            if left_the_gpu:
-                log.warning("No back end started on the GPU, so lfrt uses the CPU.")
-            for choice, error in search.failures.items():
-                if not isinstance(error, AbsentError) or (left_the_gpu and "cuda" in choice):
-                    log.warning("lfrt passed over %s: %s", choice, error)
+            search.warn_of_failures(left_the_gpu=gpu is None and places[0] is not None)
             log.info("Running %s", engine)
             return engine
     raise Error(" ".join(dict.fromkeys(map(str, search.failures.values()))))
@@ -73,51 +70,73 @@ def _places(names: Sequence[str] | None, device: str | None) -> Iterator[int | N
 
 class _Search:
     def __init__(self, bundle: Bundle, precision: str | None, settings: dict[str, Any]) -> None:
-        self.bundle, self.precision, self.settings = bundle, precision, settings
+        self.bundle = bundle
+        self.precision = precision
+        self.settings = settings
         self.failures: dict[str, Error] = {}
 
     def first(
         self, choices: Sequence[Sequence[str]], gpu: int | None, spares: Sequence[str] = ()
     ) -> Engine | None:
         """The first choice that starts, in its fastest precision that does."""
-        held, place = self.bundle.manifest.precisions, "cpu" if gpu is None else f"cuda:{gpu}"
+        place = "cpu" if gpu is None else f"cuda:{gpu}"
         for names in choices:
-            row = BACKENDS[names[0]]
-            worthwhile = [p for p in (row.on_cpu if gpu is None else row.on_gpu) if p in held]
-            for precision in [self.precision] if self.precision else worthwhile:
+            for precision in self._precisions(names[0], gpu):
                 try:
-                    return self._start(list(names), gpu, precision, list(spares))
+                    return self._start(self._for_each_stage(names), gpu, precision, spares)
                 except Error as error:
                     if str(error) not in map(str, self.failures.values()):
                         self.failures[f"{'+'.join(names)} on {place} in {precision}"] = error
         return None
 
+    def _precisions(self, backend: str, gpu: int | None) -> list[str]:
+        if self.precision:
+            return [self.precision]
+        row = BACKENDS[backend]
+        worthwhile = row.on_cpu if gpu is None else row.on_gpu
+        return [p.name for p in worthwhile if self.bundle.manifest.holds_precision(p)]
+
+    def _for_each_stage(self, names: Sequence[str]) -> list[str]:
+        manifest = self.bundle.manifest
+        count = len(manifest.stages)
+        if len(names) not in (1, count):
+            raise Error(f"{manifest.name} has {count} stages. Name one back end, or {count}.")
+        return list(names) * (count // len(names))
+
     def _start(
-        self, names: list[str], gpu: int | None, precision: str, spares: list[str]
+        self, names: list[str], gpu: int | None, precision: str, spares: Sequence[str]
     ) -> Engine:
         """A stage that its back end refuses goes to the first of `spares` that takes it."""
-        count, refusals = len(self.bundle.manifest.stages), []
-        if len(names) not in (1, count):
-            raise Error(
-                f"{self.bundle.manifest.name} has {count} stages. Name one back end, or {count}."
-            )
-        names, own = names * (count // len(names)), names[0]
+        preferred = names[0]
+        refusals: list[StageError] = []
         while True:
             try:
                 engine = start(self.bundle, names, gpu, precision, **self.settings)
+                break
             except Error as error:
-                if isinstance(error, StageError) and error.stage < count:
+                if isinstance(error, StageError) and error.stage < len(names):
                     refusals.append(error)
                 elif not refusals:
                     raise
-                stage, order = refusals[-1].stage if refusals else 0, [own, *spares]
-                later = order[order.index(names[stage]) + 1 :] if names[stage] in order else []
-                if not later or names.count(own) == (names[stage] == own):
-                    raise (refusals[0] if refusals else error) from None
-                names[stage] = later[0]
-                continue
-            self.failures |= {f"{own} for stage {each.stage}": each for each in refusals}
-            return engine
+                # Any other error is that of the spare which was tried last.
+                stage = refusals[-1].stage
+                spare = _next_after(names[stage], [preferred, *spares])
+                if spare is None:
+                    raise refusals[0] from None
+                names[stage] = spare
+                if preferred not in names:  # the spare gets a turn of its own, for every stage
+                    raise refusals[0] from None
+        for refusal in refusals:
+            self.failures[f"{preferred} for stage {refusal.stage}"] = refusal
+        return engine
+
+    def warn_of_failures(self, left_the_gpu: bool) -> None:
+        """A library that is not installed is worth a word only where that cost the GPU."""
+        if left_the_gpu:
+            log.warning("No back end started on the GPU, so lfrt uses the CPU.")
+        for choice, error in self.failures.items():
+            if not isinstance(error, AbsentError) or (left_the_gpu and "cuda" in choice):
+                log.warning("lfrt passed over %s: %s", choice, error)
 
     def first_on_gpu(self, gpu: int) -> Engine | None:
         """They are not timed against each other, since that would compile each of them."""
@@ -125,3 +144,7 @@ class _Search:
             if engine := self.first([[name]], gpu, spares=ON_GPU[index + 1 :]):
                 return engine
         return None
+
+
+def _next_after(name: str, order: list[str]) -> str | None:
+    return dict(itertools.pairwise(order)).get(name)

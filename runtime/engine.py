@@ -9,7 +9,9 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from lfrt.core.aliases import PathLike, UserArray
 from lfrt.core.errors import Error
+from lfrt.core.precisions import FP32
 from lfrt.model import VIEWS
 from lfrt.runtime.backends.base import LayerTime
 from lfrt.runtime.backends.stages import StageBackends
@@ -18,9 +20,11 @@ from lfrt.runtime.bundle.manifest import Manifest
 from lfrt.runtime.devices.base import Device
 from lfrt.runtime.devices.cuda import LANES
 from lfrt.runtime.executor import Executor
+from lfrt.runtime.input.cameras import Frames
 from lfrt.runtime.input.format import PLAIN, FrameFormat, as_rig
 from lfrt.runtime.input.keeping import kept_copy
 from lfrt.runtime.request import Call, Relay, Request, RequestMaker
+from lfrt.runtime.selection import Select
 from lfrt.runtime.stats import Recorder, Stats
 from lfrt.runtime.streaming import FrameStream
 from lfrt.runtime.tiling.planner import Plan
@@ -28,7 +32,6 @@ from lfrt.runtime.tiling.planner import Plan
 if TYPE_CHECKING:
     from lfrt.core.rig import Rig
 
-Select = Sequence[Sequence[float]] | None
 CHANGEABLE = ("rig", "bits", "orientation")
 
 
@@ -50,8 +53,9 @@ class Engine:
         form: FrameFormat = PLAIN,
         compile: bool = True,
     ) -> None:
-        first, gpu = graphs[0], graphs[0].device.gpu
-        self._describe(first.manifest, first.device, first.name, first.precision)
+        first = graphs[0]
+        gpu = graphs[0].device.gpu
+        self._describe(first.manifest, first.device, first.name, first.precision.name)
         self._format = form
         self._runs_each_view = self.manifest.description.each_view
         self._recorder = Recorder(self.manifest.description.watches, self.precision)
@@ -89,7 +93,7 @@ class Engine:
         return self._format.rig
 
     @rig.setter
-    def rig(self, rig: Any) -> None:
+    def rig(self, rig: "Rig | PathLike | None") -> None:
         self._change_format(rig=as_rig(rig))
 
     @property
@@ -108,23 +112,23 @@ class Engine:
     def orientation(self, name: str | None) -> None:
         self._change_format(orientation=name)
 
-    def _request(self, frames: Any, call: Call, form: FrameFormat, relay: Relay) -> Request:
+    def _request(self, frames: Frames, call: Call, form: FrameFormat, relay: Relay) -> Request:
         return self._requests.request(frames, call, form, relay)
 
-    def _callers_request(self, frames: Any, call: Call) -> Request:
+    def _callers_request(self, frames: Frames, call: Call) -> Request:
         form = self._format  # read once, since another thread may change it
         return self._request(frames, call, form, Relay(result_order=form.order))
 
     def __call__(
         self,
-        frames: Any,
+        frames: Frames,
         *,
         select: Select = None,
-        out: Any = None,
-        stream: Any = None,
+        out: UserArray | tuple[UserArray, ...] | None = None,
+        stream: object = None,
         disparity: bool = False,
         outputs: Sequence[str] = (),
-        images: Mapping[str, Any] | None = None,
+        images: Mapping[str, UserArray] | None = None,
     ) -> Any:
         """Make the views, in the input's dtype and where the input lives.
 
@@ -151,7 +155,7 @@ class Engine:
         if report and report.bad_input:
             raise Error("The input holds NaN or infinity. Replace those pixels.")
         if report and report.bad_output:
-            remedy = "Check the weights." if self.precision == "fp32" else "Use precision fp32."
+            remedy = "Check the weights." if self.precision == FP32.name else "Use precision fp32."
             raise Error(
                 f"{self.manifest.name} made NaN or infinity from a finite frame in "
                 f"{self.precision}. {remedy}"
@@ -159,7 +163,7 @@ class Engine:
 
     def stream(
         self,
-        frames: Iterable[Any],
+        frames: Iterable[Frames],
         *,
         select: Select = None,
         disparity: bool = False,
@@ -176,9 +180,10 @@ class Engine:
         if on_lag not in ("wait", "drop") or depth < 1:
             raise Error("`on_lag` is 'wait' or 'drop', and `depth` is at least 1.")
         call = Call(select, outputs=_named((), disparity))
-        device, drops = self._device, on_lag == "drop"
+        device = self._device
+        drops = on_lag == "drop"
 
-        def prepare(frame: Any) -> Request:
+        def prepare(frame: Frames) -> Request:
             # In the source's thread, whose current CUDA stream is the one that made the frame.
             with device.current():
                 return self._callers_request(frame, call)
@@ -195,11 +200,11 @@ class Engine:
         if not drops:
             return FrameStream(compute, workers, depth).results(map(prepare, frames))
 
-        def keep(frame: Any) -> Any:
+        def keep(frame: Frames) -> Any:
             with device.current():
                 return kept_copy(frame, device)
 
-        def compute_kept(frame: Any, taken: Callable[[], None]) -> Any:
+        def compute_kept(frame: Frames, taken: Callable[[], None]) -> Any:
             return compute(prepare(frame), taken)
 
         def on_drop() -> None:
@@ -221,7 +226,8 @@ class Engine:
 
         `channels` is None for luma.
         """
-        description, form = self.manifest.description, self._format
+        description = self.manifest.description
+        form = self._format
         cameras = description.grid.cameras
         pixel = [] if channels is None else [channels]
         try:
@@ -233,10 +239,10 @@ class Engine:
             black = np.broadcast_to(np.zeros(shape, dtype), (*leading, *shape))
             images = {}
             for port in description.inputs[1:]:
-                own = height * port.scale, width * port.scale
+                image_size = height * port.scale, width * port.scale
                 is_map = port.colour == "map"
                 images[port.name] = (
-                    np.zeros(own, "f4") if is_map else np.zeros((*own, *pixel), dtype)
+                    np.zeros(image_size, "f4") if is_map else np.zeros((*image_size, *pixel), dtype)
                 )
         except (TypeError, ValueError) as error:
             raise Error(f"Cannot warm up for {size!r} {dtype}. Pass (height, width).") from error
@@ -292,9 +298,11 @@ class Engine:
         from lfrt.core import fitting
         from lfrt.core.encoding import Encoding
 
-        if (cameras := self._executor.last_cameras()) is None or len(cameras) != 4:
+        cameras = self._executor.last_cameras()
+        grid = self.manifest.description.grid.cameras
+        if cameras is None or grid != fitting.FITTED_GRID:
             return None
-        frame = cameras.reshape(2, 2, *cameras.shape[1:])
+        frame = cameras.reshape(*grid, *cameras.shape[1:])
         lumas = fitting.corner_lumas([frame], Encoding.of(frame))
         return fitting.fit_geometry(lumas, None).report.get("misalignment")
 

@@ -6,9 +6,11 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
+from numpy.typing import NDArray
+
 from lfrt.core.errors import Error, OutOfMemoryError, brief
 from lfrt.runtime.backends.stages import StageBackends
-from lfrt.runtime.devices.base import Job, Report
+from lfrt.runtime.devices.base import FrameJob, Report
 from lfrt.runtime.fallbacks import Fallbacks, KernelError
 from lfrt.runtime.input.step import InputStep
 from lfrt.runtime.request import Request
@@ -72,14 +74,15 @@ class Executor:
         if graph := next((g for g in self._graphs if g.manifest.takes(*request.size)), None):
             graph.manifest.check_shape(*request.size)
             return graph
-        (height, width), name = request.size, self._graphs[0].manifest.name
+        (height, width) = request.size
+        name = self._graphs[0].manifest.name
         known = " or ".join(str(graph.manifest.sizes) for graph in self._graphs)
         raise Error(
             f"{name} was not built for {width}x{height} views, only for those where {known}. "
             f"Build it with --size {width}x{height}."
         )
 
-    def _submit(self, request: Request) -> Job:
+    def _submit(self, request: Request) -> FrameJob:
         try:
             return self._submit_in_any_tiles(request)
         except KernelError as error:
@@ -102,7 +105,7 @@ class Executor:
                 self._graphs[index] = graph.without_kernel()
                 graph.close()
 
-    def _submit_in_any_tiles(self, request: Request) -> Job:
+    def _submit_in_any_tiles(self, request: Request) -> FrameJob:
         graph = self._graph_for(request)
         workload = Workload(
             *request.size,
@@ -111,7 +114,7 @@ class Executor:
             half=graph.half,
             kernel_bytes=graph.kernel.bytes_a_pixel if graph.kernel else None,
             staging=request.transferred_bytes() * self._device.staged_copies,
-            held=request.own_bytes,
+            held=request.converted_bytes,
             tile=self._tile,
             memory_use=graph.memory_use,
         )
@@ -165,7 +168,7 @@ class Executor:
         request: Request,
         record: Callable[[Report], None],
         progress: Callable[[float], object],
-    ) -> Job:
+    ) -> FrameJob:
         assert self._ready
         workspace = self._ready.workspace
         request = self._input.prepared(request)
@@ -182,7 +185,8 @@ class Executor:
     def _release(self) -> None:
         self._device.release()
         self._input.close()
-        ready, self._ready = self._ready, None
+        ready = self._ready
+        self._ready = None
         if ready:
             ready.workspace.close()
 
@@ -192,7 +196,7 @@ class Executor:
             assert self._ready
             yield self._ready.graph, self._ready.workspace
 
-    def last_cameras(self) -> Any:
+    def last_cameras(self) -> NDArray[Any] | None:
         """(cameras, H, W, C) on the host, if the last frame had a pixel format or a rig."""
         with self._lock, self._device.current():
             converted = self._input.converted

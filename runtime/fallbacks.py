@@ -8,7 +8,7 @@ from lfrt.core.errors import Error, OutOfMemoryError, brief
 
 log = logging.getLogger("lfrt")
 
-Program = Callable[[], object]
+Runner = Callable[[], object]
 
 CUDA_GRAPHS = "CUDA graphs"
 ALLOCATION_FAILURES = (
@@ -52,7 +52,7 @@ class Fallbacks:
                 raise
             self.warn(speed_up, brief(error))
 
-    def guarded(self, speed_up: str, fast: Program, simple: Program) -> Program:
+    def guarded(self, speed_up: str, fast: Runner, simple: Runner) -> Runner:
         """It runs `fast` until that fails, and `simple` from that run on."""
         has_failed = False
 

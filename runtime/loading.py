@@ -92,12 +92,12 @@ def load(
 
 def _check_link(first: Manifest, second: Manifest) -> None:
     before = first.description.on(second.description.grid.cameras)
-    made = before.grid.result
-    taken = second.description.on(made).grid.cameras
-    if made != taken or before.makes_map:
+    result = before.grid.result
+    cameras = second.description.on(result).grid.cameras
+    if result != cameras or before.makes_map:
         raise Error(
-            f"{first.name} makes {shape_text(made)} {'maps' if before.makes_map else 'views'}, "
-            f"but {second.name} takes {shape_text(taken)} views. Check the order of the models."
+            f"{first.name} makes {shape_text(result)} {'maps' if before.makes_map else 'views'}, "
+            f"but {second.name} takes {shape_text(cameras)} views. Check the order of the models."
         )
 
 

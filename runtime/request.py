@@ -7,17 +7,25 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from lfrt.core.aliases import UserArray
 from lfrt.core.arrays import Array, DeviceArray
 from lfrt.core.conversion import RawFrame
 from lfrt.core.errors import Error
 from lfrt.core.orientation import AS_STORED, ORIENTATIONS, Orientation
-from lfrt.kernels.pixels import SLOT, Colour, Space, adapting_colour, colour_for
+from lfrt.kernels.pixels import SLOT, ColourTransform, Space, adapting_colour, colour_for
 from lfrt.model import Port
 from lfrt.runtime.bundle.manifest import Manifest
-from lfrt.runtime.input.cameras import Cameras, cameras_in, check_alignment, describe, stored_grid
+from lfrt.runtime.input.cameras import (
+    Cameras,
+    Frames,
+    cameras_in,
+    check_alignment,
+    describe,
+    stored_grid,
+)
 from lfrt.runtime.input.format import PLAIN, FrameFormat
 from lfrt.runtime.interop import empty_like, stream_handle, view_of
-from lfrt.runtime.selection import Selection, select_views
+from lfrt.runtime.selection import Select, Selection, select_views
 
 Allocate = Callable[..., Array]
 
@@ -30,7 +38,7 @@ class Output:
     result: Any  # as the caller gets it
     # Runs of evenly spaced views, (views, H, W, C), with their slots. Usually there is one.
     parts: list[tuple[NDArray[Any], Array]]
-    colour: Colour
+    colour: ColourTransform
     scale: int
     is_picture: bool
 
@@ -38,7 +46,7 @@ class Output:
 class Caller(NamedTuple):
     """In a chain, the last result follows the first input."""
 
-    array: Any  # one of their own, whose library the result takes
+    array: object  # one of their own, whose library the result takes
     on_gpu: bool
 
 
@@ -46,11 +54,11 @@ class Caller(NamedTuple):
 class Call:
     """The arguments of `Engine.__call__`."""
 
-    select: Any = None
-    out: Any = None
-    stream: Any = None
+    select: Select = None
+    out: UserArray | tuple[UserArray, ...] | None = None
+    stream: object = None
     outputs: Sequence[str] = ()  # beside the result
-    images: Mapping[str, Any] = field(default_factory=dict)
+    images: Mapping[str, UserArray] = field(default_factory=dict)
 
 
 class Relay(NamedTuple):
@@ -66,13 +74,13 @@ class Request:
     cameras: list[Array]  # each (H, W, C), in the grid's order
     raws: list[RawFrame]  # if the cameras' pixels must first be made from these
     maps: list[Array]  # further inputs that are no pictures
-    colour: Colour
+    colour: ColourTransform
     selection: Selection
     outputs: list[Output]
     caller: Caller
     streams: set[int]  # of the caller: the work follows them, and they then follow it
     asynchronous: bool
-    own_bytes: int  # of cameras' pixels that lfrt made, which count toward its memory limit
+    converted_bytes: int  # of cameras' pixels that lfrt made, which count toward its memory limit
     graph: int | None = None  # this one of the bundle's graphs, whatever the frame's size
     scale: Array | None = None  # on the device, once the input step has a place for it
 
@@ -87,7 +95,7 @@ class Request:
     def with_copies(self, copy: Callable[[Array], Array]) -> "Request":
         """So that the caller may reuse their buffers."""
         if not self.raws:
-            cameras, maps = (list(map(copy, each)) for each in (self.cameras, self.maps))
+            cameras, maps = (list(map(copy, arrays)) for arrays in (self.cameras, self.maps))
             return replace(self, cameras=cameras, maps=maps)
         raws = [raw._replace(planes=list(map(copy, raw.planes))) for raw in self.raws]
         return replace(self, raws=raws)
@@ -120,13 +128,13 @@ class Request:
 class _Streams:
     """Sees the caller's arrays, and notes the streams on which they become ready."""
 
-    def __init__(self, stream: Any) -> None:
+    def __init__(self, stream: object) -> None:
         self.named = None if stream is None else stream_handle(stream)
         self.seen = set() if self.named is None else {self.named}
 
-    def view(self, thing: Any, is_new: bool = False) -> Array:
+    def view(self, users_array: object, is_new: bool = False) -> Array:
         # A new array belongs to its library's current stream, whose work may still use it.
-        array, ready = view_of(thing, None if is_new else self.named)
+        array, ready = view_of(users_array, None if is_new else self.named)
         if ready:
             self.seen.add(ready)
         return array
@@ -137,8 +145,9 @@ class RequestMaker:
     manifest: Manifest
     allocate_on_gpu: Allocate | None  # None for a back end on the CPU
 
-    def request(self, frames: Any, call: Call, form: FrameFormat, relay: Relay) -> Request:
-        streams, maker = _Streams(call.stream), self
+    def request(self, frames: Frames, call: Call, form: FrameFormat, relay: Relay) -> Request:
+        streams = _Streams(call.stream)
+        maker = self
         if self.manifest.description.each_view:
             description = self.manifest.description.on(stored_grid(frames, form))
             maker = replace(self, manifest=replace(self.manifest, description=description))
@@ -148,7 +157,7 @@ class RequestMaker:
         colour = colour_for("luma", first.dtype) if is_raw else self._colour(first, form)
         return maker._assembled(cameras, colour, call, relay, streams, is_raw)
 
-    def raw_request(self, planes: Any, call: Call, graph: int | None) -> Request:
+    def raw_request(self, planes: NDArray[Any], call: Call, graph: int | None) -> Request:
         """For the gates: the frames are the network's own planes, and so are the results."""
         streams = _Streams(None)
         cameras = cameras_in(planes, call.images, self.manifest, PLAIN, streams.view)
@@ -160,7 +169,7 @@ class RequestMaker:
     def _assembled(
         self,
         cameras: Cameras,
-        colour: Colour,
+        colour: ColourTransform,
         call: Call,
         relay: Relay,
         streams: _Streams,
@@ -186,11 +195,14 @@ class RequestMaker:
             receiver = Caller(None, not caller.on_gpu)
         results = _Results(self, cameras, colour, selection, receiver, streams, is_raw)
         ports = [description.outputs[0], *map(self._port, call.outputs)]
-        is_paired = call.outputs and isinstance(call.out, tuple) and len(call.out) == len(ports)
-        outs = call.out if is_paired else (call.out, *[None] * len(call.outputs))
+        outs: Sequence[object] = [call.out, *[None] * len(call.outputs)]
+        if call.outputs and isinstance(call.out, tuple) and len(call.out) == len(ports):
+            outs = call.out
         are_ours = relay.caller or cameras.raws
         return Request(
-            cameras=[each[..., None] if each.ndim == 2 else each for each in cameras.pixels],
+            cameras=[
+                camera[..., None] if camera.ndim == 2 else camera for camera in cameras.pixels
+            ],
             raws=cameras.raws,
             maps=cameras.maps,
             colour=colour,
@@ -199,10 +211,10 @@ class RequestMaker:
             caller=caller,
             streams=streams.seen,
             asynchronous=caller.on_gpu and streams.named is not None,
-            own_bytes=sum(camera.nbytes for camera in cameras.pixels) if are_ours else 0,
+            converted_bytes=sum(camera.nbytes for camera in cameras.pixels) if are_ours else 0,
         )
 
-    def _colour(self, camera: Array, form: FrameFormat) -> Colour:
+    def _colour(self, camera: Array, form: FrameFormat) -> ColourTransform:
         space: Space = form.channel_order
         if camera.ndim == 2 or camera.shape[2] == 1:
             space = "luma" if camera.ndim == 2 else "grey"
@@ -223,15 +235,17 @@ class _Results(NamedTuple):
 
     maker: RequestMaker
     cameras: Cameras
-    colour: Colour
+    colour: ColourTransform
     selection: Selection
     receiver: Caller
     streams: _Streams
     is_raw: bool
 
-    def output(self, port: Port, out: Any) -> Output:
-        manifest, first = self.maker.manifest, self.cameras.pixels[0]
-        is_map, is_result = port.colour == "map", port is manifest.description.outputs[0]
+    def output(self, port: Port, out: object) -> Output:
+        manifest = self.maker.manifest
+        first = self.cameras.pixels[0]
+        is_map = port.colour == "map"
+        is_result = port is manifest.description.outputs[0]
         tensor = manifest.result if is_result else port.name
         scale = round((manifest.tensors[tensor].channels / port.channels) ** 0.5)
         is_plane = is_map or (self.is_raw and port.channels == 1)
@@ -244,7 +258,8 @@ class _Results(NamedTuple):
             result = empty_like(example, shape, dtype, allocate)
             array = self.streams.view(result, is_new=example is not None)
         else:
-            result, array = out, self.streams.view(out)
+            result = out
+            array = self.streams.view(out)
             _check_out(out, array, shape, dtype, on_gpu, self.cameras.read)
         slots = self.selection.slots.copy()
         if is_map or not is_result:
@@ -255,7 +270,7 @@ class _Results(NamedTuple):
 
 
 def _check_out(
-    given: Any,
+    users_out: object,
     out: Array,
     shape: tuple[int, ...],
     dtype: np.dtype[Any],
@@ -267,15 +282,16 @@ def _check_out(
     check_alignment(out)
     repeats = any(n > 1 and not stride for n, stride in zip(out.shape, out.strides, strict=True))
     locked = isinstance(out, np.ndarray) and not out.flags.writeable
-    if repeats or locked or isinstance(given, list | tuple):
+    if repeats or locked or isinstance(users_out, list | tuple):
         raise Error("`out` cannot be written in place. Pass a writable array.")
     if any(overlap(out, camera) for camera in cameras):
         raise Error("`out` shares memory with the input. Pass a separate buffer.")
 
 
-def overlap(first: Any, second: Any) -> bool:
-    overlaps = DeviceArray.overlaps if isinstance(first, DeviceArray) else np.shares_memory
-    return type(first) is type(second) and bool(overlaps(first, second))
+def overlap(first: Array, second: Array) -> bool:
+    if isinstance(first, DeviceArray):
+        return isinstance(second, DeviceArray) and first.overlaps(second)
+    return isinstance(second, np.ndarray) and np.shares_memory(first, second)
 
 
 def _parts(slots: NDArray[Any], array: Array) -> list[tuple[NDArray[Any], Array]]:

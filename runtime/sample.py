@@ -1,7 +1,7 @@
 """A frame that looks like a real one, at any size. Compiled stages are checked on it.
 
 Noise would not do: a stage's inputs include coordinates and disparities, and on noise two correct
-programs that round differently sample quite different pixels.
+runners that round differently sample quite different pixels.
 """
 
 from dataclasses import replace
@@ -24,7 +24,7 @@ def sample_request(bundle: Bundle, like: Request) -> Request:
     images = dict(bundle.references()[0].inputs)
     views = images.pop(VIEWS)
     _, stored, _, maps = cameras_in(views, images, bundle.manifest, PLAIN, np.asarray)
-    maps = [_tiled(np.asarray(each), *like.size) for each in maps]
+    maps = [_tiled(np.asarray(plane), *like.size) for plane in maps]
     cameras: list[Array] = [
         _repeated(np.atleast_3d(np.asarray(camera)), *like.size) for camera in stored
     ]

@@ -1,5 +1,6 @@
 """Which views a call wants, as the scatter kernel and a network that takes positions need them."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -12,6 +13,8 @@ from lfrt.core.orientation import Orientation, Position
 from lfrt.kernels.pixels import SLOT
 from lfrt.model import Description
 
+Select = Sequence[Sequence[float]] | None  # (row, column) pairs
+
 
 @dataclass(frozen=True)
 class Selection:
@@ -22,7 +25,7 @@ class Selection:
 
 def select_views(
     description: Description,
-    select: Any,
+    select: Select,
     *,
     raw: bool,
     every: bool,
@@ -51,10 +54,10 @@ def _selection(
     shape = grid.result if wanted is None else (len(wanted),)
     positions = all_views if wanted is None else _checked(description, wanted)
     if orientation:
-        positions = [orientation.position(each, grid.result) for each in positions]
+        positions = [orientation.position(position, grid.result) for position in positions]
     keeps_cameras = grid.adds_views and description.scale == 1 and not description.makes_map
     slots = np.zeros(len(positions), SLOT)
-    made: dict[Position, int] = (
+    sources: dict[Position, int] = (
         {} if description.takes_positions else {p: i for i, p in enumerate(all_views)}
     )
     latest = 0
@@ -62,10 +65,10 @@ def _selection(
         cameras, weights = grid.neighbours(position)
         is_camera = position[0] in grid.camera_rows and position[1] in grid.camera_columns
         copied = is_camera and keeps_cameras and not raw
-        source = made.setdefault(position, len(made)) if every or not copied else latest
-        latest = source  # a copied view rides with its neighbour, so that slots stay in runs
+        source = sources.setdefault(position, len(sources)) if every or not copied else latest
+        latest = source  # a copied view reuses the previous source, to keep slots contiguous
         slots[index] = weights, cameras, source, cameras[weights.argmax()] if copied else -1
-    return Selection(shape, np.array(list(made) or positions[:1], np.float32), slots)
+    return Selection(shape, np.array(list(sources) or positions[:1], np.float32), slots)
 
 
 def _checked(description: Description, wanted: tuple[Position, ...]) -> list[Position]:

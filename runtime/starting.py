@@ -10,6 +10,7 @@ import numpy as np
 
 from lfrt.core import cache
 from lfrt.core.errors import Error
+from lfrt.core.precisions import PRECISIONS
 from lfrt.core.version import VERSION
 from lfrt.runtime.backends.stages import StageBackends
 from lfrt.runtime.backends.table import BACKENDS
@@ -46,10 +47,10 @@ def start(
         unfinished.callback(device.close)
         for graph in bundle.graphs():
             stages = graph.manifest.stages
-            given = [backends] if isinstance(backends, str) else list(backends)
-            names = (given + given[-1:] * len(stages))[: len(stages)]
+            named = [backends] if isinstance(backends, str) else list(backends)
+            names = (named + named[-1:] * len(stages))[: len(stages)]
             kinds = [BACKENDS[name].load() for name in names]
-            graphs.append(StageBackends(graph, kinds, precision, device, kernels))
+            graphs.append(StageBackends(graph, kinds, PRECISIONS[precision], device, kernels))
             unfinished.callback(graphs[-1].close)
         unfinished.pop_all()
     engine = Engine(graphs, **settings)

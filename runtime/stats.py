@@ -43,7 +43,7 @@ class Stats:
         """Pixels by which the latest frame's cameras disagree after their rig's correction.
 
         It is measured when it is read, which takes a fraction of a second. It is None with no rig
-        or pixel format, and where the frame has too little texture.
+        or pixel format, for other cameras than 2x2, and where the frame has too little texture.
         """
         return measure() if (measure := vars(self).get("_measure_drift")) else None
 
@@ -53,21 +53,22 @@ class Stats:
         return self.watched.get("unmatched")
 
 
-def chained(before: Stats, own: Stats) -> Stats:
+def chained(before: Stats, latest: Stats) -> Stats:
     """The models before count as one phase. The frame's times are sums, so its p99 is a bound."""
-    times = dict(own.times)
+    times = dict(latest.times)
     if "frame" in before.times and "frame" in times:
-        earlier, last = before.times["frame"], times["frame"]
+        earlier = before.times["frame"]
+        last = times["frame"]
         times |= {
             "before": earlier,
             "frame": Timing(earlier.p50 + last.p50, earlier.p99 + last.p99),
         }
     return replace(
-        own,
-        non_finite=max(before.non_finite, own.non_finite),
-        retries=before.retries + own.retries,
-        out_of_range=before.out_of_range + own.out_of_range,
-        watched=before.watched | own.watched,
+        latest,
+        non_finite=max(before.non_finite, latest.non_finite),
+        retries=before.retries + latest.retries,
+        out_of_range=before.out_of_range + latest.out_of_range,
+        watched=before.watched | latest.watched,
         times=times,
     )
 
@@ -101,7 +102,8 @@ class Recorder:
 
     def snapshot(self) -> Stats:
         with self._lock:
-            counts, watched = self._counts.copy(), self._watched
+            counts = self._counts.copy()
+            watched = self._watched
             samples = {phase: list(times) for phase, times in self._times.items()}
         return Stats(
             **{

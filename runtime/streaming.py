@@ -22,7 +22,9 @@ class FrameStream:
         depth: int,
         on_drop: Callable[[], None] | None = None,
     ) -> None:
-        self._compute, self._depth, self._on_drop = compute, depth, on_drop
+        self._compute = compute
+        self._depth = depth
+        self._on_drop = on_drop
         self._workers = workers
         self._pool = ThreadPoolExecutor(workers, "lfrt-frame")
         self._queue: deque[Future[Any]] = deque()

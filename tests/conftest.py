@@ -55,7 +55,7 @@ def tiny(tmp_path_factory):
 @pytest.fixture(scope="session")
 def small_int8(tmp_path_factory):
     source, path = open_source(Spec("vslfafe-small")), tmp_path_factory.mktemp("int8") / "bundle"
-    return networks.Made(
+    return networks.Result(
         path, source, build_source(source, path, Options("int8", fine_tuning_steps=0))
     )
 

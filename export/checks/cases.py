@@ -9,17 +9,19 @@ from numpy.typing import NDArray
 
 from lfrt.core.colour import ycbcr
 from lfrt.core.errors import Error
-from lfrt.core.grid import Shape
+from lfrt.core.grid import GridShape
 from lfrt.core.metrics import BORDER, mean_psnr
+from lfrt.core.precisions import Precision
 from lfrt.core.scenes.generator import MAX_DISPARITY, generate
 from lfrt.export.frontend.sources import Source
 from lfrt.model import DENSE, VIEWS, Description
 from lfrt.runtime.bundle.folder import Arrays, Reference
 from lfrt.runtime.bundle.gates import Check, budget_db, fidelity_floor, judge
 
-STORED_SIZE, EVEN_STORED_SIZE = (17, 23), (18, 16)
+STORED_SIZE = (17, 23)
+EVEN_STORED_SIZE = (18, 16)
 LARGEST_DRAWN = 256
-LEAST_SCORE_DB = 25
+MIN_SCORE_DB = 25
 SEED = 2**31  # far from the seeds of training
 
 
@@ -49,10 +51,12 @@ class Case:
     def compare(self, results: Arrays, floor: float | None, note: str = "") -> Check:
         return judge(f"{self}{note}", results, self.reference, self.description, floor)
 
-    def gate(self, results: Arrays, precision: str, max_loss: float | None) -> Check:
+    def gate(self, results: Arrays, precision: Precision, max_loss: float | None) -> Check:
         """Where there is ground truth, luma goes by the decibels lost, and the rest as without."""
         floor = fidelity_floor(precision, max_loss)
-        before, after, dense = self.score(), self.score(results), results[DENSE]
+        before = self.score()
+        after = self.score(results)
+        dense = results[DENSE]
         check = self.compare(results, floor)
         if before is None or after is None or not np.isfinite(dense).all():
             return check
@@ -61,7 +65,8 @@ class Case:
             but_luma[..., 1:] = dense[..., 1:]
         if not (rest := self.compare(results | {DENSE: but_luma}, floor)).passed:
             return rest
-        loss, budget = before - after, budget_db(precision, max_loss)
+        loss = before - after
+        budget = budget_db(precision, max_loss)
         return replace(
             check, case=str(self), loss_db=loss, gate=f"loss ≤ {budget:g} dB", passed=loss <= budget
         )
@@ -78,13 +83,13 @@ def with_images(views: NDArray[Any], description: Description) -> Arrays:
     picture = views[0, 0, ::-1]
     images = {}
     for port in description.inputs[1:]:
-        own = picture[..., 0] if port.colour == "map" and picture.ndim == 3 else picture
-        images[port.name] = own.repeat(port.scale, 0).repeat(port.scale, 1)
+        image = picture[..., 0] if port.colour == "map" and picture.ndim == 3 else picture
+        images[port.name] = image.repeat(port.scale, 0).repeat(port.scale, 1)
     return {VIEWS: views, **images}
 
 
 @lru_cache(maxsize=8)
-def _cameras(shape: Shape, steps: float, height: int, width: int) -> NDArray[Any]:
+def _cameras(shape: GridShape, steps: float, height: int, width: int) -> NDArray[Any]:
     within = min(height, width) / 8 / max(1, max(shape) - 1)  # so that the cameras overlap
     # A long frame repeats a short one. Drawing it whole would take longer than the network does.
     drawn = [min(max(side, 32), LARGEST_DRAWN) for side in (height, width)]
@@ -150,6 +155,6 @@ def case_of(
 def with_useful_truth(cases: list[Case]) -> list[Case]:
     """A network that is far from the truth on most scenes would hide any error against it."""
     scores = [score for case in cases if (score := case.score()) is not None]
-    if scores and np.median(scores) < LEAST_SCORE_DB:
+    if scores and np.median(scores) < MIN_SCORE_DB:
         return [replace(case, truth=None) for case in cases]
     return cases

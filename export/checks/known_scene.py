@@ -8,10 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lfrt.core.colour import ycbcr
-from lfrt.core.grid import Shape
+from lfrt.core.grid import GridShape
 from lfrt.core.metrics import psnr
 from lfrt.core.resizing import enlarge, shrink
-from lfrt.core.scenes.generator import Layer, render, true_disparity
+from lfrt.core.scenes.generator import SceneLayer, render, true_disparity
 from lfrt.core.scenes.textures import noise
 from lfrt.export.checks.cases import as_planes, luma_in
 from lfrt.model import VIEWS, Description
@@ -19,15 +19,17 @@ from lfrt.runtime.bundle.folder import Arrays
 
 # In pixels for each view, from far to near. A network that adds views is trained for little
 # parallax. For any other, more parallax tells a wrong layout better.
-SMALL_DISPARITIES, LARGE_DISPARITIES = (-0.8, 0.1, 0.9), (-1.5, 0.5, 2.0)
+SMALL_DISPARITIES = (-0.8, 0.1, 0.9)
+LARGE_DISPARITIES = (-1.5, 0.5, 2.0)
 NOISE = 0.04  # for a network that keeps the views and their size, so that it has something to do
 BORDER = 4
 
 
 @lru_cache(maxsize=8)
-def _layers(side: int, scale: int, disparities: tuple[float, ...]) -> list[Layer]:
+def _layers(side: int, scale: int, disparities: tuple[float, ...]) -> list[SceneLayer]:
     """A backdrop, a disc and a bar, each with colour and detail of several sizes."""
-    rng, size = np.random.default_rng(7), 2 * side
+    rng = np.random.default_rng(7)
+    size = 2 * side
     down, across = (np.indices((size, size)) - side / 2) / side
     shapes = (
         np.ones((size, size)),
@@ -42,12 +44,16 @@ def _layers(side: int, scale: int, disparities: tuple[float, ...]) -> list[Layer
         tints = np.dstack([0.05 * noise(rng, size, 0.9) for _ in "rgb"])
         colour = (rng.uniform(0.3, 0.65, 3) + tints + detail[..., None]).clip(0.02, 0.98)
         plane = np.array([0, 0, disparity * scale])
-        layers.append(Layer(colour.astype("f4"), shape.astype("f4"), placement, plane, None, 0))
+        layers.append(
+            SceneLayer(colour.astype("f4"), shape.astype("f4"), placement, plane, None, 0)
+        )
     return layers
 
 
 @lru_cache(maxsize=8)
-def _views(shape: Shape, size: Shape, scale: int, disparities: tuple[float, ...]) -> NDArray[Any]:
+def _views(
+    shape: GridShape, size: GridShape, scale: int, disparities: tuple[float, ...]
+) -> NDArray[Any]:
     layers = _layers(max(size) * scale, scale, disparities)
     down, across = (np.arange(count) - (count - 1) / 2 for count in shape)
     # The generator's points move the other way from those of the field's data sets.
@@ -60,7 +66,7 @@ def _views(shape: Shape, size: Shape, scale: int, disparities: tuple[float, ...]
 @dataclass(frozen=True)
 class KnownScene:
     description: Description
-    size: Shape  # of the views that go in
+    size: GridShape  # of the views that go in
 
     @property
     def restores(self) -> bool:
@@ -108,12 +114,14 @@ class KnownScene:
     @property
     def plain(self) -> NDArray[Any]:
         """In RGB: what a blend of the cameras and a bicubic enlargement make."""
-        views, scale = self.description.grid.blend(self.cameras), self.description.scale
+        views = self.description.grid.blend(self.cameras)
+        scale = self.description.scale
         return enlarge(views, scale) if scale > 1 else views
 
     def score(self, result: NDArray[Any]) -> float:
         """PSNR on the result's own planes, over the views that no camera gave."""
-        grid, truth = self.description.grid, ycbcr(self.truth)
+        grid = self.description.grid
+        truth = ycbcr(self.truth)
         truth = truth if result.ndim == 5 else luma_in(truth)
         is_copied = grid.adds_views and self.description.scale == 1
         chosen = ~grid.is_captured if is_copied else np.ones(grid.result, bool)
@@ -126,6 +134,6 @@ class KnownScene:
 
     def likeness(self, maps: NDArray[Any]) -> float:
         """How closely the central map follows the true disparity, up to its sign and units."""
-        made = np.nan_to_num(maps[len(maps) // 2, maps.shape[1] // 2]).ravel()
+        central_map = np.nan_to_num(maps[len(maps) // 2, maps.shape[1] // 2]).ravel()
         truth = self.disparity(self.description.scale).ravel()
-        return float(abs(np.corrcoef(made, truth)[0, 1])) if np.ptp(made) else 0.0
+        return float(abs(np.corrcoef(central_map, truth)[0, 1])) if np.ptp(central_map) else 0.0

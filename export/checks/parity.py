@@ -8,6 +8,7 @@ from lfrt.core.colour import to_unit
 from lfrt.core.errors import Error
 from lfrt.core.io.files import open_views, scenes_in
 from lfrt.core.ordering import read_cameras
+from lfrt.core.precisions import FP32
 from lfrt.export.checks.cases import Case, as_planes, case_of, generated_case
 from lfrt.export.frontend.onnx_file import is_of_one_size
 from lfrt.export.frontend.sources import Source
@@ -24,7 +25,7 @@ AFFORDABLE_VALUES = 2e8  # alive at once
 Starter = Callable[[int | None], Engine]  # takes a tile's side
 
 
-def whole_checks(start: Starter, cases: Sequence[Case], graph: int | None = 0) -> list[Check]:
+def untiled_checks(start: Starter, cases: Sequence[Case], graph: int | None = 0) -> list[Check]:
     with start(None) as engine:
         return [
             case.compare(engine.raw(case.reference.inputs, graph), _floor(engine)) for case in cases
@@ -33,7 +34,7 @@ def whole_checks(start: Starter, cases: Sequence[Case], graph: int | None = 0) -
 
 def _floor(engine: Engine) -> float | None:
     floor = engine.manifest.floors.get(engine.precision)
-    return floor if floor is None or engine.precision == "fp32" else floor - OTHER_FRAMES_DB
+    return floor if floor is None or engine.precision == FP32.name else floor - OTHER_FRAMES_DB
 
 
 def _affordable(manifest: Manifest, rows: int, columns: int) -> bool:
@@ -61,7 +62,8 @@ def tiled_checks(
 ) -> Iterator[Check]:
     """On frames with odd and even sides, large enough for their tiles to see different pixels."""
     margins = 2 * max(stage.reach or 0 for stage in manifest.stages) + 2 * manifest.stride
-    [tile], step = source.trial(TILE), source.granularity
+    [tile] = source.trial(TILE)
+    step = source.granularity
     for more in ((13, 18), (18, 13)):
         rows, columns = (-(-(margins + tile + n) // step) * step for n in more)
         if not _affordable(manifest, rows, columns):
@@ -76,13 +78,14 @@ def tiled_checks(
 
 def file_checks(start: Starter, source: Source, paths: Sequence[Path]) -> list[Check]:
     """Each scene at its full size."""
-    description, checks = source.description, []
+    description = source.description
+    checks = []
     if is_of_one_size(source.network):
         raise Error(f"{source.name} takes one size only, so --check cannot run it on your frames.")
-    for path in (scene for given in paths for scene in scenes_in(given)):
+    for path in (scene for named_path in paths for scene in scenes_in(named_path)):
         cameras = read_cameras(open_views(path), description.grid)
         views = as_planes(cameras, description) if cameras.ndim == 5 else to_unit(cameras)
-        checks += whole_checks(
+        checks += untiled_checks(
             start, [case_of(replace(source, branch=None), path.name, views)], None
         )
     return checks

@@ -57,5 +57,5 @@ def _as_grey(values: NDArray[Any]) -> NDArray[Any]:
 
 def _in_rgb(planes: NDArray[Any], plain: NDArray[Any]) -> NDArray[Any]:
     """Luma gets the plain result's colours."""
-    whole = planes if planes.ndim == 3 else np.dstack([planes, ycbcr(plain)[..., 1:]])
-    return np.asarray((whole - YCBCR_OFFSET) @ np.linalg.inv(RGB_TO_YCBCR).T)
+    all_planes = planes if planes.ndim == 3 else np.dstack([planes, ycbcr(plain)[..., 1:]])
+    return np.asarray((all_planes - YCBCR_OFFSET) @ np.linalg.inv(RGB_TO_YCBCR).T)

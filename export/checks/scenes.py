@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from lfrt.core.colour import to_unit
 from lfrt.core.crops import cameras_of, truth_of
@@ -23,13 +23,15 @@ from lfrt.export.frontend.sources import Source
 
 GATE_SCENES = 8
 GATE_FLOPS = 1.5e11  # for one scene, which sets how much of it is used
-LEAST_GATE_SIDE, GENERATED_SIDE = 64, 96
-MOST_SHRUNK_SIDE = 32  # of a generated scene, for a network that enlarges
+MIN_GATE_SIDE = 64
+GENERATED_SIDE = 96
+MAX_SHRUNK_SIDE = 32  # of a generated scene, for a network that enlarges
 CALIBRATION_SCENES = 32
 CROP_SIDE = 48
 HELD_BACK_EVERY = 3
 USUAL_NOISE, HEAVY_NOISE = (4, 10), (10, 25, 50)  # standard deviations, in 8-bit levels
-CALM_DISPARITY, CALM_CONTRAST = 0.8, 0.4
+CALM_DISPARITY = 0.8
+CALM_CONTRAST = 0.4
 
 
 @dataclass(frozen=True)
@@ -39,8 +41,8 @@ class Scenes:
     seed: int = 0
 
     @classmethod
-    def found_in(cls, source: Source, given: Sequence[Path], seed: int) -> "Scenes":
-        return cls(source, [scene for path in given for scene in scenes_in(path)], seed)
+    def found_in(cls, source: Source, paths: Sequence[Path], seed: int) -> "Scenes":
+        return cls(source, [scene for path in paths for scene in scenes_in(path)], seed)
 
     def split(self) -> tuple["Scenes", "Scenes"]:
         """(to calibrate, to gate). A lone scene gates, and generated ones then calibrate."""
@@ -50,8 +52,8 @@ class Scenes:
         )
 
     def gate_cases(self, flops: float) -> list[Case]:
-        """As much of the middle of each scene as a network of this cost can afford."""
-        side = max(*self.source.trial(LEAST_GATE_SIDE), int((GATE_FLOPS / max(flops, 1)) ** 0.5))
+        """A central crop of each scene, sized to cost `GATE_FLOPS` at `flops` for each pixel."""
+        side = max(*self.source.trial(MIN_GATE_SIDE), int((GATE_FLOPS / max(flops, 1)) ** 0.5))
         if not self.paths:
             side = min(side, *self.source.trial(GENERATED_SIDE))
             return [self._generated((SEED, 0, n), side) for n in range(GATE_SCENES)]
@@ -67,7 +69,8 @@ class Scenes:
         full = max(side, *(self.source.size or (0,))) * self.source.description.scale
         cases = []
         for number, level in enumerate(np.linspace(0.12, 0.8, count)):
-            seed, full = (SEED, use, self.seed, number), max(full, 32)
+            seed = (SEED, use, self.seed, number)
+            full = max(full, 32)
             scene = to_unit(
                 generate(seed, full, full, self.source.description.grid.scene, CALM_DISPARITY)
             )
@@ -91,7 +94,8 @@ class Scenes:
         [side] = self.source.trial(CROP_SIDE)
         if not self.paths:
             return [self._generated((SEED, 1 + self.seed, n), side) for n in range(count)]
-        paths, rng = self._some(CALIBRATION_SCENES), np.random.default_rng(self.seed)
+        paths = self._some(CALIBRATION_SCENES)
+        rng = np.random.default_rng(self.seed)
 
         def cut(path: Path) -> Iterator[Case]:
             views = self._read(path)
@@ -107,7 +111,8 @@ class Scenes:
         return [self.paths[index] for index in sorted(order[:count])]
 
     def _read(self, path: Path) -> NDArray[Any]:
-        description, stored = self.source.description, open_views(path)
+        description = self.source.description
+        stored = open_views(path)
         grid = description.grid
         is_dense = holds_shape(stored.grid, grid.scene)
         views = truth_of(stored, grid.scene) if is_dense else cameras_of(stored, grid)
@@ -115,26 +120,30 @@ class Scenes:
 
     def _generated(self, seed: tuple[int, ...], side: int, noise: int = 0) -> Case:
         scale = self.source.description.scale
-        least = scale * min(side, MOST_SHRUNK_SIDE) if scale > 1 else GENERATED_SIDE
-        full = max([least, *(scale * each for each in self.source.size or ())])
+        minimum_side = scale * min(side, MAX_SHRUNK_SIDE) if scale > 1 else GENERATED_SIDE
+        full = max([minimum_side, *(scale * length for length in self.source.size or ())])
         scene = generate(seed, full, full, self.source.description.grid.scene)
         name = f"scene with noise of {noise}" if noise else f"generated scene {seed[-1]}"
         return self._cut(name, scene, side, (0.5, 0.5), noise)
 
-    def _cut(self, name: str, views: NDArray[Any], side: int, place: Any, noise: int = 0) -> Case:
+    def _cut(
+        self, name: str, views: NDArray[Any], side: int, place: ArrayLike, noise: int = 0
+    ) -> Case:
         """A network that enlarges gets the scene shrunk, which leaves the scene as its truth."""
-        description, scale = self.source.description, self.source.description.scale
+        description = self.source.description
+        scale = self.source.description.scale
         size = np.array(views.shape[2:4])
         sides = scale * np.minimum(self.source.size or (side, side), size // scale)
-        top, left = ((size - sides) * place).astype(int)
+        top, left = ((size - sides) * np.asarray(place)).astype(int)
         part = views[:, :, top : top + sides[0], left : left + sides[1]]
-        grid, part = description.grid, to_unit(part)
+        grid = description.grid
+        part = to_unit(part)
         is_dense = part.shape[:2] == grid.scene
-        given = grid.captured(part) if is_dense else part
-        given = shrink(given, scale) if scale > 1 else given
+        cameras = grid.captured(part) if is_dense else part
+        cameras = shrink(cameras, scale) if scale > 1 else cameras
         if noise:
-            grain = np.random.default_rng(noise).standard_normal(given.shape, np.float32)
-            given = (given + np.float32(noise / 255) * grain).clip(0, 1)
+            grain = np.random.default_rng(noise).standard_normal(cameras.shape, np.float32)
+            cameras = (cameras + np.float32(noise / 255) * grain).clip(0, 1)
 
         def planes(views: NDArray[Any]) -> NDArray[Any]:
             return as_planes(views, description) if views.ndim == 5 else views
@@ -143,4 +152,4 @@ class Scenes:
             is_dense and (grid.adds_views or scale > 1 or noise) and not description.makes_map
         )
         truth = luma_in(planes(grid.truth(part))) if has_truth else None
-        return case_of(self.source, name, planes(given), truth)
+        return case_of(self.source, name, planes(cameras), truth)

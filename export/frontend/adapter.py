@@ -8,12 +8,13 @@ from typing import Any
 import einops
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn import functional
 
 from lfrt.core.colour import RGB_TO_YCBCR, YCBCR_OFFSET
 from lfrt.core.errors import Error
-from lfrt.core.grid import Shape
+from lfrt.core.grid import GridShape
 from lfrt.export.frontend.research_code import OnDevice, is_required
 from lfrt.model import LAYOUTS, Constant, Description, Port
 
@@ -32,7 +33,7 @@ def check_layout(layout: str) -> None:
         )
 
 
-def _sides(port: Port, views: Shape) -> tuple[str, dict[str, int]]:
+def _sides(port: Port, views: GridShape) -> tuple[str, dict[str, int]]:
     """The stages' own pattern, with the axes that this port's has, and their lengths."""
     lengths = {"b": 1, "u": views[0], "v": views[1], "n": views[1], "c": port.channels}
     named = {axis: n for axis, n in lengths.items() if axis in port.pattern}
@@ -40,12 +41,12 @@ def _sides(port: Port, views: Shape) -> tuple[str, dict[str, int]]:
     return f"({batch}) {'c' if 'c' in named else '1'} h w", named
 
 
-def _mixed(x: Tensor, matrix: Any, offset: Any) -> Tensor:
+def _mixed(x: Tensor, matrix: NDArray[Any], offset: NDArray[Any]) -> Tensor:
     weight, bias = (torch.tensor(a.tolist(), device=x.device) for a in (matrix, offset))
     return functional.conv2d(x, weight[..., None, None], bias)
 
 
-def to_port(planes: Tensor, port: Port, views: Shape, scale: int) -> Tensor:
+def to_port(planes: Tensor, port: Port, views: GridShape, scale: int) -> Tensor:
     """(views, planes·scale², H, W) in the port's own layout, colour and range."""
     x = functional.pixel_shuffle(planes, scale) if scale > 1 else planes
     if port.colour == "rgb":
@@ -54,21 +55,21 @@ def to_port(planes: Tensor, port: Port, views: Shape, scale: int) -> Tensor:
     else:
         x = x[:, :1] if x.shape[1] > port.channels else x
         x = x * port.range if port.range != 1 and port.colour != "map" else x
-    own, lengths = _sides(port, views)
+    stage_pattern, lengths = _sides(port, views)
     return (
         x
         if port.layout == "batch"
-        else einops.rearrange(x, f"{own} -> {port.pattern}", **lengths).contiguous()
+        else einops.rearrange(x, f"{stage_pattern} -> {port.pattern}", **lengths).contiguous()
     )
 
 
-def from_port(tensor: Tensor, port: Port, views: Shape, scale: int) -> Tensor:
+def from_port(tensor: Tensor, port: Port, views: GridShape, scale: int) -> Tensor:
     """The inverse of `to_port`."""
-    own, lengths = _sides(port, views)
+    stage_pattern, lengths = _sides(port, views)
     x = (
         tensor
         if port.layout == "batch"
-        else einops.rearrange(tensor, f"{port.pattern} -> {own}", **lengths)
+        else einops.rearrange(tensor, f"{port.pattern} -> {stage_pattern}", **lengths)
     )
     x = x.float()
     if port.colour == "rgb":
@@ -78,13 +79,15 @@ def from_port(tensor: Tensor, port: Port, views: Shape, scale: int) -> Tensor:
     return functional.pixel_unshuffle(x, scale) if scale > 1 else x
 
 
-def item_of(result: Any, key: Any) -> Any:
+def item_of(result: object, key: str | int | None) -> Any:
     if key is None:
         return result
-    return result[key] if isinstance(result, Mapping | Sequence) else getattr(result, str(key))
+    if isinstance(result, Sequence):
+        return result[int(key)]
+    return result[key] if isinstance(result, Mapping) else getattr(result, str(key))
 
 
-def made_views(port: Port, description: Description) -> Shape:
+def output_views(port: Port, description: Description) -> GridShape:
     """How many views an output holds. The new ones alone count as a row."""
     grid = description.grid
     return (1, grid.view_count - grid.camera_count) if "n" in port.pattern else grid.result
@@ -114,46 +117,54 @@ class Adapter(nn.Module):
     def arguments(self, planes: Tensor) -> list[Tensor]:
         """One for each input of the description."""
         description = self.description
-        first, grid = description.inputs[0], description.grid
+        first = description.inputs[0]
+        grid = description.grid
         start = grid.camera_count
         cameras = planes[:start] if description.further_inputs else planes
-        given = {first.name: to_port(cameras, first, grid.cameras, 1)}
+        by_name = {first.name: to_port(cameras, first, grid.cameras, 1)}
         for port in description.further_inputs:  # each pixel of its cells came as one more camera
             cells = planes[start : start + port.scale**2].transpose(0, 1).flatten(0, 1)
-            given[port.name] = to_port(cells[None], port, ONE, port.scale)
+            by_name[port.name] = to_port(cells[None], port, ONE, port.scale)
             start += port.scale**2
-        return [given[port.name] for port in description.inputs]
+        return [by_name[port.name] for port in description.inputs]
 
     def call(self, planes: Tensor, *positions: Tensor) -> Any:
         return self.call_with([*self.arguments(planes), *positions], planes.shape[2:])
 
-    def call_with(self, given: Sequence[Tensor], size: Sequence[int]) -> Any:
+    def call_with(self, tensors: Sequence[Tensor], size: Sequence[int]) -> Any:
         """Further inputs and constants go by name, if `forward` has a parameter of that name."""
-        description, grid = self.description, self.description.grid
+        description = self.description
+        grid = self.description.grid
         parameters = further_parameters(self.module)
         names = {parameter.name for parameter in parameters}
         ports = [port.name for port in description.inputs]
         named = {
-            name: each for name, each in zip(ports[1:], given[1:], strict=False) if name in names
+            name: tensor
+            for name, tensor in zip(ports[1:], tensors[1:], strict=False)
+            if name in names
         }
         unnamed = [
-            each
-            for n, each in enumerate(given)
+            tensor
+            for n, tensor in enumerate(tensors)
             if not n or n >= len(ports) or ports[n] not in named
         ]
-        with OnDevice(given[0].device):
-            named |= {each.name: _constant(each, size, given[0]) for each in description.constants}
+        with OnDevice(tensors[0].device):
+            named |= {
+                constant.name: _constant(constant, size, tensors[0])
+                for constant in description.constants
+            }
             for parameter in parameters[len(unnamed) - 1 :]:
                 if is_info(parameter) or is_required(parameter):
                     named.setdefault(parameter.name, [grid.cameras[1], grid.result[1]])  # type: ignore[arg-type]
             return self.module(*unnamed, **named)
 
-    def results(self, result: Any, planes: Tensor) -> tuple[Tensor, ...]:
-        description, outputs = self.description, []
+    def results(self, result: object, planes: Tensor) -> tuple[Tensor, ...]:
+        description = self.description
+        outputs = []
         for port in description.outputs:
-            views = made_views(port, description)
-            made = from_port(item_of(result, port.key), port, views, description.scale)
-            outputs.append(self._with_cameras(made, planes) if "n" in port.pattern else made)
+            views = output_views(port, description)
+            output = from_port(item_of(result, port.key), port, views, description.scale)
+            outputs.append(self._with_cameras(output, planes) if "n" in port.pattern else output)
         return (*outputs, *(item_of(result, watch.key) for watch in description.watches))
 
     def _with_cameras(self, new: Tensor, planes: Tensor) -> Tensor:

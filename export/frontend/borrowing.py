@@ -14,7 +14,9 @@ def attributes_restored(network: nn.Module) -> Iterator[None]:
     for module in network.modules():
         attributes = dict(vars(module))
         held = [
-            (each, copy.copy(each)) for each in attributes.values() if isinstance(each, dict | list)
+            (container, copy.copy(container))
+            for container in attributes.values()
+            if isinstance(container, dict | list)
         ]
         saved.append((module, attributes, held))
     try:

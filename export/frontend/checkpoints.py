@@ -65,7 +65,8 @@ def _read(path: Path, trusted: bool) -> Any:
 
 def _harmless_classes() -> list[Any]:
     """What training scripts save beside the weights: options, paths and NumPy numbers."""
-    scalar, array = np.float64(0).__reduce__()[0], np.zeros(0).__reduce__()[0]
+    scalar = np.float64(0).__reduce__()[0]
+    array = np.zeros(0).__reduce__()[0]
     numbers = [type(np.dtype(kind)) for kind in ("f2", "f4", "f8", "i4", "i8", "u1", "?")]
     from_numpy_1 = [
         (scalar, "numpy.core.multiarray.scalar"),
@@ -84,8 +85,10 @@ def load_weights(module: nn.Module, weights: Weights, source: object) -> None:
     expected = module.state_dict()
     weights = _without_common_prefix(weights, {plain_name(key) for key in expected})
     if weights.keys() != expected.keys():
-        own_names = {plain_name(key): key for key in expected}
-        weights = {own_names.get(plain_name(key), key): value for key, value in weights.items()}
+        part_tensor_names = {plain_name(key): key for key in expected}
+        weights = {
+            part_tensor_names.get(plain_name(key), key): value for key, value in weights.items()
+        }
     faults = {
         "lacks": [key for key in expected if key not in weights],
         "has surplus": [key for key in weights if key not in expected],
@@ -110,8 +113,12 @@ def _without_common_prefix(weights: Weights, wanted: set[str]) -> Weights:
         return weights
     longest = max(wanted, key=len)
     prefixes = [key.removesuffix(longest) for key in plain if key.endswith(f".{longest}")]
-    whole = [prefix for prefix in prefixes if {prefix + key for key in wanted} == plain.keys()]
-    return {key.removeprefix(whole[0]): value for key, value in plain.items()} if whole else weights
+    matching = [prefix for prefix in prefixes if {prefix + key for key in wanted} == plain.keys()]
+    return (
+        {key.removeprefix(matching[0]): value for key, value in plain.items()}
+        if matching
+        else weights
+    )
 
 
 def _some(keys: list[str]) -> str:

@@ -4,28 +4,29 @@ right."""
 import itertools
 import math
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
 import torch
 
+from lfrt.core.aliases import Progress, Size
 from lfrt.core.errors import Error, brief
 from lfrt.core.limits import MAX_SIDE
 from lfrt.export.checks.cases import generated_case, generated_views, with_images
 from lfrt.export.evaluation import GraphError
 from lfrt.export.frontend.borrowing import attributes_restored
-from lfrt.export.frontend.composing import Traced, in_own_layout, trace_source, traced_size
+from lfrt.export.frontend.composing import Traced, in_module_layout, trace_source, traced_size
 from lfrt.export.frontend.converted import Converted
 from lfrt.export.frontend.evidence import fault, with_evidence
-from lfrt.export.frontend.onnx_file import GIVEN, MADE, OnnxFile, is_of_one_size
+from lfrt.export.frontend.onnx_file import FILE_INPUT, FILE_OUTPUT, OnnxFile, is_of_one_size
 from lfrt.export.frontend.sites import failing_line
 from lfrt.export.frontend.sources import Source
 from lfrt.export.frontend.tracing.sides import IrregularError
 from lfrt.export.frontend.tracing.tape import UnsupportedError, ValuesNeededError
 from lfrt.export.graph import to_proto
 from lfrt.export.planes import blank_inputs, graph_inputs
-from lfrt.export.rewrite.choice import LARGEST_PROBE, Size, cheaper_graph, unrolled_line
+from lfrt.export.rewrite.choice import LARGEST_PROBE, cheaper_graph, unrolled_line
 from lfrt.runtime.bundle.manifest import AS_TRACED
 from lfrt.runtime.bundle.sizes import exactly, holds
 
@@ -34,9 +35,8 @@ PATCHES = (16, 24, 32, 64, 48, 96, 128)
 REWRITTEN_SIZE = (9, 11)  # the rewrites hold an index for every value of a tensor
 CAMERA_SIZES = ((512, 512), (1080, 1920), (720, 1280), (376, 541), (2160, 3840), (64, 64))
 SIDES = (*range(8, 41), 48, 63, 64, 65, 96, 100, 128, 256, 376, 512, 541, 720, 1080, 1920, 4096)
-MOST_GRAPHS, MOST_TRACES = 4, 12
-
-Progress = Callable[[str], object]
+MAX_GRAPHS = 4
+MAX_TRACES = 12
 
 
 def convert(
@@ -48,17 +48,17 @@ def convert(
     if sizes:
         return _for_these_sizes(source, list(dict.fromkeys(sizes)), progress)
     if is_of_one_size(source.network):
-        [size] = own_sizes(source)[:1]
-        if not (freed := _freed(source, size)):
+        [size] = fixed_sizes(source)[:1]
+        if not (dynamic := _make_size_dynamic(source, size)):
             return [_in_patches(source, size, progress)]
-        source = freed
+        source = dynamic
     try:
         return _for_any_size(source, (), progress)
     except IrregularError as error:
-        if len(own := own_sizes(source)) == 1:
-            return [_in_patches(source, own[0], progress)]
+        if len(working_sizes := fixed_sizes(source)) == 1:
+            return [_in_patches(source, working_sizes[0], progress)]
         if isinstance(error.__cause__, ValuesNeededError):  # would one size do any better?
-            _traced(replace(source, size=own[0]), own[0])
+            _traced(replace(source, size=working_sizes[0]), working_sizes[0])
         raise Error(
             f"{source.name} cannot be built for every frame size, because {error}. Build it for "
             "your own with --size WIDTHxHEIGHT, or for overlapping patches with --patch 32."
@@ -135,8 +135,8 @@ def _rewritten(source: Source, traced: Traced, size: Size) -> Iterator[Converted
         yield Converted(source, traced.graph, traced.fired)
         return
     if not (source.size or unrolled_line(traced.graph)):
-        least = max(2, 8 // step)
-        size = REWRITTEN_SIZE if step == 1 else (least * step, (least + 1) * step)
+        steps = max(2, 8 // step)
+        size = REWRITTEN_SIZE if step == 1 else (steps * step, (steps + 1) * step)
     try:
         graphs = cheaper_graph(traced.graph, inputs_at, size, step, fixed=source.size is not None)
     except GraphError as error:
@@ -152,8 +152,9 @@ def _for_any_size(source: Source, wanted: Sequence[Size], progress: Progress) ->
     first = traced_size(source.description)
     _refuse_state(source, first)
     branches = _branches(source, first, wanted)
-    graphs, failures = [], []
-    for traced, example in branches[:MOST_GRAPHS]:
+    graphs = []
+    failures = []
+    for traced, example in branches[:MAX_GRAPHS]:
         if traced.branch:
             progress(f"Checking it for frames where {traced.branch.condition}")
         try:
@@ -171,9 +172,10 @@ def _branches(source: Source, first: Size, wanted: Sequence[Size]) -> list[tuple
     if (start := found[b""][0]).branch is None:
         return list(found.values())
     found = {_content(start): (start, first)}
-    conditions, traces = [start.branch.condition], 1
+    conditions = [start.branch.condition]
+    traces = 1
     for size in _other_sizes(source, wanted, conditions):
-        if traces >= MOST_TRACES:
+        if traces >= MAX_TRACES:
             break
         if unrolled_line(start.graph) and math.prod(size) > LARGEST_PROBE:
             continue
@@ -206,7 +208,7 @@ def _other_sizes(source: Source, wanted: Sequence[Size], conditions: list[str]) 
     sizes come first, then the usual sides and those around each number that is compared."""
 
     def ladder() -> Iterator[Size]:
-        numbers = {int(n) for each in conditions for n in re.findall(r"\d+", each)}
+        numbers = {int(n) for condition in conditions for n in re.findall(r"\d+", condition)}
         near = (n + step for n in numbers for step in (0, 1) if 8 <= n < MAX_SIDE)
         sides = sorted({*SIDES, *near})
         yield from sorted(itertools.product(sides, sides), key=sum)
@@ -256,13 +258,14 @@ def _runs_on_odd_multiples(source: Source, multiple: int) -> Error | None:
 
 def _with_multiple(source: Source) -> Source:
     """Find what the sides must be multiples of."""
-    failures, stated = [], source.description.multiple
+    failures = []
+    stated = source.description.multiple
     for multiple in [stated] if stated > 1 else MULTIPLES:
         candidate = replace(source, description=replace(source.description, multiple=multiple))
         if not (failure := _runs_on_odd_multiples(candidate, multiple)):
             return candidate
         failures.append(failure)
-    if not own_sizes(source):  # then it is the description that is wrong
+    if not fixed_sizes(source):  # then it is the description that is wrong
         raise failures[0]
     cause = str(failures[0]).partition(". Set --layout")[0]
     raise IrregularError(f"it runs at some sizes only: {cause}")
@@ -273,7 +276,7 @@ def _refuse_state(source: Source, size: Size) -> None:
     description = source.description
     views = with_images(generated_views(description, size), description)
     planes, *positions = map(torch.tensor, graph_inputs(views, description, 2).values())
-    expected = source.run(planes.numpy(), *(each.numpy() for each in positions))[0]
+    expected = source.run(planes.numpy(), *(tensor.numpy() for tensor in positions))[0]
     with torch.no_grad(), attributes_restored(source.network):
         source.adapter(1 - planes, *positions)
         again = source.adapter(planes.clone(), *positions)[0]
@@ -284,7 +287,7 @@ def _refuse_state(source: Source, size: Size) -> None:
         )
 
 
-def own_sizes(source: Source) -> list[Size]:
+def fixed_sizes(source: Source) -> list[Size]:
     """Up to two sizes at which it runs, among its file's or those of usual training patches."""
     tried = [(side, side) for side in PATCHES]
     if isinstance(source.network, OnnxFile) and source.network.has_one_size:
@@ -303,7 +306,7 @@ def own_sizes(source: Source) -> list[Size]:
     return found
 
 
-def _freed(source: Source, size: Size) -> Source | None:
+def _make_size_dynamic(source: Source, size: Size) -> Source | None:
     """A file of one size, as a source of any size. That holds if the rewrites take every operator,
     since each of them then treats every pixel alike."""
     fixed = replace(source, size=size)
@@ -311,6 +314,8 @@ def _freed(source: Source, size: Size) -> Source | None:
         rules = converted.rewrites
         if rules and not any(AS_TRACED in rule for rule in rules) and not fault(converted, size):
             assert isinstance(source.network, OnnxFile)
-            graph = in_own_layout(converted.graph, source.description, None, (GIVEN, MADE))
+            graph = in_module_layout(
+                converted.graph, source.description, None, (FILE_INPUT, FILE_OUTPUT)
+            )
             return replace(source, network=OnnxFile(graph, [0] * len(source.network.shape)))
     return None

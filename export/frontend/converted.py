@@ -6,7 +6,7 @@ from functools import cached_property
 
 import onnx_ir as ir
 
-from lfrt.export.evaluation import Session, outline
+from lfrt.export.evaluation import Session, infer_shapes
 from lfrt.export.frontend.sources import Source
 from lfrt.export.graph import Values
 from lfrt.export.planes import blank_inputs, graph_inputs, graph_outputs
@@ -37,10 +37,12 @@ class Converted:
         )
         return TIED_FP32_DB if has_ties else None
 
-    def outline(self, height: int, width: int, wanted: int, *, only_shapes: bool = False) -> Values:
+    def infer_shapes(
+        self, height: int, width: int, wanted: int, *, only_shapes: bool = False
+    ) -> Values:
         """Every tensor's shape, and the values of those that no pixel changes."""
         inputs = blank_inputs(self.description, self.source.size or (height, width), wanted)
-        return outline(self.graph, inputs, only_shapes=only_shapes)
+        return infer_shapes(self.graph, inputs, only_shapes=only_shapes)
 
     @cached_property
     def _session(self) -> Session:

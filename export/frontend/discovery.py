@@ -4,23 +4,24 @@ from collections.abc import Sequence
 
 from torch import nn
 
+from lfrt.core.aliases import Size
 from lfrt.core.errors import Error
 from lfrt.export.frontend.hints import NO_HINTS, Hints, as_options
-from lfrt.export.frontend.meaning import Judge, Outcome
-from lfrt.export.frontend.readings import Size, readings_of
+from lfrt.export.frontend.meaning import Judge, ScoredReading
+from lfrt.export.frontend.readings import readings_of
 from lfrt.export.frontend.research_code import unwrapped
 from lfrt.export.frontend.sources import Source
 from lfrt.model import Description
 
-MOST_LISTED = 8
+MAX_LISTED = 8
 
 
 class AmbiguityError(Error):
     """Several readings fit a module, and no test tells them apart."""
 
-    def __init__(self, name: str, outcomes: Sequence[Outcome], command: str = "") -> None:
+    def __init__(self, name: str, outcomes: Sequence[ScoredReading], command: str = "") -> None:
         self._name = name
-        self._outcomes = sorted(outcomes, key=lambda each: -each.gain)[:MOST_LISTED]
+        self._outcomes = sorted(outcomes, key=lambda outcome: -outcome.gain)[:MAX_LISTED]
         super().__init__(
             f"{name} can be read in several ways, and a scene with known views does not tell "
             "which is right. Choose one:",
@@ -46,8 +47,8 @@ def source_for(
     and for random weights, whose pictures mean nothing.
     """
     network = unwrapped(module).cpu().float().eval()
-    own = getattr(network, "description", None)
-    description = description or (own if isinstance(own, Description) else None)
+    carried = getattr(network, "description", None)
+    description = description or (carried if isinstance(carried, Description) else None)
     if description is None:
         return Source(name, network, _found(network, name, hints, sizes, is_tested))
     grid = description.grid

@@ -9,21 +9,23 @@ from dataclasses import replace
 
 import numpy as np
 
+from lfrt.core.aliases import Size
 from lfrt.core.errors import Error, brief
 from lfrt.export.checks.cases import generated_case
 from lfrt.export.evaluation import GraphError
 from lfrt.export.frontend.converted import Converted
 from lfrt.export.frontend.sites import at
-from lfrt.export.frontend.tracing.sides import LEAST_SIDE, IrregularError
+from lfrt.export.frontend.tracing.sides import MIN_SIDE, IrregularError
 from lfrt.export.graph import MOVEMENT, POINTWISE, READS_SHAPE, Graph, dependants
-from lfrt.export.rewrite.choice import Size, unrolled_line
+from lfrt.export.rewrite.choice import unrolled_line
 from lfrt.export.staging.costs import time_estimate
 from lfrt.runtime.bundle.sizes import holds
 
 CHECKED_SIZE = (41, 31)
 # Together they have each side under LEAST_SIDE, on each axis.
 TINY_SIZES = ((1, 1), (1, 9), (9, 1), (2, 7), (7, 2), (3, 6), (6, 3), (4, 5), (5, 4))
-LONGEST_THIN, SHORTEST_THIN = 4099, 200
+LONGEST_THIN = 4099
+SHORTEST_THIN = 200
 AFFORDABLE_WORK = 2e10  # multiply-adds, for one frame
 AFFORDABLE_VALUES = 5e7  # in one tensor
 # Coordinates in float32 are rounded by up to 2^-12 pixels that far out, in PyTorch as in a graph.
@@ -52,7 +54,8 @@ def fault(converted: Converted, size: Size, allowed_error: float = 0) -> str | N
 def with_evidence(converted: Converted, traced: Graph, example: Size) -> Converted:
     """With the sizes that it may claim. `traced` is the graph before the rewrites, and `example`
     the size at which it was traced. Raises IrregularError."""
-    source, had_loops = converted.source, unrolled_line(traced) is not None
+    source = converted.source
+    had_loops = unrolled_line(traced) is not None
     _refuse_running_sums(converted)
     height, width = source.trial(*CHECKED_SIZE)
     sizes = [((height, width), 0.0)]
@@ -64,19 +67,20 @@ def with_evidence(converted: Converted, traced: Graph, example: Size) -> Convert
         if found := fault(converted, size, allowed_error):
             raise IrregularError(found)
     terms = [source.branch.condition] if source.branch else []
-    if (least := _least_side(converted)) > source.description.multiple:
-        terms.append(f"height >= {least} and width >= {least}")
+    if (minimum := _minimum_side(converted)) > source.description.multiple:
+        terms.append(f"height >= {minimum} and width >= {minimum}")
     return replace(converted, sizes=" and ".join(terms) or None)
 
 
 def _refuse_running_sums(converted: Converted) -> None:
     sums = [node for node in converted.graph if node.op_type == "CumSum"]
-    pictures, step = dependants(converted.graph), converted.source.granularity
+    pictures = dependants(converted.graph)
+    step = converted.source.granularity
     sides = (16 * step, 32 * step) if sums else ()
-    outlines = [converted.outline(side, side, 2, only_shapes=True) for side in sides]
+    inferred = [converted.infer_shapes(side, side, 2, only_shapes=True) for side in sides]
     for node in sums:
         source, axis = node.inputs
-        lengths = {values[source].shape[values[axis].item()] for values in outlines}
+        lengths = {values[source].shape[values[axis].item()] for values in inferred}
         if source in pictures and len(lengths) > 1:
             raise IrregularError(
                 f"the rounding of its running sum{at(node.meta.get('line', ''))} grows with the "
@@ -85,7 +89,7 @@ def _refuse_running_sums(converted: Converted) -> None:
 
 
 def _is_affordable(converted: Converted, size: Size) -> bool:
-    values = converted.outline(*size, converted.description.grid.view_count, only_shapes=True)
+    values = converted.infer_shapes(*size, converted.description.grid.view_count, only_shapes=True)
     largest = max(array.size for array in values.values())
     return (
         time_estimate(converted.graph, values) <= AFFORDABLE_WORK and largest <= AFFORDABLE_VALUES
@@ -95,7 +99,7 @@ def _is_affordable(converted: Converted, size: Size) -> bool:
 def _thin_sizes(converted: Converted, had_loops: bool) -> Iterator[Size]:
     """One along each axis, as long as can be afforded."""
     step = max(converted.description.multiple, converted.source.granularity)
-    breadth = 2 * step if had_loops else max(LEAST_SIDE, 2 * step)  # Python visits every pixel
+    breadth = 2 * step if had_loops else max(MIN_SIDE, 2 * step)  # Python visits every pixel
     for axis in (0, 1):
         length = LONGEST_THIN
         while length >= SHORTEST_THIN:
@@ -110,11 +114,12 @@ def _thin_sizes(converted: Converted, had_loops: bool) -> Iterator[Size]:
             length = length // 2 | 1
 
 
-def _least_side(converted: Converted) -> int:
+def _minimum_side(converted: Converted) -> int:
     """The trace says nothing of the smallest frames, so each is compared."""
-    source, multiple = converted.source, converted.description.multiple
+    source = converted.source
+    multiple = converted.description.multiple
     padded = dict.fromkeys(tuple(map(source.description.padded, size)) for size in TINY_SIZES)
-    least = 1
+    minimum = 1
     for height, width in [*padded, (multiple, 3 * multiple), (3 * multiple, multiple)]:
         if source.branch and not holds(source.branch.condition, height, width):
             continue
@@ -124,5 +129,5 @@ def _least_side(converted: Converted) -> int:
         except Error:  # the module itself fails
             is_right = False
         if not is_right:
-            least = max(least, min(height, width) + 1)
-    return least
+            minimum = max(minimum, min(height, width) + 1)
+    return minimum

@@ -6,14 +6,15 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from lfrt.core.errors import Error
-from lfrt.core.grid import Grid, Shape, as_shape, shape_text
+from lfrt.core.grid import Grid, GridShape, as_shape, shape_text
 from lfrt.export.frontend.adapter import check_layout
 from lfrt.model import Description, Port
 
 EACH = "each"
-IMAGE_INPUT, MAP_INPUT = "image", "map"
+IMAGE_INPUT = "image"
+MAP_INPUT = "map"
 
-Views = tuple[int | Shape, int | Shape] | Literal["each"]
+Views = tuple[int | GridShape, int | GridShape] | Literal["each"]
 
 
 @dataclass(frozen=True)
@@ -42,19 +43,19 @@ class Hints:
             Grid.of(*self.grids, self.cameras)
 
     @property
-    def grids(self) -> tuple[Shape, Shape] | None:
+    def grids(self) -> tuple[GridShape, GridShape] | None:
         """Of the views that go in, and of those that come out."""
         if self.views is None:
             return None
-        taken, made = (1, 1) if isinstance(self.views, str) else self.views
-        return as_shape(taken), as_shape(made)
+        cameras, result = (1, 1) if isinstance(self.views, str) else self.views
+        return as_shape(cameras), as_shape(result)
 
 
 NO_HINTS = Hints()
 
 
 def in_words(description: Description) -> str:
-    def words(port: Port, views: Shape) -> str:
+    def port_words(port: Port, views: GridShape) -> str:
         kind = (
             "maps" if port.colour == "map" else f"views of {port.colour} from 0 to {port.range:g}"
         )
@@ -62,20 +63,25 @@ def in_words(description: Description) -> str:
         return f"{shape_text(views)} {kind}, as {port.layout!r}{place}"
 
     grid = description.grid
-    taken = words(description.inputs[0], grid.cameras)
+    input_words = port_words(description.inputs[0], grid.cameras)
     for port in description.inputs[1:]:
-        taken += f", and the {MAP_INPUT if port.colour == 'map' else IMAGE_INPUT} {port.name!r}"
-    made = words(description.outputs[0], grid.result)
+        input_words += (
+            f", and the {MAP_INPUT if port.colour == 'map' else IMAGE_INPUT} {port.name!r}"
+        )
+    output_words = port_words(description.outputs[0], grid.result)
     if description.scale > 1:
-        made += f", {description.scale} times larger"
+        output_words += f", {description.scale} times larger"
     if description.camera_places:
-        made += f", with the cameras at {', '.join(map(str, description.camera_places))}"
-    return f"It takes {taken}. It makes {made}.{' It runs on each view.' * description.each_view}"
+        output_words += f", with the cameras at {', '.join(map(str, description.camera_places))}"
+    words = f"It takes {input_words}. It makes {output_words}."
+    return f"{words} It runs on each view." if description.each_view else words
 
 
 def as_options(description: Description) -> str:
     """The options of `lfrt build` that name this reading and no other."""
-    given, made, grid = description.inputs[0], description.outputs[0], description.grid
+    input_port = description.inputs[0]
+    output_port = description.outputs[0]
+    grid = description.grid
     views = (
         EACH if description.each_view else f"{shape_text(grid.cameras)}:{shape_text(grid.result)}"
     )
@@ -83,11 +89,11 @@ def as_options(description: Description) -> str:
         "--views": views,
         "--cameras": ",".join(map(str, description.camera_places)) or None,
         "--scale": description.scale if description.scale > 1 else None,
-        "--layout": given.layout,
-        "--colour": given.colour,
-        "--range": f"{given.range:g}",
+        "--layout": input_port.layout,
+        "--colour": input_port.colour,
+        "--range": f"{input_port.range:g}",
         "--result": "map" if description.makes_map else "picture",
-        "--result-layout": made.layout,
-        "--key": made.key,
+        "--result-layout": output_port.layout,
+        "--key": output_port.key,
     }
     return shlex.join(str(w) for pair in options.items() if pair[1] is not None for w in pair)

@@ -14,13 +14,14 @@ import torch
 from numpy.typing import NDArray
 from torch import nn
 
+from lfrt.core.aliases import Size
 from lfrt.core.metrics import psnr
 from lfrt.export.checks.cases import luma_in
 from lfrt.export.checks.known_scene import BORDER, KnownScene
 from lfrt.export.frontend.adapter import Adapter
 from lfrt.export.frontend.borrowing import attributes_restored
 from lfrt.export.frontend.hints import Hints
-from lfrt.export.frontend.readings import Reading, Size
+from lfrt.export.frontend.readings import Reading
 from lfrt.export.planes import graph_inputs, graph_outputs
 from lfrt.model import DENSE, VIEWS, Description, Port
 from lfrt.runtime.bundle.folder import Arrays
@@ -37,7 +38,7 @@ FOLLOWS = 0.75  # the likeness of a shifted scene's detail to the shifted result
 
 
 @dataclass(frozen=True)
-class Outcome:
+class ScoredReading:
     description: Description
     scene: KnownScene
     result: NDArray[Any]
@@ -51,8 +52,9 @@ class Outcome:
 
     @property
     def layouts(self) -> tuple[Any, ...]:
-        given, made = self.description.inputs[0], self.description.outputs[0]
-        return self.description.grid, given.pattern, made.pattern, made.key
+        input_port = self.description.inputs[0]
+        output_port = self.description.outputs[0]
+        return self.description.grid, input_port.pattern, output_port.pattern, output_port.key
 
     def in_words(self) -> str:
         if self.description.makes_map:
@@ -66,45 +68,49 @@ class Judge:
         self._hints = hints
         self._results: dict[bytes, Any] = {}  # many readings call the module alike
 
-    def remaining(self, readings: Sequence[Reading]) -> list[Outcome]:
+    def remaining(self, readings: Sequence[Reading]) -> list[ScoredReading]:
         """The one that is right, or else all that may be."""
-        outcomes = _distinct([found for each in readings if (found := self._best_variant(each))])
-        meaningful = [each for each in outcomes if each.is_meaningful]
+        outcomes = _distinct(
+            [found for reading in readings if (found := self._best_variant(reading))]
+        )
+        meaningful = [outcome for outcome in outcomes if outcome.is_meaningful]
         # A picture that is like the truth is no map, however well it follows the disparity.
-        meaningful = [each for each in meaningful if not each.description.makes_map] or meaningful
+        meaningful = [
+            outcome for outcome in meaningful if not outcome.description.makes_map
+        ] or meaningful
         if not meaningful:
             return _by_convention(self._in_right_layouts(outcomes))
-        best = max(each.gain for each in meaningful)
-        close = [each for each in meaningful if each.gain > best - CLEAR_DB]
+        best = max(outcome.gain for outcome in meaningful)
+        close = [outcome for outcome in meaningful if outcome.gain > best - CLEAR_DB]
         # A network for one picture takes a mosaic too, and makes much the same of it.
-        close = [each for each in close if each.description.each_view] or close
+        close = [outcome for outcome in close if outcome.description.each_view] or close
         return _by_convention(self._in_right_layouts(close))
 
-    def _in_right_layouts(self, outcomes: list[Outcome]) -> list[Outcome]:
+    def _in_right_layouts(self, outcomes: list[ScoredReading]) -> list[ScoredReading]:
         """This cannot tell a picture from a map, so both stay if either follows the scene."""
         if len(outcomes) < 2:
             return outcomes
-        right = {each.layouts for each in outcomes if self._follows_a_shift(each)}
-        return [each for each in outcomes if each.layouts in right] or outcomes
+        right = {outcome.layouts for outcome in outcomes if self._follows_a_shift(outcome)}
+        return [outcome for outcome in outcomes if outcome.layouts in right] or outcomes
 
     def _run(self, description: Description, inputs: Arrays) -> NDArray[Any] | None:
         adapter = Adapter(self._module, description)
         planes = torch.tensor(graph_inputs(inputs, description)[VIEWS])
-        given = adapter.arguments(planes)
-        facts = [(tensor.shape, tensor.numpy().tobytes()) for tensor in given]
+        arguments = adapter.arguments(planes)
+        facts = [(tensor.shape, tensor.numpy().tobytes()) for tensor in arguments]
         key = hashlib.sha256(
             repr((facts, description.constants, description.grid)).encode()
         ).digest()
         try:
             with torch.no_grad(), attributes_restored(self._module):
                 if key not in self._results:
-                    self._results[key] = adapter.call_with(given, planes.shape[2:])
+                    self._results[key] = adapter.call_with(arguments, planes.shape[2:])
                 dense = adapter.results(self._results[key], planes)[0].numpy()
             return graph_outputs({DENSE: dense}, description, planes.shape[2:])[DENSE]
         except Exception:  # the user's code may raise anything at another size
             return None
 
-    def _outcome(self, description: Description, size: Size) -> Outcome | None:
+    def _outcome(self, description: Description, size: Size) -> ScoredReading | None:
         scene = KnownScene(description, size)
         if (result := self._run(description, scene.inputs)) is None:
             return None
@@ -112,9 +118,9 @@ class Judge:
             gain = LIKENESS_DB * (scene.likeness(result) - 0.5)
         else:
             gain = scene.score(result) - scene.plain_score(result)
-        return Outcome(description, scene, result, gain)
+        return ScoredReading(description, scene, result, gain)
 
-    def _best_variant(self, reading: Reading) -> Outcome | None:
+    def _best_variant(self, reading: Reading) -> ScoredReading | None:
         """White is at 1, and views run row by row, unless another way is clearly better."""
         outcomes = (self._outcome(reading.description, s) for s in (*SCENE_SIZES, reading.size))
         if (best := next(filter(None, outcomes), None)) is None:
@@ -141,7 +147,8 @@ class Judge:
             return tuple(p if p.colour == "map" else replace(p, range=255) for p in ports)
 
         if self._hints.range is None:
-            inputs, outputs = in_levels(description.inputs), in_levels(description.outputs)
+            inputs = in_levels(description.inputs)
+            outputs = in_levels(description.outputs)
             yield replace(description, inputs=inputs, outputs=outputs)
 
     def _column_by_column(self, description: Description) -> Iterator[Description]:
@@ -152,12 +159,14 @@ class Judge:
 
         rows, columns = description.grid.cameras
         if rows == columns > 1 and not (self._hints.layout or self._hints.result_layout):
-            inputs, outputs = swapped(description.inputs), swapped(description.outputs)
+            inputs = swapped(description.inputs)
+            outputs = swapped(description.outputs)
             yield replace(description, inputs=inputs, outputs=outputs)
 
-    def _follows_a_shift(self, outcome: Outcome) -> bool:
+    def _follows_a_shift(self, outcome: ScoredReading) -> bool:
         """In the right layouts, the result moves with the scene, whatever the weights."""
-        description, scale = outcome.description, outcome.description.scale
+        description = outcome.description
+        scale = outcome.description.scale
         ports = {port.name: port.scale for port in description.inputs[1:]}
         shift, margin = (SHIFT, BORDER) if min(outcome.scene.size) >= 4 * SHIFT else (2, 1)
         inputs = {
@@ -170,14 +179,14 @@ class Judge:
         unwrapped = slice((shift + margin) * scale, -margin * scale)
         inner = np.s_[:, :, unwrapped, unwrapped]
         details = [
-            np.diff(np.nan_to_num(each[inner]), axis=3).ravel() for each in (moved, expected)
+            np.diff(np.nan_to_num(result[inner]), axis=3).ravel() for result in (moved, expected)
         ]
-        if not all(each.size and np.ptp(each) for each in details):
+        if not all(detail.size and np.ptp(detail) for detail in details):
             return True
         return bool(np.corrcoef(*details)[0, 1] > FOLLOWS)
 
 
-def _by_convention(outcomes: list[Outcome]) -> list[Outcome]:
+def _by_convention(outcomes: list[ScoredReading]) -> list[ScoredReading]:
     """Among readings that no test tells apart, those that the field's networks always mean."""
 
     def is_usual(description: Description) -> bool:
@@ -189,15 +198,17 @@ def _by_convention(outcomes: list[Outcome]) -> list[Outcome]:
             return not description.makes_map
         return description.makes_map or not is_one_of_many
 
-    return [each for each in outcomes if is_usual(each.description)] or outcomes
+    return [outcome for outcome in outcomes if is_usual(outcome.description)] or outcomes
 
 
-def _camera_places(outcome: Outcome) -> tuple[int, ...]:
+def _camera_places(outcome: ScoredReading) -> tuple[int, ...]:
     """Where the cameras' own views reappear in the result, if that is clearly somewhere else."""
-    description, grid = outcome.description, outcome.description.grid
+    description = outcome.description
+    grid = outcome.description.grid
     if not grid.adds_views or description.makes_map or "n" in description.outputs[0].pattern:
         return ()
-    cameras, result = luma_in(outcome.scene.inputs[VIEWS]), luma_in(outcome.result)
+    cameras = luma_in(outcome.scene.inputs[VIEWS])
+    result = luma_in(outcome.result)
     cells = result.reshape(*grid.result, cameras.shape[2], description.scale, -1, description.scale)
     errors = np.square(cells.mean((3, 5)) - cameras[:, :, None, None]).mean((4, 5))
     errors = np.nan_to_num(errors).reshape(*grid.cameras, -1)
@@ -211,17 +222,17 @@ def _camera_places(outcome: Outcome) -> tuple[int, ...]:
     return tuple(places.tolist()) if is_clear and is_a_grid else ()
 
 
-def _distinct(outcomes: Sequence[Outcome]) -> list[Outcome]:
+def _distinct(outcomes: Sequence[ScoredReading]) -> list[ScoredReading]:
     """Of readings that make the same of the same views, the first."""
-    kept: list[Outcome] = []
+    kept: list[ScoredReading] = []
     for outcome in outcomes:
         if not any(_is_same(outcome, other) for other in kept):
             kept.append(outcome)
     return kept
 
 
-def _is_same(first: Outcome, second: Outcome) -> bool:
-    def facts(outcome: Outcome) -> tuple[Any, ...]:
+def _is_same(first: ScoredReading, second: ScoredReading) -> bool:
+    def facts(outcome: ScoredReading) -> tuple[Any, ...]:
         description = outcome.description
         return description.grid, description.makes_map, outcome.result.shape[:4]
 
@@ -229,8 +240,8 @@ def _is_same(first: Outcome, second: Outcome) -> bool:
         return False
     border = min(BORDER * first.description.scale, min(first.result.shape[2:4]) // 4)
     results = [
-        each.result[:, :, border : -border or None, border : -border or None]
-        for each in (first, second)
+        outcome.result[:, :, border : -border or None, border : -border or None]
+        for outcome in (first, second)
     ]
     if first.result.ndim != second.result.ndim:
         results = list(map(luma_in, results))

@@ -14,7 +14,8 @@ from lfrt.export.evaluation import Session
 from lfrt.export.frontend.simplifying import simplified
 from lfrt.export.graph import OPSET
 
-GIVEN, MADE = "given", "made"
+FILE_INPUT = "given"
+FILE_OUTPUT = "made"
 
 
 class OnnxFile(nn.Module):
@@ -42,7 +43,7 @@ class OnnxFile(nn.Module):
         for node in model.graph:
             node.meta["module"] = _module_of(node)
         shape = [n if isinstance(n, int) else 0 for n in model.graph.inputs[0].shape or ()]
-        return cls(simplified(model, [GIVEN], [MADE]), shape)
+        return cls(simplified(model, [FILE_INPUT], [FILE_OUTPUT]), shape)
 
     @property
     def has_one_size(self) -> bool:
@@ -52,7 +53,7 @@ class OnnxFile(nn.Module):
         fits = len(self.shape) == x.ndim and all(map(_allows, self.shape, x.shape))
         if not fits:
             raise ValueError(f"the file takes {self.shape}")
-        return torch.tensor(self._session({GIVEN: x.numpy()})[MADE])
+        return torch.tensor(self._session({FILE_INPUT: x.numpy()})[FILE_OUTPUT])
 
 
 def _allows(stated: int, length: int) -> bool:

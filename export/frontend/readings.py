@@ -1,7 +1,7 @@
 """Every reading of a module that fits its shapes, from the most usual."""
 
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -9,8 +9,9 @@ import einops
 import torch
 from torch import Tensor, nn
 
+from lfrt.core.aliases import Size
 from lfrt.core.errors import Error, brief
-from lfrt.core.grid import Shape, shape_text
+from lfrt.core.grid import GridShape, shape_text
 from lfrt.export.frontend.adapter import (
     IMAGE,
     ONE,
@@ -18,14 +19,14 @@ from lfrt.export.frontend.adapter import (
     from_port,
     further_parameters,
     is_info,
-    made_views,
+    output_views,
 )
 from lfrt.export.frontend.borrowing import attributes_restored
 from lfrt.export.frontend.hints import IMAGE_INPUT, MAP_INPUT, Hints
 from lfrt.export.frontend.onnx_file import OnnxFile
 from lfrt.export.frontend.research_code import is_required
 from lfrt.export.frontend.sites import failing_line
-from lfrt.model import DENSE, VIEWS, Colour, Constant, Description, Port
+from lfrt.model import DENSE, VIEWS, ColourKind, Constant, Description, Port
 
 GRID_LAYOUTS = (
     "mosaic", "macpi", "stack", "b (c u v) h w", "b c u v h w", "b u v h w", "b u v c h w",
@@ -39,8 +40,6 @@ LARGEST_SCALE = 8
 # No side is a multiple of 3, 5 or 7, so that a module for such a grid refuses the others.
 TRIED_SIZES = ((11, 13), (16, 32), (32, 32), (32, 64), (64, 64))
 RESULT_KEYS = ("sr", "out", "output", "pred", "prediction", "result")
-
-Size = tuple[int, int]
 
 
 class Reading(NamedTuple):
@@ -61,14 +60,14 @@ def readings_of(
     failures: list[_Failure] = []
     is_found = False
     for cameras in [hints.grids[0]] if hints.grids else [(n, n) for n in TRIED_CAMERAS]:
-        for size in [*_own_sizes(module, cameras), *sizes[:1], *TRIED_SIZES]:
+        for size in [*_file_sizes(module, cameras), *sizes[:1], *TRIED_SIZES]:
             has_run = False
-            for given in _inputs(hints, cameras, further):
-                result, failure = _tried(module, given, size)
-                found = [] if failure else list(_outputs(result, given, hints, size))
-                yield from (Reading(each, size) for each in found)
+            for candidate in _inputs(hints, cameras, further):
+                result, failure = _tried(module, candidate, size)
+                found = [] if failure else list(_outputs(result, candidate, hints, size))
+                yield from (Reading(description, size) for description in found)
                 has_run = has_run or bool(found)
-                failures += [] if found else [failure or _misfit(result, given, hints, size)]
+                failures += [] if found else [failure or _misfit(result, candidate, hints, size)]
             is_found = is_found or has_run
             if has_run:
                 break
@@ -84,8 +83,12 @@ def _further_arguments(module: nn.Module, name: str, hints: Hints) -> dict[str, 
     parameters = further_parameters(module)
     if unknown := hints.inputs.keys() - {parameter.name for parameter in parameters}:
         raise Error(f"The `forward` of {name} has no argument {min(unknown)!r}. Check --input.")
-    needed = [each.name for each in parameters if is_required(each) and not is_info(each)]
-    unexplained = [each for each in needed if each not in hints.inputs]
+    needed = [
+        parameter.name
+        for parameter in parameters
+        if is_required(parameter) and not is_info(parameter)
+    ]
+    unexplained = [argument for argument in needed if argument not in hints.inputs]
     if len(unexplained) > 1:
         raise Error(
             f"The `forward` of {name} takes {len(needed) + 1} arguments. The first gets the views. "
@@ -95,17 +98,17 @@ def _further_arguments(module: nn.Module, name: str, hints: Hints) -> dict[str, 
     return dict.fromkeys(unexplained, IMAGE_INPUT) | dict(hints.inputs)
 
 
-def _own_sizes(module: nn.Module, cameras: Shape) -> list[Size]:
+def _file_sizes(module: nn.Module, cameras: GridShape) -> list[Size]:
     if not (isinstance(module, OnnxFile) and module.has_one_size):
         return []
     height, width = module.shape[-2:]
     return [(height, width), (max(1, height // cameras[0]), max(1, width // cameras[1]))]
 
 
-def _inputs(hints: Hints, cameras: Shape, further: Mapping[str, Any]) -> Iterator[Description]:
+def _inputs(hints: Hints, cameras: GridShape, further: Mapping[str, Any]) -> Iterator[Description]:
     """Their outputs are still open."""
     layouts = PICTURE_LAYOUTS[:2] if cameras == ONE else GRID_LAYOUTS
-    colours: Sequence[Colour] = [hints.colour] if hints.colour else ("luma", "rgb")
+    colours: Sequence[ColourKind] = [hints.colour] if hints.colour else ("luma", "rgb")
     kinds = {
         n: k for n, k in further.items() if isinstance(k, str) and k in (IMAGE_INPUT, MAP_INPUT)
     }
@@ -138,42 +141,52 @@ def _is_plausible(port: Port) -> bool:
     return port.channels > 1 or not port.pattern.endswith("c")
 
 
-def _plainly(shape: Shape) -> int | Shape:
+def _plainly(shape: GridShape) -> int | GridShape:
     return shape[0] if shape[0] == shape[1] else shape
 
 
 class _LayerCounter(torch.overrides.TorchFunctionMode):
     count = 0
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: object,
+        args: Sequence[Any] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
         result = func(*args, **(kwargs or {}))
         self.count += getattr(func, "__name__", "").startswith(("conv", "linear"))
         return result
 
 
-def _given_in_words(given: Description) -> str:
-    port = given.inputs[0]
-    return f"{shape_text(given.grid.cameras)} views as {port.colour} in the layout {port.layout!r}"
+def _input_in_words(candidate: Description) -> str:
+    port = candidate.inputs[0]
+    return (
+        f"{shape_text(candidate.grid.cameras)} views as {port.colour} in the layout {port.layout!r}"
+    )
 
 
-def _tried(module: nn.Module, given: Description, size: Size) -> tuple[Any, _Failure | None]:
-    planes = torch.rand(given.cameras, given.planes, *size, generator=torch.Generator())
+def _tried(module: nn.Module, candidate: Description, size: Size) -> tuple[Any, _Failure | None]:
+    planes = torch.rand(candidate.cameras, candidate.planes, *size, generator=torch.Generator())
     layers = _LayerCounter()
     try:
         with torch.no_grad(), attributes_restored(module), layers:
-            return Adapter(module, given).call(planes), None
+            return Adapter(module, candidate).call(planes), None
     except Exception as error:  # the user's code may raise anything
-        words = f"fails on {_given_in_words(given)}{failing_line(error)} ({brief(error, 160)})"
+        words = f"fails on {_input_in_words(candidate)}{failing_line(error)} ({brief(error, 160)})"
         return None, _Failure(layers.count, words)
 
 
-def _misfit(result: Any, given: Description, hints: Hints, size: Size) -> _Failure:
+def _misfit(result: object, candidate: Description, hints: Hints, size: Size) -> _Failure:
     shapes = ", ".join(str(tuple(tensor.shape)) for _, tensor in _tensors(result, hints.key))
     shapes = shapes or f"a {type(result).__name__} with no such tensor"
-    return _Failure(2**62, f"returns {shapes} for {_given_in_words(given)}, of {size[1]}x{size[0]}")
+    return _Failure(
+        2**62, f"returns {shapes} for {_input_in_words(candidate)}, of {size[1]}x{size[0]}"
+    )
 
 
-def _tensors(result: Any, key: str | int | None) -> list[tuple[Any, Tensor]]:
+def _tensors(result: object, key: str | int | None) -> list[tuple[Any, Tensor]]:
     """Where just one has a usual name for a result, that is the result."""
     if isinstance(result, Tensor):
         return [(None, result)]
@@ -186,27 +199,30 @@ def _tensors(result: Any, key: str | int | None) -> list[tuple[Any, Tensor]]:
     return named if len(named) == 1 else found
 
 
-def _outputs(result: Any, given: Description, hints: Hints, size: Size) -> Iterator[Description]:
-    first, cameras = given.inputs[0], given.grid.cameras
-    grids = [given.grid.result]
+def _outputs(
+    result: object, candidate: Description, hints: Hints, size: Size
+) -> Iterator[Description]:
+    first = candidate.inputs[0]
+    cameras = candidate.grid.cameras
+    grids = [candidate.grid.result]
     if not hints.grids and cameras != ONE:
         grids += [cameras, *((n, n) for n in TRIED_RESULTS if n > cameras[0])]
     scales = [hints.scale] if hints.scale else range(1, LARGEST_SCALE + 1)
     shapes = itertools.product(dict.fromkeys([*grids, ONE]), scales)
     for (views, scale), (key, tensor) in itertools.product(shapes, _tensors(result, hints.key)):
         try:
-            sized = _with_result(given, views, scale, hints)
+            sized = _with_result(candidate, views, scale, hints)
         except Error:  # the cameras cannot stand on that grid
             continue
         layouts = [first.layout, *GRID_LAYOUTS] if views != ONE else [*PICTURE_LAYOUTS]
         layouts += NEW_VIEW_LAYOUTS if sized.grid.adds_views and scale == 1 else ()
-        colours: Sequence[Colour] = [first.colour, "luma" if first.colour == "rgb" else "rgb"]
+        colours: Sequence[ColourKind] = [first.colour, "luma" if first.colour == "rgb" else "rgb"]
         for layout in [hints.result_layout] if hints.result_layout else dict.fromkeys(layouts):
             for colour in colours:
                 port = Port(DENSE, layout, colour, first.range, key=key)
                 if not (hints.result_layout or layout == first.layout or _is_plausible(port)):
                     continue
-                if not _fits(tensor, port, made_views(port, sized), scale, size):
+                if not _fits(tensor, port, output_views(port, sized), scale, size):
                     continue
                 ports = [] if hints.result == "map" else [port]
                 if port.channels == 1 and hints.result != "picture":
@@ -215,23 +231,28 @@ def _outputs(result: Any, given: Description, hints: Hints, size: Size) -> Itera
                     ports.insert(
                         0 if is_usual else len(ports), replace(port, colour="map", range=1)
                     )
-                yield from (replace(sized, outputs=(each,)) for each in ports)
+                yield from (replace(sized, outputs=(output,)) for output in ports)
 
 
-def _with_result(given: Description, views: Shape, scale: int, hints: Hints) -> Description:
-    cameras, places = given.grid.cameras, hints.cameras if views != ONE else ()
+def _with_result(candidate: Description, views: GridShape, scale: int, hints: Hints) -> Description:
+    cameras = candidate.grid.cameras
+    places = hints.cameras if views != ONE else ()
     is_uneven = 1 < cameras[0] < views[0] and (views[0] - 1) % (cameras[0] - 1)
     if is_uneven and not places:  # a start, from which the cameras are looked for
         places = tuple(round(n * (views[0] - 1) / (cameras[0] - 1)) for n in range(cameras[0]))
     runs_on_each = (
-        views == cameras == ONE and hints.views in (None, "each") and not given.inputs[1:]
+        views == cameras == ONE and hints.views in (None, "each") and not candidate.inputs[1:]
     )
     return replace(
-        given, views_out=_plainly(views), scale=scale, camera_places=places, each_view=runs_on_each
+        candidate,
+        views_out=_plainly(views),
+        scale=scale,
+        camera_places=places,
+        each_view=runs_on_each,
     )
 
 
-def _fits(tensor: Tensor, port: Port, views: Shape, scale: int, size: Size) -> bool:
+def _fits(tensor: Tensor, port: Port, views: GridShape, scale: int, size: Size) -> bool:
     expected = (views[0] * views[1], port.channels * scale**2, *size)
     if tensor.numel() != torch.Size(expected).numel():
         return False

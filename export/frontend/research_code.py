@@ -28,12 +28,16 @@ class OnDevice(TorchFunctionMode):
         super().__init__()
         self.device = device
 
-    def _moved(self, value: Any) -> Any:
+    def _moved(self, value: object) -> Any:
         to_gpu = isinstance(value, str | torch.device) and str(value).startswith("cuda")
         return self.device if to_gpu else value
 
     def __torch_function__(
-        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+        self,
+        func: Callable[..., Any],
+        types: object,
+        args: Sequence[Any] = (),
+        kwargs: dict[str, Any] | None = None,
     ) -> Any:
         if func is Tensor.cuda:
             return args[0].to(self.device)
@@ -96,7 +100,8 @@ def _guarded(model: str, action: Callable[[], Any], seed: int = 0) -> Any:
 def find_factory(model: str) -> Callable[..., Any]:
     """It may import what lies beside it, in the current folder, or at its repository's root."""
     where, _, name = model.rpartition(":")
-    file, is_file = Path(where).resolve(), where.endswith(".py")
+    file = Path(where).resolve()
+    is_file = where.endswith(".py")
     root = [folder for folder in file.parents if (folder / ".git").exists()][:1]
     sys.path[:0] = map(str, [file.parent, Path.cwd(), *root] if is_file else [Path.cwd()])
 

@@ -47,8 +47,8 @@ class Source:
 
     def trial(self, *sides: int) -> tuple[int, ...]:
         """A trial frame's sides. They shrink for a model whose every pixel makes hundreds."""
-        made = self.description.grid.view_count * self.description.scale**2
-        shrunk = (-(-side // 3) if made >= 400 else side for side in sides)
+        results_per_pixel = self.description.grid.view_count * self.description.scale**2
+        shrunk = (-(-side // 3) if results_per_pixel >= 400 else side for side in sides)
         step = self.granularity if self.granularity > self.description.multiple else 1
         return tuple(-(-side // step) * step for side in shrunk)
 
@@ -58,12 +58,13 @@ class Source:
         return dense[..., 0] if dense.ndim == 5 else dense
 
     def outputs(self, inputs: Arrays) -> Arrays:
-        description, size = self.description, inputs[VIEWS].shape[2:4]
+        description = self.description
+        size = inputs[VIEWS].shape[2:4]
         planes, *positions = graph_inputs(inputs, description).values()
         grid = description.grid
         if positions and size[0] * size[1] > WHOLE_GRID_PIXELS:
             rows = [self.run(planes, row) for row in np.split(positions[0], grid.result[0])]
-            results = [np.concatenate(each) for each in zip(*rows, strict=True)]
+            results = [np.concatenate(parts) for parts in zip(*rows, strict=True)]
             results[len(description.outputs) :] = rows[0][len(description.outputs) :]
         else:
             results = self.run(planes, *positions)
@@ -91,7 +92,8 @@ class Source:
         except Error:
             raise
         except Exception as error:  # the user's code may raise anything
-            (height, width), port = arrays[0].shape[2:], self.description.inputs[0]
+            (height, width) = arrays[0].shape[2:]
+            port = self.description.inputs[0]
             raise Error(
                 f"{self.name} fails on {width}x{height} views as {port.colour} in the layout "
                 f"{port.layout!r}{failing_line(error)} ({brief(error)}). Set --layout, --colour "

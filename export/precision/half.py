@@ -7,6 +7,7 @@ from functools import cache
 import numpy as np
 import onnx_ir as ir
 
+from lfrt.core.precisions import Precision
 from lfrt.export.evaluation import Session, probe
 from lfrt.export.graph import (
     READS_SHAPE,
@@ -24,7 +25,6 @@ from lfrt.export.graph import (
 from lfrt.runtime.bundle.folder import Arrays
 
 FLOAT = ir.DataType.FLOAT
-TYPES = {"fp16": ir.DataType.FLOAT16, "bf16": ir.DataType.BFLOAT16}
 WEIGHTED = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 SETS_ITS_TYPE = ("Cast", "CastLike")
 SHAPING = ("Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
@@ -34,7 +34,7 @@ FEW_CHANNELS = 8
 BLAMED_LAYERS = 3
 
 # It takes a tensor of the FP32 graph and whether its reader is narrow, and gives the new one.
-Reading = Callable[[ir.Value, bool], ir.Value]
+ReadTensor = Callable[[ir.Value, bool], ir.Value]
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ class Narrowing:
     def _is_float(self, value: ir.Value) -> bool:
         return value.name in self.floats or (value.const_value is not None and value.dtype == FLOAT)
 
-    def _inputs(self, node: ir.Node, builder: Builder, read: Reading) -> list[Input]:
+    def _inputs(self, node: ir.Node, builder: Builder, read: ReadTensor) -> list[Input]:
         typed = {"Resize": 1, "Shape": 0}.get(node.op_type, len(node.inputs))
         is_narrow = node.outputs[0].name in self.narrow
         return [
@@ -114,8 +114,8 @@ class Narrowing:
 
         for node in graph:
             names = ["" if name in self.narrow else name for name in names_of(node.outputs)]
-            made = builder.copy(node, self._inputs(node, builder, read), names)
-            for value, wide in zip(node.outputs, made, strict=True):
+            wide_outputs = builder.copy(node, self._inputs(node, builder, read), names)
+            for value, wide in zip(node.outputs, wide_outputs, strict=True):
                 if value.name in self.narrow:
                     builder.stand_in(value, rounded(wide, name_of(value)))
         return builder.finish(list(map(builder.ours, graph.outputs)))
@@ -124,7 +124,8 @@ class Narrowing:
         self, graph: Graph, frames: Iterable[Arrays]
     ) -> tuple["Narrowing", list[str]]:
         """Whatever makes or reads values near FP16's largest goes back to FP32."""
-        builder, peaks = Builder(), {}
+        builder = Builder()
+        peaks = {}
         builder.take_inputs(graph)
         for node in graph:
             for value, copy in zip(node.outputs, builder.copy(node), strict=True):
@@ -147,7 +148,8 @@ class Narrowing:
 
     def blame(self, graph: Graph, inputs: Arrays) -> str:
         """The layer that overflows, or else those that add the most error."""
-        simulated, exact = self.simulated(graph), probe(graph, inputs)
+        simulated = self.simulated(graph)
+        exact = probe(graph, inputs)
         narrow = [value for name, value in by_name(simulated).items() if name in self.narrow]
         rounded = Session(simulated, narrow)(inputs)
         errors: dict[Input, float] = {}
@@ -157,7 +159,8 @@ class Narrowing:
             errors[result] = inherited = max((errors.get(v, 0) for v in node.inputs), default=0)
             if result.name in rounded:
                 layer = f"{label_of(node)} ({node.op_type})"
-                truth, value = exact[result].astype(float), rounded[name_of(result)]
+                truth = exact[result].astype(float)
+                value = rounded[name_of(result)]
                 if not np.isfinite(value).all():
                     return f"{layer} overflows (in FP32 its values reach {np.abs(truth).max():.3g})"
                 errors[result] = float(np.std(value - truth) / (np.std(truth) + 1e-12))
@@ -175,12 +178,16 @@ def _is_large_weight(value: ir.Value) -> bool:
 
 
 def narrowing(
-    graph: Graph, values: Values, larger: Values, precision: str, pictures: Collection[str] = ()
+    graph: Graph,
+    values: Values,
+    larger: Values,
+    precision: Precision,
+    pictures: Collection[str] = (),
 ) -> Narrowing:
     """Learned features go narrow. Pixels, means, coordinates, scores and last sums stay FP32.
 
-    So do the `pictures` that one part of a model hands to the next. `values` and `larger` outline
-    the graph at two sizes.
+    So do the `pictures` that one part of a model hands to the next. `values` and `larger` are the
+    graph's shapes at two sizes.
     """
     floats = {value for value, array in values.items() if array.dtype == np.float32}
     handed_on: set[Input] = {value for name, value in by_name(graph).items() if name in pictures}
@@ -202,28 +209,34 @@ def narrowing(
     exact = _leading_to(graph, {*graph.outputs, *handed_on}, floats - weighted)
     for node in layers:
         is_first = learned.isdisjoint(node.inputs)
+        reads_pixels = is_first and values[node.inputs[0]].shape[1:2] < (FEW_CHANNELS,)
         # BF16's eight bits cannot hold a pixel, so what reads or makes pixels stays wide.
-        if precision == "bf16" and is_first and values[node.inputs[0]].shape[1] < FEW_CHANNELS:
+        if not precision.holds_pixels and reads_pixels:
             exact.add(node.outputs[0])
-        elif precision == "fp16" and not is_first:
+        elif precision.holds_pixels and not is_first:
             exact.discard(node.outputs[0])
-    made = {value for node in graph if node.op_type not in SETS_ITS_TYPE for value in node.outputs}
-    narrow = (made & floats & learned & per_pixel) - exact - growing
+    computed = {
+        value for node in graph if node.op_type not in SETS_ITS_TYPE for value in node.outputs
+    }
+    narrow = (computed & floats & learned & per_pixel) - exact - growing
     varying = (value for value in floats if constant_of(value) is None)
-    return Narrowing(TYPES[precision], set(names_of(narrow)), set(names_of(varying)))
+    return Narrowing(
+        ir.DataType[precision.float_type.upper()], set(names_of(narrow)), set(names_of(varying))
+    )
 
 
 def _sums_pixels(node: ir.Node, values: Values, larger: Values) -> bool:
     """Such a sum grows with the frame, so no small frame shows whether it overflows."""
     if node.op_type == "MatMul":
         weights = (value.producer() for value in node.inputs if value)
-        is_a_mean = any(each and each.op_type == "Softmax" for each in weights)
-        terms = {each[node.inputs[0]].shape[-1] for each in (values, larger)}
+        is_a_mean = any(producer and producer.op_type == "Softmax" for producer in weights)
+        terms = {inferred[node.inputs[0]].shape[-1] for inferred in (values, larger)}
         return len(terms) > 1 and not is_a_mean
     if node.op_type not in SUMS:
         return False
     counts = {
-        each[node.inputs[0]].size // max(1, each[node.outputs[0]].size) for each in (values, larger)
+        inferred[node.inputs[0]].size // max(1, inferred[node.outputs[0]].size)
+        for inferred in (values, larger)
     }
     return len(counts) > 1 or node.op_type == "CumSum"
 

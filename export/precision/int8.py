@@ -14,6 +14,7 @@ from lfrt.calibration.sensitivity import Sample
 from lfrt.calibration.simulator import Simulator
 from lfrt.core.errors import Error
 from lfrt.core.metrics import psnr
+from lfrt.core.precisions import FP32, INT8
 from lfrt.export.checks.cases import Case, luma_in, with_images, with_useful_truth
 from lfrt.export.checks.scenes import Scenes
 from lfrt.export.graph import names_of, to_proto
@@ -37,7 +38,7 @@ FINE_TUNING_FLOPS = 1e6  # for a pixel position; for a dearer network, the user 
 LARGER_BUDGETS = (0.15, 0.2, 0.3, 0.5, 0.75, 1, 1.5, 2, 3, 5, 10)
 INT8_SPEED = 2  # times that of FP16, on a GPU's tensor cores
 
-Run = Callable[[Arrays], Arrays]
+Inference = Callable[[Arrays], Arrays]
 
 
 @dataclass(frozen=True)
@@ -47,52 +48,54 @@ class _Gate:
     cases: Sequence[Case]
     budget: float
 
-    def holds(self, run: Run, margin: float = MARGIN) -> bool:
+    def holds(self, run: Inference, margin: float = MARGIN) -> bool:
         results = ((case, run(case.reference.inputs)) for case in self.cases)
         return all(_quiet_enough(*pair, self.budget, margin) for pair in results)
 
-    def least_budget(self, run: Run) -> float | None:
+    def smallest_budget(self, run: Inference) -> float | None:
         results = [(case, run(case.reference.inputs)) for case in self.cases]
         larger = (budget for budget in LARGER_BUDGETS if budget > self.budget)
         return next((b for b in larger if all(_quiet_enough(*r, b, MARGIN) for r in results)), None)
 
 
 def add_int8(
-    made: Variants, scenes: Scenes, steps: int | None, progress: Callable[[str], object]
+    variants: Variants, scenes: Scenes, steps: int | None, progress: Callable[[str], object]
 ) -> Calibration:
-    scenes = replace(scenes, source=made.source)
-    calm = [] if made.source.random_weights else with_useful_truth(scenes.calm(CALM_SCENES, 2))
+    scenes = replace(scenes, source=variants.source)
+    calm = [] if variants.source.random_weights else with_useful_truth(scenes.calm(CALM_SCENES, 2))
 
     # The user's scenes may all be soft, or all be hard. These cover both ends.
     sharp = (
-        with_useful_truth(replace(scenes, paths=[]).gate_cases(made.manifest.flops()))
+        with_useful_truth(replace(scenes, paths=[]).gate_cases(variants.manifest.flops()))
         if scenes.paths and calm
         else []
     )
 
     noisy = scenes.noisy() if calm else []
-    cases = [*calm, *sharp, *noisy, *made.gate_cases] if calm else []
-    gate = _Gate(cases, budget_db("int8", made.max_loss))
-    found, manifest = _calibrated(made, scenes, steps, gate, noisy, progress), made.manifest
-    for on_gpu, around in ((False, "fp32"), (True, manifest.precisions[-1])):
+    cases = [*calm, *sharp, *noisy, *variants.gate_cases] if calm else []
+    gate = _Gate(cases, budget_db(INT8, variants.max_loss))
+    found = _calibrated(variants, scenes, steps, gate, noisy, progress)
+    manifest = variants.manifest
+    for variant in dict.fromkeys(manifest.variant(INT8, on_gpu) for on_gpu in (False, True)):
         for index in range(len(manifest.stages)):
-            stage = with_qdq(made.files[manifest.stage_file(around, index)], found.layers)
-            made.files[manifest.stage_file(manifest.variant("int8", on_gpu), index)] = stage
+            in_floats = variants.files[manifest.stage_file(variant.floats.name, index)]
+            file = manifest.stage_file(variant.name, index)
+            variants.files[file] = with_qdq(in_floats, found.layers)
     worst = ", ".join([row.module for row in found.ranking if row.int8][:3])
     progress("Checking INT8 against the source")
-    with made.trial("int8") as starter, starter(None) as engine:
-        made.admit(
-            "int8",
+    with variants.trial(INT8) as starter, starter(None) as engine:
+        variants.admit(
+            INT8,
             lambda inputs: engine.raw(inputs, 0),
             lambda _: f"most error comes from {worst}",
             noisy,
         )
     if wide := worth_unsigned(found.layers):
-        _add_unsigned(made, wide, gate)
-    watches = watches_for(case.reference.inputs for case in (*cases, *made.stored))
-    description = made.manifest.description
+        _add_unsigned(variants, wide, gate)
+    watches = watches_for(case.reference.inputs for case in (*cases, *variants.stored))
+    description = variants.manifest.description
     watching = replace(description, watches=(*description.watches, *watches))
-    made.manifest = replace(made.manifest, description=watching)
+    variants.manifest = replace(variants.manifest, description=watching)
     return found
 
 
@@ -103,31 +106,33 @@ def _quiet_enough(case: Case, results: Arrays, budget: float, margin: float) -> 
     """
     score = case.score()
     if score is None:
-        return case.gate(results, "int8", MARGIN * budget).passed
+        return case.gate(results, INT8, MARGIN * budget).passed
     noise = psnr(luma_in(results[DENSE]), luma_in(case.reference.dense))
     expected = 10 * math.log10(1 + 10 ** ((min(score, BEST_SCORE_DB) - noise) / 10))
     return expected <= MARGIN * budget and (
-        score > BEST_SCORE_DB or case.gate(results, "int8", margin * budget).passed
+        score > BEST_SCORE_DB or case.gate(results, INT8, margin * budget).passed
     )
 
 
 def _calibrated(
-    made: Variants,
+    variants: Variants,
     scenes: Scenes,
     steps: int | None,
     gate: _Gate,
     noisy: Sequence[Case],
     progress: Callable[[str], object],
 ) -> Calibration:
-    description, graph = made.converted.description, made.converted.graph
+    description = variants.converted.description
+    graph = variants.converted.graph
     if steps is None:
-        steps = FINE_TUNING_STEPS if made.manifest.flops() <= FINE_TUNING_FLOPS else 0
+        steps = FINE_TUNING_STEPS if variants.manifest.flops() <= FINE_TUNING_FLOPS else 0
     count = FINE_TUNING_CROPS if steps else OBSERVED_SAMPLES
-    own, calm = scenes.crops(count), scenes.calm(count // 4, 3)
+    users = scenes.crops(count)
+    calm = scenes.calm(count // 4, 3)
     sharp = replace(scenes, paths=[]).crops(count)
     # Whatever the user's own scenes are like, a quarter of the crops are sharp and a quarter calm.
     crops = with_useful_truth(
-        [(own[n], sharp[n], own[n], calm[n // 4])[n % 4] for n in range(count)]
+        [(users[n], sharp[n], users[n], calm[n // 4])[n % 4] for n in range(count)]
     )
     samples = [
         Sample(
@@ -161,19 +166,19 @@ def _calibrated(
             samples,
             lambda: gate.holds(simulated),
             barely_holds=lambda: gate.holds(simulated, 1),
-            extremes=[graph_inputs(each, description, CALIBRATED_VIEWS) for each in unclipped],
+            extremes=[graph_inputs(frame, description, CALIBRATED_VIEWS) for frame in unclipped],
             steps=steps,
             seed=scenes.seed,
             progress=progress,
         )
     except BudgetError as error:
         with torch.no_grad():
-            budget = gate.least_budget(simulated)
-        raise Error(f"{error} {_remedy(made, budget, simulator.share())}") from error
+            budget = gate.smallest_budget(simulated)
+        raise Error(f"{error} {_remedy(variants, budget, simulator.share())}") from error
 
 
-def _remedy(made: Variants, budget: float | None, share: float) -> str:
-    otherwise = f"Otherwise use --precision {made.manifest.precisions[-1]}."
+def _remedy(variants: Variants, budget: float | None, share: float) -> str:
+    otherwise = f"Otherwise use --precision {variants.manifest.precisions[-1]}."
     if budget is None:
         return f"No --max-loss up to {LARGER_BUDGETS[-1]} would build. {otherwise}"
     speed = 1 / (1 - share + share / INT8_SPEED)
@@ -184,26 +189,31 @@ def _remedy(made: Variants, budget: float | None, share: float) -> str:
 
 
 def _add_unsigned(
-    made: Variants,
+    variants: Variants,
     layers: Mapping[str, Quantised],
     gate: _Gate,
 ) -> None:
     """It rounds more than the other INT8 stages, so it passes the same gate or is left out."""
-    manifest = made.manifest
+    manifest = variants.manifest
     stages = {
         manifest.stage_file(UNSIGNED, index): with_unsigned(
-            made.files[manifest.stage_file("fp32", index)], layers
+            variants.files[manifest.stage_file(FP32.name, index)], layers
         )
         for index in range(len(manifest.stages))
     }
-    made.files |= stages
-    with made.trial("int8") as starter, starter(None) as engine:
-        floor = manifest.floors["int8"]
+    variants.files |= stages
+    with variants.trial(INT8) as starter, starter(None) as engine:
+        floor = manifest.floors[INT8.name]
         passed = gate.holds(lambda inputs: engine.raw(inputs, 0)) and all(
-            case.compare(engine.raw(case.reference.inputs, 0), floor).passed for case in made.stored
+            case.compare(engine.raw(case.reference.inputs, 0), floor).passed
+            for case in variants.stored
         )
     if passed:
-        made.notes.append(f"ONNX Runtime runs the {len(layers)} widest of those layers in INT8.")
+        variants.notes.append(
+            f"ONNX Runtime runs the {len(layers)} widest of those layers in INT8."
+        )
     else:
-        made.files = {name: data for name, data in made.files.items() if name not in stages}
-        made.notes.append("ONNX Runtime's fast INT8 misses the gate, so it gains no speed there.")
+        variants.files = {name: data for name, data in variants.files.items() if name not in stages}
+        variants.notes.append(
+            "ONNX Runtime's fast INT8 misses the gate, so it gains no speed there."
+        )

@@ -9,21 +9,24 @@ from dataclasses import replace
 
 import numpy as np
 
+from lfrt.core.precisions import INT8
 from lfrt.export.graph import Builder, name_of, names_of
 from lfrt.export.staging.stages import Staged, sum_over_share
 from lfrt.model import VIEWS, Description, Watch
 from lfrt.runtime.bundle.folder import Arrays
 from lfrt.runtime.bundle.manifest import SHARE, Tensor
 
-ROUGHNESS, OVERSHOOT = "roughness", "overshoot"
+ROUGHNESS = "roughness"
+OVERSHOOT = "overshoot"
 LAPLACIAN = ((0, 1, 0), (1, -4, 1), (0, 1, 0))
 HEADROOM = 1.25
-LEAST_OVERSHOOT = 0.002  # of white; a few bright pixels do little harm
+MIN_OVERSHOOT = 0.002  # of white; a few bright pixels do little harm
 
 
 def with_range_watches(staged: Staged, description: Description) -> Staged:
     """The first stage makes them too."""
-    builder, first = Builder("watch."), staged.stages[0]
+    builder = Builder("watch.")
+    first = staged.stages[0]
     results = builder.inline(staged.graphs[0], keep_names=True)
     inputs = {name_of(value): value for value in builder.graph.inputs}
     share = inputs.get(SHARE) or builder.input(SHARE)
@@ -51,7 +54,8 @@ def with_range_watches(staged: Staged, description: Description) -> Staged:
 
 def watches_for(frames: Iterable[Arrays]) -> tuple[Watch, Watch]:
     """With limits a little above what these frames reach."""
-    roughness, overshoot = [], [LEAST_OVERSHOOT]
+    roughness = []
+    overshoot = [MIN_OVERSHOOT]
     for frame in frames:
         luma = frame[VIEWS][..., 0] if frame[VIEWS].ndim == 5 else frame[VIEWS]
         padded = np.pad(luma, [(0, 0), (0, 0), (1, 1), (1, 1)], "edge")
@@ -59,6 +63,6 @@ def watches_for(frames: Iterable[Arrays]) -> tuple[Watch, Watch]:
         roughness.append(float(np.abs(np.tensordot(patches, LAPLACIAN)).mean()))
         overshoot.append(float((luma - 1).clip(0).mean()))
     return (
-        Watch(ROUGHNESS, HEADROOM * max(roughness), precision="int8"),
-        Watch(OVERSHOOT, HEADROOM * max(overshoot), precision="int8"),
+        Watch(ROUGHNESS, HEADROOM * max(roughness), precision=INT8.name),
+        Watch(OVERSHOOT, HEADROOM * max(overshoot), precision=INT8.name),
     )

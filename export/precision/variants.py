@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from lfrt.core.errors import Error
+from lfrt.core.precisions import FP32, Precision
 from lfrt.export.checks.cases import (
     Case,
     generated_case,
@@ -24,7 +25,7 @@ from lfrt.export.graph import Graph, to_proto
 from lfrt.export.precision.range_watch import with_range_watches
 from lfrt.export.staging.stages import split_into_stages
 from lfrt.runtime.bundle.folder import Arrays, Reference, reference_files, write_bundle
-from lfrt.runtime.bundle.gates import LEAST_RANGE, Check, budget_db, fidelity_floor, thinned
+from lfrt.runtime.bundle.gates import MIN_RANGE, Check, budget_db, fidelity_floor, thinned
 from lfrt.runtime.bundle.manifest import Manifest
 from lfrt.runtime.engine import Engine
 from lfrt.runtime.starting import start
@@ -39,24 +40,25 @@ CHECKING_MEMORY = 3 * 2**30
 class GateError(Error):
     """A precision loses too much."""
 
-    def __init__(self, precision: str, check: Check, cause: str) -> None:
+    def __init__(self, precision: Precision, check: Check, cause: str) -> None:
         lost = check.loss_db
         measured = (
             f"{check.fidelity_db:.1f} dB" if lost is None else f"its score moves by {-lost:+.3f} dB"
         )
         super().__init__(
-            f"{precision.upper()} misses its gate of {check.gate} on {check.case} "
+            f"{precision.name.upper()} misses its gate of {check.gate} on {check.case} "
             f"({measured}): {cause}."
         )
 
 
 def _with_the_maps_units(converted: Converted) -> Converted:
     """A map that is the result is judged by the span that it has on a scene with depth."""
-    source, (result, *others) = converted.source, converted.description.outputs
+    source = converted.source
+    (result, *others) = converted.description.outputs
     if result.colour != "map":
         return converted
     span = float(np.ptp(generated_case(source, UNITS_SIZE).reference.dense))
-    outputs = (replace(result, range=max(span, LEAST_RANGE)), *others)
+    outputs = (replace(result, range=max(span, MIN_RANGE)), *others)
     description = replace(source.description, outputs=outputs)
     return replace(converted, source=replace(source, description=description))
 
@@ -68,29 +70,31 @@ class Variants:
         self,
         converted: Converted,
         gating: Scenes,
-        named: str | None = None,
+        named: Precision | None = None,
         max_loss: float | None = None,
         prefix: str = "",
     ) -> None:
         self.converted = converted = _with_the_maps_units(converted)
         self.source = converted.source
-        self.gating, self.max_loss = replace(gating, source=self.source), max_loss
-        self.stored, self.staged = stored_cases(self.source), split_into_stages(converted)
-        if named == "int8":
+        self.gating = replace(gating, source=self.source)
+        self.max_loss = max_loss
+        self.stored = stored_cases(self.source)
+        self.staged = split_into_stages(converted)
+        if named and named.is_quantised:
             self.staged = with_range_watches(self.staged, converted.description)
         self.checks: dict[str, list[Check]] = {}
         self.notes: list[str] = []
-        self.whole: dict[str, Graph] = {"fp32": converted.graph}  # unsplit, in each float type
-        self.rounded: dict[str, Graph] = {}  # the same in FP32, with every layer rounded
+        self.unsplit: dict[Precision, Graph] = {FP32: converted.graph}  # in each float type
+        self.rounded: dict[Precision, Graph] = {}  # the same in FP32, with every layer rounded
         self.manifest = Manifest(
             self.source.name,
             converted.description,
             self.staged.tensors,
             self.staged.stages,
             self.staged.stride,
-            precisions=["fp32"],
-            precision=named,
-            floors={"fp32": converted.fp32_floor} if converted.fp32_floor else {},
+            precisions=[FP32.name],
+            precision=named.name if named else None,
+            floors={FP32.name: converted.fp32_floor} if converted.fp32_floor else {},
             random_weights=self.source.random_weights,
             rewrites=dict(converted.rewrites),
             references=len(self.stored),
@@ -104,17 +108,16 @@ class Variants:
             for c in self.stored
         ]
         self.files = reference_files(self.manifest, references)
-        self.add_stages("fp32", self.staged.graphs)
+        self.add_stages(FP32, self.staged.graphs)
 
-    def add_stages(self, variant: str, graphs: Sequence[Graph]) -> None:
-        signatures = self.staged.signatures(half=variant == "fp16")
+    def add_stages(self, precision: Precision, graphs: Sequence[Graph]) -> None:
+        signatures = self.staged.signatures(half=precision.is_narrow_between_stages)
         for index, graph in enumerate(graphs):
-            self.files[self.manifest.stage_file(variant, index)] = to_proto(
-                graph, signatures
-            ).SerializeToString()
+            file = self.manifest.stage_file(precision.name, index)
+            self.files[file] = to_proto(graph, signatures).SerializeToString()
 
     @contextmanager
-    def trial(self, precision: str, *, kernels: bool = False) -> Iterator[Starter]:
+    def trial(self, precision: Precision, *, kernels: bool = False) -> Iterator[Starter]:
         """Engines on the stages so far."""
         with tempfile.TemporaryDirectory() as folder:
             bundle = write_bundle(Path(folder), self.manifest, self.files)
@@ -125,7 +128,7 @@ class Variants:
                     bundle,
                     "onnxruntime",
                     None,
-                    precision,
+                    precision.name,
                     checked=False,
                     kernels=kernels,
                     tile=tile,
@@ -144,17 +147,18 @@ class Variants:
 
     def admit(
         self,
-        precision: str,
+        precision: Precision,
         run: Callable[[Arrays], Arrays],
         blame: Callable[[Case], str],
         more: Sequence[Case] = (),
     ) -> None:
-        checks, untrained = [], self.source.random_weights
+        checks = []
+        untrained = self.source.random_weights
         for case in (*self.gate_cases, *more):
             check = case.gate(run(case.reference.inputs), precision, self.max_loss)
-            # What nobody asked for must not move a score either way: a gain here is luck.
+            # A precision that was not requested must not gain PSNR either. A gain is luck.
             steady = abs(check.loss_db or 0) <= budget_db(precision, self.max_loss)
-            passed = check.passed and (steady or precision == self.manifest.precision)
+            passed = check.passed and (steady or precision.name == self.manifest.precision)
             if not (passed or untrained):
                 raise GateError(precision, check, blame(case))
             checks.append(replace(check, gate="none", passed=True) if untrained else check)
@@ -165,9 +169,9 @@ class Variants:
             spread = TIED_SPREAD_DB if self.converted.fp32_floor else BACK_END_SPREAD_DB
             reached = min(c.compare(run(c.reference.inputs), None).fidelity_db for c in self.stored)
             floor = min(fidelity_floor(precision, self.max_loss), round(reached - spread, 1))
-        self.checks[precision] = checks
+        self.checks[precision.name] = checks
         self.manifest = replace(
             self.manifest,
-            precisions=[*self.manifest.precisions, precision],
-            floors={**self.manifest.floors, precision: floor},
+            precisions=[*self.manifest.precisions, precision.name],
+            floors={**self.manifest.floors, precision.name: floor},
         )

@@ -23,8 +23,8 @@ def rewrite(
 ) -> tuple[ir.Graph, Counter[str]]:
     """An equivalent graph, and how often each rule fired. The first input is (N, C, H, W).
 
-    `values` outline the graph at one small size. That size shows nothing about the `irregular`
-    tensors at other sizes, so they stay as traced.
+    `values` are the graph's shapes at one small size. That size shows nothing about the
+    `irregular` tensors at other sizes, so they stay as traced.
     """
     program = lift(traced, values, irregular)
     simplify_activations(program)

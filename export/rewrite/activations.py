@@ -12,6 +12,7 @@ def simplify_activations(program: Program) -> None:
         if isinstance(layer, Pointwise) and layer.operator == "PRelu":
             data, slopes = layer.operands
             if slopes is not None and slopes.dtype.kind == "f" and np.ptp(slopes) == 0:
-                layer.operator, layer.operands = "LeakyRelu", [data]
+                layer.operator = "LeakyRelu"
+                layer.operands = [data]
                 layer.attributes = {"alpha": float(slopes[0])}
                 program.fired[RULE] += 1

@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterator
 
 import onnx_ir as ir
 
-from lfrt.export.evaluation import GraphError, outline
+from lfrt.core.aliases import Size
+from lfrt.export.evaluation import GraphError, infer_shapes
 from lfrt.export.graph import (
     Graph,
     Input,
@@ -19,12 +20,10 @@ from lfrt.export.staging.costs import time_estimate
 from lfrt.runtime.bundle.folder import Arrays
 from lfrt.runtime.bundle.manifest import AS_TRACED
 
-Size = tuple[int, int]
-
 LARGEST_PROBE = 48 * 48  # the rewrites hold an index for every value of a tensor
 LARGEST_INDEXED = 25e6  # values in one tensor
-# Outlines at these sizes, in steps of the sides' multiple, show which shapes are affine in H and W.
-OUTLINED_STEPS = ((0, 0), (1, 0), (0, 1), (1, 1), (2, 3), (290, 4), (5, 3001))
+# These sizes, in steps of the sides' multiple, show which shapes are affine in H and W.
+PROBED_STEPS = ((0, 0), (1, 0), (0, 1), (1, 1), (2, 3), (290, 4), (5, 3001))
 WORTH_REWRITING = 0.96  # of the traced graph's cost: a closer estimate is as often wrong as right
 SLOWER = f"{AS_TRACED}the whole graph, because its rewritten form would copy as much as it saves"
 
@@ -43,14 +42,16 @@ def cheaper_graph(
     """
     candidates = [(traced, Counter[str]())]
     if len(traced.inputs) == 1 and _is_small_enough(traced, inputs_at, size):
-        values = outline(traced, inputs_at(size))
+        values = infer_shapes(traced, inputs_at(size))
         irregular = (
             set() if fixed else _cut_short(traced, values) | _steered_from_afar(traced, size)
         )
         if not (fixed or unrolled_line(traced)):
             irregular |= _irregular(traced, inputs_at, size, step)
         rewritten, rules = rewrite(traced, values, irregular)
-        estimate = time_estimate(rewritten, outline(rewritten, inputs_at(size), only_shapes=True))
+        estimate = time_estimate(
+            rewritten, infer_shapes(rewritten, inputs_at(size), only_shapes=True)
+        )
         if estimate <= WORTH_REWRITING * time_estimate(traced, values):
             candidates.insert(0, (rewritten, rules))
         else:
@@ -61,7 +62,7 @@ def cheaper_graph(
 def _is_small_enough(traced: Graph, inputs_at: Callable[[Size], Arrays], size: Size) -> bool:
     if math.prod(size) > LARGEST_PROBE:
         return False
-    values = outline(traced, inputs_at(size), only_shapes=True)
+    values = infer_shapes(traced, inputs_at(size), only_shapes=True)
     return max(array.size for array in values.values()) <= LARGEST_INDEXED
 
 
@@ -101,19 +102,21 @@ def _irregular(
     traced: Graph, inputs_at: Callable[[Size], Arrays], size: Size, step: int
 ) -> set[Input]:
     """Tensors with a side that is not a + b·H + c·W + d·H·W, such as a half or a fixed crop."""
-    sizes = [(size[0] + rows * step, size[1] + columns * step) for rows, columns in OUTLINED_STEPS]
+    sizes = [(size[0] + rows * step, size[1] + columns * step) for rows, columns in PROBED_STEPS]
     try:
-        outlines = [outline(traced, inputs_at(each), only_shapes=True) for each in sizes]
+        inferred = [
+            infer_shapes(traced, inputs_at(frame_size), only_shapes=True) for frame_size in sizes
+        ]
     except GraphError:
         return set()
     found = set()
     for value in dependants(traced):
-        shapes = (each[value].shape for each in outlines)
+        shapes = (values[value].shape for values in inferred)
         for base, down, across, both, *others in zip(*shapes, strict=True):
             mixed = both - down - across + base
             expected = [
                 base + rows * (down - base) + columns * (across - base) + rows * columns * mixed
-                for rows, columns in OUTLINED_STEPS[4:]
+                for rows, columns in PROBED_STEPS[4:]
             ]
             if others != expected:
                 found.add(value)

@@ -17,7 +17,7 @@ from lfrt.export.graph import (
 )
 from lfrt.export.rewrite.lift import FOLLOWS
 from lfrt.export.rewrite.places import Ids
-from lfrt.export.rewrite.program import Adopted, Conv, Layer, Mean, Pointwise, Program, Views
+from lfrt.export.rewrite.program import Adopted, Conv, InputViews, Layer, Mean, Pointwise, Program
 from lfrt.export.rewrite.store import Store
 from lfrt.runtime.bundle.manifest import AS_TRACED
 
@@ -91,24 +91,27 @@ class _Emitter:
 
     def _traced(self, wanted: ir.Value) -> ir.Value:
         """The tensor as it was traced: by a layout change if one will do, or else by its node."""
-        graph, pending = self.graph, [wanted]
+        graph = self.graph
+        pending = [wanted]
         while pending:  # not by recursion, since a chain of nodes may be thousands long
             value = pending[-1]
-            order, node = self.program.orders.get(value), value.producer()
+            order = self.program.orders.get(value)
+            node = value.producer()
             if graph.has(value) or node is None:
                 pending.pop()
             elif order and self.store.holder[order.features].min() >= 0:
                 graph.stand_in(value, self.store.to_layout(order))
-            elif missing := [each for each in node.inputs if each and not graph.has(each)]:
+            elif missing := [source for source in node.inputs if source and not graph.has(source)]:
                 pending += reversed(missing)
             else:
                 graph.copy(node)
         return graph.ours(wanted)
 
     def _layer(self, layer: Layer) -> None:
-        store, graph = self.store, self.graph
+        store = self.store
+        graph = self.graph
         match layer:
-            case Views():
+            case InputViews():
                 store.put(graph.graph.inputs[0], layer.outputs)
             case Conv():
                 self._conv(layer)
@@ -126,7 +129,8 @@ class _Emitter:
 
     def _arrangement(self, features: Ids) -> NDArray[np.intp]:
         """Indices that put features in (rows, channels) as they lie, or as they are wanted."""
-        order, home = self.store.in_memory_order(features), self.store.home(features).features
+        order = self.store.in_memory_order(features)
+        home = self.store.home(features).features
         if np.array_equal(features[order], home.ravel()):
             return order.reshape(home.shape)
         rows = self.wanted_rows[features[order]]
@@ -166,25 +170,28 @@ class _Emitter:
     def _conv(self, layer: Conv) -> None:
         store = self.store
         rows = store.in_memory_order(layer.inputs[:, 0])
-        inputs, outputs, weight, bias = (
-            layer.inputs[rows],
-            layer.outputs[rows],
-            layer.weight,
-            layer.bias,
-        )
+        inputs = layer.inputs[rows]
+        outputs = layer.outputs[rows]
+        weight = layer.weight
+        bias = layer.bias
         if layer.groups > 1:
             store.put(
                 self._convolve(layer, store.fetch(inputs), weight, bias, layer.groups), outputs
             )
             return
         columns = store.in_memory_order(inputs[0])
-        inputs, weight = inputs[:, columns], weight[:, columns]
+        inputs = inputs[:, columns]
+        weight = weight[:, columns]
         if len(inputs) == 1:  # a pixel shuffle that follows is then only a reshape
             order = np.argsort(self.wanted_rows[outputs[0]], kind="stable")
-            outputs, weight, bias = outputs[:, order], weight[order], bias[order]
+            outputs = outputs[:, order]
+            weight = weight[order]
+            bias = bias[order]
         runs = store.runs(inputs)
-        whole = all(store.home(inputs[:, run]).features.size == inputs[:, run].size for run in runs)
-        if layer.is_matrix and len(runs) > 1 and whole:
+        takes_entire_tensors = all(
+            store.home(inputs[:, run]).features.size == inputs[:, run].size for run in runs
+        )
+        if layer.is_matrix and len(runs) > 1 and takes_entire_tensors:
             self._accumulate(
                 replace(layer, outputs=outputs, inputs=inputs, weight=weight, bias=bias)
             )
@@ -197,8 +204,11 @@ class _Emitter:
         No concatenation is made, and no part outlives its term. A part whose views lie side by
         side in one row is taken as it lies, as groups.
         """
-        store, inputs, start = self.store, layer.inputs, len(self.graph.graph)
-        arranged, count = layer.outputs, len(inputs)
+        store = self.store
+        inputs = layer.inputs
+        start = len(self.graph.graph)
+        arranged = layer.outputs
+        count = len(inputs)
         total: Input = None
         for run in sorted(store.runs(inputs), key=lambda r: len(store.home(inputs[:, r]).features)):
             groups = count if len(store.home(inputs[:, run]).features) == 1 else 1

@@ -61,12 +61,16 @@ def _into_kernel(first: Conv, second: Conv) -> Conv | None:
 
 
 def _product(
-    columns: Ids, matrix: NDArray[Any], made: Ids, inner: NDArray[Any], inner_bias: NDArray[Any]
+    columns: Ids,
+    matrix: NDArray[Any],
+    inner_outputs: Ids,
+    inner: NDArray[Any],
+    inner_bias: NDArray[Any],
 ) -> tuple[NDArray[np.bool_], NDArray[Any], NDArray[Any]]:
     """Substitute `inner` for the columns that it makes: the other columns, the matrix, the bias."""
-    fed = np.isin(columns, made)
-    order = np.argsort(made)
-    rows = order[np.searchsorted(made, columns[fed], sorter=order)]
+    fed = np.isin(columns, inner_outputs)
+    order = np.argsort(inner_outputs)
+    rows = order[np.searchsorted(inner_outputs, columns[fed], sorter=order)]
     weight = np.hstack([matrix[:, ~fed], matrix[:, fed] @ inner[rows]])
     return ~fed, weight[:, :, None, None], matrix[:, fed] @ inner_bias[rows]
 

@@ -24,23 +24,21 @@ from lfrt.export.graph import (
 )
 from lfrt.export.rewrite.linear import lift_convolution, lift_product, lift_reduction
 from lfrt.export.rewrite.places import ZERO, Ids, NearMissError, Order, Probe, distinct
-from lfrt.export.rewrite.program import Adopted, Pointwise, Program, Views
+from lfrt.export.rewrite.program import Adopted, InputViews, Pointwise, Program
 
 NO_RULE = "no rule takes it"
 FOLLOWS = "it follows an operator that stayed as traced"
 TOO_FAR = "it reaches further than the frame on which the rewrites examine it"
 MEANS = ("ReduceMean", "GlobalAveragePool")
-MOST_MISSES = 6  # of convolutions. A network with more gains nothing, and the search is slow.
+MAX_MISSES = 6  # of convolutions. A network with more gains nothing, and the search is slow.
 
 
 def lift(traced: Graph, values: Values, irregular: Set[Input]) -> Program:
     first = traced.inputs[0]
     program = Program(traced, Probe(*values[first].shape[2:]))
-    lifter, features = (
-        _Lifter(program, values, irregular),
-        program.new_features(*values[first].shape[:2]),
-    )
-    program.layers.append(Views(features, ""))
+    lifter = _Lifter(program, values, irregular)
+    features = program.new_features(*values[first].shape[:2])
+    program.layers.append(InputViews(features, ""))
     lifter.places[first] = program.probe.planes(features)
     varying = dependants(traced)
     last_reader = {
@@ -65,7 +63,9 @@ def lift(traced: Graph, values: Values, irregular: Set[Input]) -> Program:
 
 class _Lifter:
     def __init__(self, program: Program, values: Values, irregular: Set[Input]) -> None:
-        self.program, self.values, self.irregular = program, values, irregular
+        self.program = program
+        self.values = values
+        self.irregular = irregular
         self.probe = program.probe
         self.places: dict[Input, Ids] = {}
         self.orders: dict[Input, Order | None] = {}
@@ -141,7 +141,7 @@ class _Lifter:
         if (
             result.dtype != np.float32
             or len(node.outputs) > 1
-            or self.misses > MOST_MISSES
+            or self.misses > MAX_MISSES
             or node.outputs[0] in self.irregular
         ):
             return
@@ -169,16 +169,19 @@ class _Lifter:
     def _computed(self, node: ir.Node) -> Ids:
         if node.op_type in POINTWISE:
             return self._pointwise(node)
-        program, value = self.program, node.inputs[0]
+        program = self.program
+        value = node.inputs[0]
         if node.op_type in (*MEANS, "ReduceSum"):
-            axes, mean = reduced_axes(node, self.values), node.op_type in MEANS
+            axes = reduced_axes(node, self.values)
+            mean = node.op_type in MEANS
             return lift_reduction(program, self.places[value], axes, mean, module_of(node))
         if node.op_type not in ("Conv", "MatMul", "Gemm"):
             raise NearMissError(NO_RULE)
         if any(other and other.const_value is None for other in node.inputs[1:]):
             raise NearMissError("its weights are not constant")
         weight, *rest = (self.values[n].astype(np.float64) for n in node.inputs[1:] if n)
-        places, attributes = self.places[value], attributes_of(node)
+        places = self.places[value]
+        attributes = attributes_of(node)
         if node.op_type == "Conv":
             bias = rest[0] if rest else np.zeros(len(weight))
             return lift_convolution(program, places, weight, bias, attributes, module_of(node))
@@ -190,7 +193,8 @@ class _Lifter:
         return lift_product(program, patches, weight[:, :, None], bias, module_of(node))
 
     def _pointwise(self, node: ir.Node) -> Ids:
-        shape, probe = self.values[node.outputs[0]].shape, self.probe
+        shape = self.values[node.outputs[0]].shape
+        probe = self.probe
         if any(n and n not in self.places and n.const_value is None for n in node.inputs):
             raise NearMissError("it uses the frame's size")
         spread = {

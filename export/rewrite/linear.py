@@ -17,7 +17,8 @@ from lfrt.export.evaluation import windows
 from lfrt.export.rewrite.places import ZERO, Ids, NearMissError, distinct
 from lfrt.export.rewrite.program import Conv, Mean, Program
 
-MOST_COPIES, FEW_FEATURES = 4, 256
+MAX_COPIES = 4
+FEW_FEATURES = 256
 
 
 def lift_convolution(
@@ -36,8 +37,8 @@ def lift_convolution(
     flat = weight.reshape(*weight.shape[:2], -1)
     before = len(program.layers)
     result = lift_product(program, patches, flat, bias, module, attributes.get("group", 1))
-    made = [layer for layer in program.layers[before:] if isinstance(layer, Conv)]
-    if max(attributes.get("dilations", [1])) > max(max(layer.dilations) for layer in made):
+    new_layers = [layer for layer in program.layers[before:] if isinstance(layer, Conv)]
+    if max(attributes.get("dilations", [1])) > max(max(layer.dilations) for layer in new_layers):
         program.fired["dilated convolution → plain, with the views on the batch axis"] += 1
     if max(attributes.get("strides", [1])) > 1:
         program.fired["strided convolution across views → over the stacked views"] += 1
@@ -64,15 +65,16 @@ def lift_product(
         here = site == number
         sites.append(_site_taps(program, patches[here], pixel[here], framewide))
 
-    each = [np.unique(site[0][site[0] != ZERO]) for site in sites]
+    features_by_site = [np.unique(site[0][site[0] != ZERO]) for site in sites]
     if (
-        sum(map(len, each))
-        > MOST_COPIES * len(np.unique(np.concatenate(each)))
-        > FEW_FEATURES * MOST_COPIES
+        sum(map(len, features_by_site))
+        > MAX_COPIES * len(np.unique(np.concatenate(features_by_site)))
+        > FEW_FEATURES * MAX_COPIES
     ):
         raise NearMissError("stacking the views that it reads would copy each many times")
     outputs = program.new_features(len(sites), len(weight), framewide=framewide)
-    inputs, patterns = [], []
+    inputs = []
+    patterns = []
     for read, down, right in sites:
         first, channel = distinct(read[read != ZERO])
         inputs.append(read[read != ZERO][first])
@@ -92,10 +94,10 @@ def lift_product(
 
 def _anchor(patches: Ids) -> int:
     """The tap nearest the middle that never falls on padding. Its pixel is the output's."""
-    whole = np.flatnonzero(patches.all(0).any(0))
-    if not len(whole):
+    unpadded_taps = np.flatnonzero(patches.all(0).any(0))
+    if not len(unpadded_taps):
         raise NearMissError("its padding changes the size")
-    return int(whole[np.abs(whole - (patches.shape[2] - 1) / 2).argmin()])
+    return int(unpadded_taps[np.abs(unpadded_taps - (patches.shape[2] - 1) / 2).argmin()])
 
 
 def _site_taps(program: Program, patches: Ids, pixel: Ids, framewide: bool) -> tuple[Ids, Ids, Ids]:
@@ -103,16 +105,16 @@ def _site_taps(program: Program, patches: Ids, pixel: Ids, framewide: bool) -> t
     probe = program.probe
     example = patches.argmax(0)  # any position at which the tap is not padding
     features, pixels = probe.split(patches.max(0))
-    real = features != ZERO
-    down = (pixels // probe.width - pixel[example] // probe.width) * real
-    right = (pixels % probe.width - pixel[example] % probe.width) * real
+    is_pixel = features != ZERO
+    down = (pixels // probe.width - pixel[example] // probe.width) * is_pixel
+    right = (pixels % probe.width - pixel[example] % probe.width) * is_pixel
     if framewide:
-        expected = probe.places(features, probe.pixels * real)[None]
+        expected = probe.places(features, probe.pixels * is_pixel)[None]
     else:
         if not np.array_equal(np.unique(pixel), np.arange(probe.pixels)):
             raise NearMissError("it skips pixels")
         moved, inside = probe.shifted(pixel[:, None, None], down, right)
-        expected = probe.places(features, moved) * (inside & real)
+        expected = probe.places(features, moved) * (inside & is_pixel)
     if (patches != expected).any():
         raise NearMissError("it does not treat every pixel alike")
     return features, down, right
@@ -124,17 +126,17 @@ def _kernel(
     """The weights rearranged by feature and offset, which mirrors those that saw a flip."""
     channel, *offsets = pattern
     if groups > 1:
-        own = (channel == np.arange(len(channel))[:, None]).all()
-        if not own or any((offset != offset[0]).any() for offset in offsets):
+        keeps_channels = (channel == np.arange(len(channel))[:, None]).all()
+        if not keeps_channels or any((offset != offset[0]).any() for offset in offsets):
             raise NearMissError("its groups span views")
         channel, *offsets = pattern[:, : weight.shape[1]]
-    real = channel >= 0
+    is_pixel = channel >= 0
     steps = [int(np.gcd.reduce(offset, None)) or 1 for offset in offsets]
     before, after = [-int(o.min()) for o in offsets], [int(o.max()) for o in offsets]
     size = [(b + a) // step + 1 for b, a, step in zip(before, after, steps, strict=True)]
-    place = [(o[real] + b) // step for o, b, step in zip(offsets, before, steps, strict=True)]
+    place = [(o[is_pixel] + b) // step for o, b, step in zip(offsets, before, steps, strict=True)]
     kernel = np.zeros((channel.max() + 1, *size, len(weight)))
-    np.add.at(kernel, (channel[real], *place), weight[:, real].T)
+    np.add.at(kernel, (channel[is_pixel], *place), weight[:, is_pixel].T)
     return np.moveaxis(kernel, -1, 0), (*before, *after), tuple(steps)
 
 
@@ -149,10 +151,10 @@ def lift_reduction(
     if (pixels != pixels[:, :1]).any():
         planes = np.sort(members)[:, : count - count % probe.pixels]
         features = probe.split(planes[:, :: probe.pixels])[0]
-        whole = not count % probe.pixels and np.array_equal(
+        covers_planes = not count % probe.pixels and np.array_equal(
             probe.planes(features).ravel(), planes.ravel()
         )
-        if not (mean and whole):
+        if not (mean and covers_planes):
             raise NearMissError("it is not a mean over whole views")
         pooled, numbers = np.unique(features, return_inverse=True)
         means = program.new_features(len(pooled), framewide=True)

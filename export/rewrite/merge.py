@@ -33,8 +33,10 @@ def _destinations(layer: Layer, readers: Readers) -> frozenset[Layer | None]:
     """Its readers, looking past an activation of its own."""
     found: set[Layer | None] = set()
     for reader in readers[layer]:
-        own = reader and _is_activation(reader) and np.isin(reader.reads(), layer.outputs).all()
-        found |= readers[reader] if reader and own else {reader}
+        is_own_activation = (
+            reader and _is_activation(reader) and np.isin(reader.reads(), layer.outputs).all()
+        )
+        found |= readers[reader] if reader and is_own_activation else {reader}
     return frozenset(found)
 
 
@@ -59,7 +61,9 @@ def _meetings(family: list[Layer], readers: Readers) -> Iterator[list[Layer]]:
     while destinations:
         members: list[Layer] = []
         shared = set(next(iter(destinations.values())))
-        while joining := [layer for layer, own in destinations.items() if own & shared or not own]:
+        while joining := [
+            layer for layer, targets in destinations.items() if targets & shared or not targets
+        ]:
             shared.update(*map(destinations.pop, joining))
             members += joining
         yield sorted(members, key=family.index)
@@ -67,7 +71,8 @@ def _meetings(family: list[Layer], readers: Readers) -> Iterator[list[Layer]]:
 
 def _merge(program: Program, family_of: Callable[[Layer, Ids], Hashable]) -> bool:
     """Merge the first set of like layers that meet."""
-    makers, readers = program.makers(), program.readers()
+    makers = program.makers()
+    readers = program.readers()
     families: dict[Hashable, list[Layer]] = defaultdict(list)
     for layer in program.layers:
         families[family_of(layer, makers)].append(layer)

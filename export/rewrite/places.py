@@ -5,7 +5,6 @@ is spelled.
 """
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -29,7 +28,7 @@ class Order:
     axes: list[tuple[int, bool, bool]]
 
     def arrange(self, probe: "Probe", features: Ids) -> Ids:
-        return probe.planes(features).transpose(weave(self.rows_first))
+        return probe.planes(features).transpose(interleaving(self.rows_first))
 
 
 @dataclass(frozen=True)
@@ -44,7 +43,7 @@ class Probe:
         """Also the pixel number of a feature that is one value for the whole frame."""
         return self.height * self.width
 
-    def places(self, features: Any, pixels: Any) -> Ids:
+    def places(self, features: Ids, pixels: Ids | int) -> Ids:
         return np.asarray(features * (self.pixels + 1) + pixels, np.int64)
 
     def planes(self, features: Ids) -> Ids:
@@ -74,9 +73,11 @@ class Probe:
         outer, inner = (self.height, self.width) if rows_first else (self.width, self.height)
         if not min(steps) or max(steps) % (min(steps) * inner) or y.size % (max(steps) * outer):
             return None
-        woven = places.reshape(-1, outer, max(steps) // (min(steps) * inner), inner, min(steps))
-        ids = self.split(woven[:, 0, :, 0])[0]
-        if not np.array_equal(self.planes(ids).transpose(weave(rows_first)), woven):
+        interleaved = places.reshape(
+            -1, outer, max(steps) // (min(steps) * inner), inner, min(steps)
+        )
+        ids = self.split(interleaved[:, 0, :, 0])[0]
+        if not np.array_equal(self.planes(ids).transpose(interleaving(rows_first)), interleaved):
             return None
         axes = []
         for axis, length in enumerate(places.shape):
@@ -88,7 +89,7 @@ class Probe:
         return Order(ids, rows_first, axes)
 
 
-def weave(rows_first: bool) -> tuple[int, ...]:
+def interleaving(rows_first: bool) -> tuple[int, ...]:
     """The transpose from (features, features, features, y, x) to memory order."""
     return (0, 3, 1, 4, 2) if rows_first else (0, 4, 1, 3, 2)
 

@@ -26,7 +26,7 @@ class Layer:
 
 
 @dataclass(eq=False)
-class Views(Layer):
+class InputViews(Layer):
     """The views, (cameras, planes)."""
 
 

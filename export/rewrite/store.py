@@ -10,11 +10,11 @@ from numpy.typing import NDArray
 from lfrt.export.graph import (
     Builder,
 )
-from lfrt.export.rewrite.places import Ids, Order, weave
+from lfrt.export.rewrite.places import Ids, Order, interleaving
 from lfrt.export.rewrite.program import Program
 
 
-class Stored(NamedTuple):
+class StoredTensor(NamedTuple):
     """An ONNX tensor (rows, channels, H, W), and the feature in each row and channel."""
 
     value: ir.Value
@@ -24,20 +24,18 @@ class Stored(NamedTuple):
 class Store:
     def __init__(self, program: Program, graph: Builder) -> None:
         self.graph = graph
-        self.tensors: list[Stored] = []
+        self.tensors: list[StoredTensor] = []
         self.holder = program.table()  # each feature's index in `tensors`
         self.offset = program.table()  # and its flat place there
         self._fetched: dict[tuple[Any, ...], ir.Value] = {}
         self._sides: tuple[ir.Value, ir.Value] | None = None
 
     def put(self, value: ir.Value, features: Ids) -> None:
-        self.holder[features], self.offset[features.ravel()] = (
-            len(self.tensors),
-            range(features.size),
-        )
-        self.tensors.append(Stored(value, features))
+        self.holder[features] = len(self.tensors)
+        self.offset[features.ravel()] = range(features.size)
+        self.tensors.append(StoredTensor(value, features))
 
-    def home(self, features: Ids) -> Stored:
+    def home(self, features: Ids) -> StoredTensor:
         """The tensor that holds the first of them."""
         return self.tensors[int(self.holder[features.flat[0]])]
 
@@ -58,7 +56,8 @@ class Store:
         return self._fetched[key]
 
     def _assemble(self, features: Ids) -> ir.Value:
-        graph, home = self.graph, self.home(features)
+        graph = self.graph
+        home = self.home(features)
         if np.array_equal(home.features.ravel(), features.ravel()):
             return (
                 home.value
@@ -103,19 +102,22 @@ class Store:
 
     def to_layout(self, order: Order) -> ir.Value:
         """Lay features out as a traced tensor had them."""
-        graph, sizes = self.graph, order.features.shape
+        graph = self.graph
+        sizes = order.features.shape
         planes = self.fetch(order.features.reshape(1, -1))
         split = graph.add("Reshape", planes, self.shape(*sizes, ROWS, COLUMNS))
-        woven = graph.add("Transpose", split, perm=weave(order.rows_first))
-        return graph.add("Reshape", woven, self.shape(*order.axes))
+        interleaved = graph.add("Transpose", split, perm=interleaving(order.rows_first))
+        return graph.add("Reshape", interleaved, self.shape(*order.axes))
 
     def from_layout(self, value: ir.Value, order: Order) -> ir.Value:
         """A traced tensor's features, as (1, features, H, W)."""
-        graph, axes = self.graph, (*order.features.shape, ROWS, COLUMNS)
-        permutation = weave(order.rows_first)
-        woven = graph.add("Reshape", value, self.shape(*(axes[axis] for axis in permutation)))
-        split = graph.add("Transpose", woven, perm=np.argsort(permutation).tolist())
+        graph = self.graph
+        axes = (*order.features.shape, ROWS, COLUMNS)
+        permutation = interleaving(order.rows_first)
+        interleaved = graph.add("Reshape", value, self.shape(*(axes[axis] for axis in permutation)))
+        split = graph.add("Transpose", interleaved, perm=np.argsort(permutation).tolist())
         return graph.add("Reshape", split, self.shape(1, order.features.size, ROWS, COLUMNS))
 
 
-ROWS, COLUMNS = (1, True, False), (1, False, True)
+ROWS = (1, True, False)
+COLUMNS = (1, False, True)

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 import onnx_ir as ir
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from lfrt.export.evaluation import move
 from lfrt.export.graph import (
@@ -30,13 +30,16 @@ class Bounds:
     def __init__(
         self, graph: Graph, values: Values, inputs: Mapping[Input, tuple[float, float]]
     ) -> None:
-        self._values, self._varying = values, dependants(graph)
+        self._values = values
+        self._varying = dependants(graph)
         self._inputs = set(graph.inputs)
         self._known = {value: self._between(value, *limits) for value, limits in inputs.items()}
 
-    def _between(self, value: Input, low: Any, high: Any) -> Interval:
+    def _between(self, value: Input, low: ArrayLike, high: ArrayLike) -> Interval:
         shape = self._values[value].shape
-        return np.broadcast_to(np.float64(low), shape), np.broadcast_to(np.float64(high), shape)
+        return np.broadcast_to(np.asarray(low, float), shape), np.broadcast_to(
+            np.asarray(high, float), shape
+        )
 
     def of(self, value: Input) -> Interval:
         if value not in self._varying:

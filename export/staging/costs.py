@@ -22,13 +22,14 @@ FUSED_OR_FREE = ("Identity", "LeakyRelu", "PRelu", "Relu", "Reshape", "Squeeze",
 
 
 def frame_of(values: Values) -> tuple[int, ...]:
-    """The height and width at which a whole graph was outlined. Its views come first."""
+    """The height and width at which a whole graph's shapes were inferred. Its views come first."""
     return next(iter(values.values())).shape[2:]
 
 
 def time_estimate(graph: Graph, values: Values) -> float:
     """In multiply-adds. It only has to rank two forms of one network."""
-    varying, total = dependants(graph), 0.0
+    varying = dependants(graph)
+    total = 0.0
     for node in graph:
         if node.outputs[0] in varying and node.op_type not in FUSED_OR_FREE:
             total += values[node.outputs[0]].size * (_multiply_adds(node, values) + PASS_COST)
@@ -76,12 +77,20 @@ def costs(stage: Graph, values: Values, views: int) -> tuple[float, float, float
         return math.prod(shape)
 
     live: dict[Input, int] = {}
-    work, peak, widest = 0.0, 0, 0
+    work = 0.0
+    peak = 0
+    widest = 0
     for node in stage:
-        made: dict[Input, int] = {value: values[value].size for value in node.outputs if value}
-        work += sum(made.values()) * _multiply_adds(node, values)
-        live |= {value: stored(value) for value in (*made, *node.inputs[: node.op_type == "Conv"])}
-        peak, widest = max(peak, sum(live.values())), max(widest, *made.values(), 0)
+        output_sizes: dict[Input, int] = {
+            value: values[value].size for value in node.outputs if value
+        }
+        work += sum(output_sizes.values()) * _multiply_adds(node, values)
+        live |= {
+            value: stored(value)
+            for value in (*output_sizes, *node.inputs[: node.op_type == "Conv"])
+        }
+        peak = max(peak, sum(live.values()))
+        widest = max(widest, *output_sizes.values(), 0)
         live = {
             value: size for value, size in live.items() if last_reader.get(value, node) is not node
         }

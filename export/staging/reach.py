@@ -20,7 +20,7 @@ from lfrt.export.graph import (
     module_of,
     part,
 )
-from lfrt.export.size_dependence import far_thresholds, made_of_the_sides
+from lfrt.export.size_dependence import far_thresholds, size_dependent
 from lfrt.export.staging.bounds import Bounds
 from lfrt.export.staging.spreading import compact, through
 
@@ -48,37 +48,39 @@ class _CutShortError(UnboundedError):
 
 
 class Probing(NamedTuple):
-    outline_at: Callable[[int, int], Values]  # of the whole graph
+    shapes_at: Callable[[int, int], Values]  # of the whole graph
     planar: set[Input]  # its tensors that hold the frame's pixels
     limits: dict[Input, tuple[float, float]]  # of its inputs that are bounded
     step: int  # of the sides that it takes
 
 
-def reaches_of(stages: Sequence[Graph], whole: Graph, probing: Probing) -> Reaches:
+def reaches_of(stages: Sequence[Graph], network: Graph, probing: Probing) -> Reaches:
     """Raises UnboundedError."""
     shorter, longer = PROBE_LENGTHS
     try:
-        reaches, stride = _measured(stages, whole, probing, shorter)
+        reaches, stride = _measured(stages, network, probing, shorter)
     except _CutShortError:
-        reaches, stride = _measured(stages, whole, probing, longer)
+        reaches, stride = _measured(stages, network, probing, longer)
     _refuse_shares_of_the_frame(stages, probing)
-    return Reaches(reaches, math.lcm(stride, *_moduli(whole)))
+    return Reaches(reaches, math.lcm(stride, *_moduli(network)))
 
 
 def _measured(
-    stages: Sequence[Graph], whole: Graph, probing: Probing, lengths: tuple[int, int]
+    stages: Sequence[Graph], network: Graph, probing: Probing, lengths: tuple[int, int]
 ) -> Reaches:
-    step, found = probing.step, []
-    breadth, first = max(step, PROBE_BREADTH), -(-lengths[0] // step) * step
+    step = probing.step
+    found = []
+    breadth = max(step, PROBE_BREADTH)
+    first = -(-lengths[0] // step) * step
     for axis in (2, 3):
-        own = first, max(first + step, -(-lengths[1] // step) * step)
-        sizes = [(length, breadth) if axis == 2 else (breadth, length) for length in own]
-        probes = [probing.outline_at(*size) for size in sizes]
+        probe_lengths = first, max(first + step, -(-lengths[1] // step) * step)
+        sizes = [(length, breadth) if axis == 2 else (breadth, length) for length in probe_lengths]
+        probes = [probing.shapes_at(*size) for size in sizes]
         for values, other in (probes, probes[::-1]):
             found.append([_Walk(stage, values, other, probing, axis).reach() for stage in stages])
         for stage in stages:
             _refuse_places_and_sizes(stage, probes)
-    for node in far_thresholds(whole, lengths[0] // 3):
+    for node in far_thresholds(network, lengths[0] // 3):
         raise _CutShortError(node, "treats far pixels otherwise than near ones")
     reaches, strides = np.moveaxis(np.array(found), 2, 0)
     return Reaches(reaches.max(0).tolist(), math.lcm(*strides.flat))
@@ -90,7 +92,7 @@ class _Walk:
     def __init__(
         self, stage: Graph, values: Values, other: Values, probing: Probing, axis: int
     ) -> None:
-        """`values` and `other` outline the graph at two lengths along that axis."""
+        """`values` and `other` are the graph's shapes at two lengths along that axis."""
         self._stage = stage
         self._values = values
         self._other = other
@@ -117,7 +119,9 @@ class _Walk:
 
     def reach(self) -> tuple[int, int]:
         """(reach, stride) in pixels."""
-        reach, stride, cut_short = 0, 1, None
+        reach = 0
+        stride = 1
+        cut_short = None
         for numbers in self._numberings:
             for node, value, result in self._results(numbers):
                 present = np.flatnonzero(np.bincount(result.ravel())[1:])
@@ -135,7 +139,9 @@ class _Walk:
 
     def _overreaches(self, node: ir.Node, present: NDArray[Any]) -> bool:
         """Whether it shifts much of this frame out of sight, or has taps that miss it wholly."""
-        values, source, result = self._values, node.inputs[0], node.outputs[0]
+        values = self._values
+        source = node.inputs[0]
+        result = node.outputs[0]
         if values[result].shape == self._other[result].shape:
             return False
         if node.op_type in WINDOWED:
@@ -175,8 +181,9 @@ class _Walk:
 
 def _refuse_places_and_sizes(stage: Graph, probes: Sequence[Values]) -> None:
     """Neither a pixel's place nor the frame's size may enter the picture, but for a warp's grid."""
-    pictures, needed = dependants(stage), set[Input](stage.outputs)
-    counted = made_of_the_sides(stage)
+    pictures = dependants(stage)
+    needed = set[Input](stage.outputs)
+    counted = size_dependent(stage)
     # An index that went through a float or a product of two counts is no plain shift.
     ratios = [
         node.outputs[0]
@@ -202,17 +209,18 @@ def _refuse_places_and_sizes(stage: Graph, probes: Sequence[Values]) -> None:
                 arrays = [values[value] for values in probes]
                 if arrays[0].dtype.kind not in "fb" or not arrays[0].size:
                     continue
-                if value in counted or any((each != arrays[0].flat[0]).any() for each in arrays):
+                if value in counted or any((array != arrays[0].flat[0]).any() for array in arrays):
                     raise UnboundedError(node, "uses a pixel's place or the frame's size")
 
 
 def _refuse_shares_of_the_frame(stages: Sequence[Graph], probing: Probing) -> None:
     """A shift, a crop or a padding must be a number of pixels."""
-    small, large = (probing.outline_at(side, side) for side in (96, 384))
+    small, large = (probing.shapes_at(side, side) for side in (96, 384))
     for stage in stages:
         pictures = dependants(stage)
         for node in stage:
-            source, result = node.inputs[0], node.outputs[0]
+            source = node.inputs[0]
+            result = node.outputs[0]
             if node.op_type in ("Slice", "Pad") and source in pictures:
                 before, after = (
                     np.subtract(v[source].shape, v[result].shape) for v in (small, large)
@@ -232,5 +240,7 @@ def _moduli(graph: Graph) -> list[int]:
     ]
     divisors = (constant_of(node.inputs[1]) for node in divisions)
     return [
-        int(each.item()) for each in divisors if each is not None and each.size == 1 and each >= 2
+        int(divisor.item())
+        for divisor in divisors
+        if divisor is not None and divisor.size == 1 and divisor >= 2
     ]

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 import onnx_ir as ir
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from lfrt.export.evaluation import move, windows
 from lfrt.export.graph import (
@@ -30,9 +30,9 @@ from lfrt.export.staging.bounds import Bounds
 RESIZE_TAPS = {"nearest": 1, "linear": 1, "cubic": 2}
 
 
-def compact(array: Any) -> NDArray[Any]:
+def compact(numbers: ArrayLike) -> NDArray[Any]:
     """Without the axes along which nothing changes, which usually leaves one line of numbers."""
-    array = np.asarray(array)
+    array = np.asarray(numbers)
     for axis in sorted(range(array.ndim), key=lambda axis: bool(array.strides[axis])):
         first = array[(*[slice(None)] * axis, slice(1))]
         ends = array[(*[slice(None)] * axis, slice(-1, None))]
@@ -47,7 +47,8 @@ def _lines(array: NDArray[Any]) -> NDArray[Any]:
 
 
 def through(node: ir.Node, values: Values, last: Values, bounds: Bounds) -> list[NDArray[Any]]:
-    operator, source = node.op_type, node.inputs[0]
+    operator = node.op_type
+    source = node.inputs[0]
     reached = [value for value in node.inputs if value in last]
     if moves_only(node) and set(reached) <= set(data_inputs(node)):
         return move(node, values, last)
@@ -70,7 +71,8 @@ def through(node: ir.Node, values: Values, last: Values, bounds: Bounds) -> list
 
 def _spread(last: NDArray[Any], kernel: Sequence[int], attributes: dict[str, Any]) -> NDArray[Any]:
     """The largest number under each window. Axes along which nothing changes are left out."""
-    last, axes = _lines(last).max(1, keepdims=True), len(kernel)
+    last = _lines(last).max(1, keepdims=True)
+    axes = len(kernel)
     pads = attributes.get("pads", [0] * 2 * axes)
     strides, dilations = (attributes.get(name, [1] * axes) for name in ("strides", "dilations"))
     for axis in (axis for axis in range(axes) if last.shape[2 + axis] > 1):
@@ -78,8 +80,12 @@ def _spread(last: NDArray[Any], kernel: Sequence[int], attributes: dict[str, Any
         def only(numbers: Sequence[int], idle: int, axis: int = axis) -> list[int]:
             return [n if index % axes == axis else idle for index, n in enumerate(numbers)]
 
-        own = {"pads": only(pads, 0), "strides": only(strides, 1), "dilations": only(dilations, 1)}
-        seen = windows(last, only(kernel, 1), own)
+        along_axis = {
+            "pads": only(pads, 0),
+            "strides": only(strides, 1),
+            "dilations": only(dilations, 1),
+        }
+        seen = windows(last, only(kernel, 1), along_axis)
         last = seen.max(tuple(range(last.ndim, seen.ndim)))
     return np.asarray(last)
 
@@ -87,7 +93,8 @@ def _spread(last: NDArray[Any], kernel: Sequence[int], attributes: dict[str, Any
 def _transposed(
     last: NDArray[Any], kernel: Sequence[int], attributes: dict[str, Any], shape: Sequence[int]
 ) -> NDArray[Any]:
-    last, axes = _lines(last).max(1, keepdims=True), len(kernel)
+    last = _lines(last).max(1, keepdims=True)
+    axes = len(kernel)
     strides, dilations = (attributes.get(name, [1] * axes) for name in ("strides", "dilations"))
     for axis, pad in enumerate(attributes.get("pads", [0] * axes)[:axes]):
         if (length := last.shape[2 + axis]) > 1:
@@ -104,7 +111,9 @@ def _transposed(
 
 
 def _from_first_input(node: ir.Node, values: Values, last: NDArray[Any]) -> NDArray[Any] | None:
-    operator, attributes, shape = node.op_type, attributes_of(node), values[node.outputs[0]].shape
+    operator = node.op_type
+    attributes = attributes_of(node)
+    shape = values[node.outputs[0]].shape
     result: NDArray[Any]
     if operator in ("Conv", "ConvTranspose", "AveragePool", "MaxPool"):
         kernel = attributes.get("kernel_shape") or values[node.inputs[1]].shape[2:]
@@ -116,16 +125,15 @@ def _from_first_input(node: ir.Node, values: Values, last: NDArray[Any]) -> NDAr
         )
         return (
             result
-            if all(n in (1, own) for n, own in zip(result.shape, shape, strict=True))
+            if all(n in (1, length) for n, length in zip(result.shape, shape, strict=True))
             else None
         )
     if operator == "Resize" and not attributes.get("antialias"):
-        taps, scales = RESIZE_TAPS[attributes.get("mode", "nearest")], values.get(node.inputs[2])
-        corners, sides, last = (
-            attributes.get("coordinate_transformation_mode") == "align_corners",
-            last.shape,
-            _lines(last),
-        )
+        taps = RESIZE_TAPS[attributes.get("mode", "nearest")]
+        scales = values.get(node.inputs[2])
+        corners = attributes.get("coordinate_transformation_mode") == "align_corners"
+        sides = last.shape
+        last = _lines(last)
         for axis, (old, new) in enumerate(zip(sides, shape, strict=True)):
             if old != new and last.shape[axis] > 1:
                 ratio = float(scales[axis]) if scales is not None and scales.size else new / old
@@ -157,9 +165,9 @@ def _from_first_input(node: ir.Node, values: Values, last: NDArray[Any]) -> NDAr
 def _sampled(node: ir.Node, values: Values, last: Values, bounds: Bounds) -> NDArray[Any]:
     """The grid's own dependence, and that of every pixel that it can point to."""
     image, grid = node.inputs
-    own = last[grid].max(3) if grid in last else np.zeros(values[grid].shape[:3], np.int16)
+    from_grid = last[grid].max(3) if grid in last else np.zeros(values[grid].shape[:3], np.int16)
     if image not in last:
-        return own[:, None]
+        return from_grid[:, None]
     taps = RESIZE_TAPS[attributes_of(node).get("mode", "linear")]
     corners = attributes_of(node).get("align_corners", 0)
     estimates = []
@@ -178,5 +186,5 @@ def _sampled(node: ir.Node, values: Values, last: Values, bounds: Bounds) -> NDA
         )
         spread = range((final - first).max() + 1)
         taken = (np.take_along_axis(profile, np.minimum(first + k, final), 1) for k in spread)
-        estimates.append(functools.reduce(np.maximum, taken).reshape(own.shape))
-    return np.asarray(np.maximum(own, np.minimum(*estimates))[:, None])
+        estimates.append(functools.reduce(np.maximum, taken).reshape(from_grid.shape))
+    return np.asarray(np.maximum(from_grid, np.minimum(*estimates))[:, None])

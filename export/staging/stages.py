@@ -14,7 +14,7 @@ import numpy as np
 import onnx_ir as ir
 
 from lfrt.core.errors import Error
-from lfrt.export.frontend.composing import WHOLE, own_names
+from lfrt.export.frontend.composing import WHOLE_FRAME_SUFFIX, part_tensor_names
 from lfrt.export.frontend.converted import Converted
 from lfrt.export.graph import (
     Builder,
@@ -33,7 +33,8 @@ from lfrt.export.staging.reach import Probing, UnboundedError, reaches_of
 from lfrt.model import POSITIONS, VIEWS, Part
 from lfrt.runtime.bundle.manifest import SHARE, Stage, Tensor
 
-FEW_VIEWS, MANY_VIEWS = 2, 3
+FEW_VIEWS = 2
+MANY_VIEWS = 3
 REDUCED_BY = (1, 2, 4, 8)
 
 
@@ -56,7 +57,7 @@ class Staged:
 
         signatures = {name: signature(tensor) for name, tensor in self.tensors.items()}
         for stage in self.stages:
-            for name, source in stage.whole.items():
+            for name, source in stage.whole_frame_tensors.items():
                 signatures[name] = signature(self.tensors[source], "frame_")
         return signatures
 
@@ -73,13 +74,14 @@ def split_into_stages(converted: Converted) -> Staged:
 class _Splitter:
     def __init__(self, converted: Converted) -> None:
         self._converted = converted
-        self._graph, self._description = converted.graph, converted.description
+        self._graph = converted.graph
+        self._description = converted.description
         self._size = converted.source.size
         self._step = step = max(self._description.multiple, converted.source.granularity)
-        # Two outlines tell the axes that follow the frame or the views from those that are fixed.
+        # Two sizes tell the axes that follow the frame or the views from those that are fixed.
         sizes = [(25, 40), (48, 33)] if step == 1 else [(3 * step, 8 * step), (8 * step, 4 * step)]
-        self._few = converted.outline(*sizes[0], FEW_VIEWS, only_shapes=True)
-        self._many = converted.outline(*sizes[1], MANY_VIEWS, only_shapes=True)
+        self._few = converted.infer_shapes(*sizes[0], FEW_VIEWS, only_shapes=True)
+        self._many = converted.infer_shapes(*sizes[1], MANY_VIEWS, only_shapes=True)
         self._named = by_name(self._graph)
         self._tensors: dict[Input, Tensor] = {
             value: found
@@ -106,25 +108,33 @@ class _Splitter:
         return {v for v, t in described if t and t.kind == "planar" and t.reduction in reductions}
 
     def staged(self) -> Staged:
-        ends = (tuple(names_of(each)) for each in (self._graph.inputs, self._graph.outputs))
+        ends = (tuple(names_of(method)) for method in (self._graph.inputs, self._graph.outputs))
         inputs, outputs = ends
-        whole = Part("forward", inputs, outputs, None if self._size else "derived")
-        graphs, stages = [], []
-        for each in self._description.parts or [whole]:
-            for graph, stage in self._stages_of(each):
+        forward = Part("forward", inputs, outputs, None if self._size else "derived")
+        graphs = []
+        stages = []
+        for values in self._description.parts or [forward]:
+            for graph, stage in self._stages_of(values):
                 graphs.append(graph)
                 stages.append(stage)
         tensors = {name_of(value): tensor for value, tensor in self._tensors.items()}
         tensors |= {SHARE: Tensor("planar", 1, 1), POSITIONS: Tensor("positions", None, 2)}
         used = [VIEWS]
         for stage in stages:
-            used += [*stage.reads, *stage.writes, *stage.each, *stage.whole.values()]
-            tensors |= {name: replace(tensors[name], batch=None) for name in stage.each}
+            used += [
+                *stage.reads,
+                *stage.writes,
+                *stage.per_view_tensors,
+                *stage.whole_frame_tensors.values(),
+            ]
+            tensors |= {name: replace(tensors[name], batch=None) for name in stage.per_view_tensors}
         kept = {name: tensors[name] for name in used}
         return Staged(graphs, stages, kept, self._stride, self._size, self._obstacle)
 
     def _stages_of(self, method: Part) -> Iterator[tuple[ir.Graph, Stage]]:
-        inputs, outputs = ([self._named[name] for name in names] for names in own_names(method))
+        inputs, outputs = (
+            [self._named[name] for name in names] for names in part_tensor_names(method)
+        )
         for value in outputs:
             if value not in self._tensors:
                 raise Error(
@@ -133,37 +143,44 @@ class _Splitter:
                     "eighth of it."
                 )
             self._stride = math.lcm(self._stride, self._tensors[value].reduction)
-        own = part(self._graph, outputs, inputs)
-        pairs = 0 if self._size else pair_values(own, self._few, self._many)
-        lines = 0 if self._size else line_values(own, self._few, self._many)
-        means = [] if method.reach is None else self._means(own)
-        graphs = _cut_at_means(own, means, self._planar(own, (1,)))
+        subgraph = part(self._graph, outputs, inputs)
+        pairs = 0 if self._size else pair_values(subgraph, self._few, self._many)
+        lines = 0 if self._size else line_values(subgraph, self._few, self._many)
+        means = [] if method.reach is None else self._means(subgraph)
+        graphs = _cut_at_means(subgraph, means, self._planar(subgraph, (1,)))
         pieces = list(map(_Piece, graphs, self._reaches(method, graphs, means, pairs or lines)))
-        each = {}
+        per_view_tensors = {}
         if method.per_view:
             sliced = names_of([inputs[0], *outputs])
-            each = dict(zip(sliced, [method.inputs[0], *method.outputs], strict=True))
-        if (each or POSITIONS in method.inputs) and not method.kernel:
-            own_input = inputs[0] if each else self._named[POSITIONS]
-            pieces += self._shared_and_own(pieces.pop(), own_input, method)
+            per_view_tensors = dict(zip(sliced, [method.inputs[0], *method.outputs], strict=True))
+        if (per_view_tensors or POSITIONS in method.inputs) and not method.kernel:
+            view_input = inputs[0] if per_view_tensors else self._named[POSITIONS]
+            pieces += self._shared_and_per_view(pieces.pop(), view_input, method)
         for piece, reach in pieces:
             graph = self._finished(piece, means)
             names = names_of(graph.inputs)
-            slices = each if inputs[0] in piece.inputs else {}
-            views = MANY_VIEWS if POSITIONS in names else 1
-            views = self._description.grid.view_count if slices else views
-            is_one_piece = pairs and not means
+            sliced_tensors = per_view_tensors if inputs[0] in piece.inputs else {}
+            if sliced_tensors:
+                views = self._description.grid.view_count
+            else:
+                views = MANY_VIEWS if POSITIONS in names else 1
+            piece_pairs = pairs
+            if pairs and not means:  # the attention then lies in one piece alone
+                piece_pairs = pair_values(piece, self._few, self._many) / views
+            whole_frame_tensors = {
+                name: name.removesuffix(WHOLE_FRAME_SUFFIX)
+                for name in names
+                if name.endswith(WHOLE_FRAME_SUFFIX)
+            }
             stage = Stage(
                 names,
                 names_of(graph.outputs),
                 reach,
                 *costs(piece, self._many, views),
-                pair_values=pair_values(piece, self._few, self._many) / views
-                if is_one_piece
-                else pairs,
-                each=slices,
+                pair_values=piece_pairs,
+                per_view_tensors=sliced_tensors,
                 line_values=lines,
-                whole={name: name.removesuffix(WHOLE) for name in names if name.endswith(WHOLE)},
+                whole_frame_tensors=whole_frame_tensors,
                 kernel=method.kernel,
             )
             yield graph, stage
@@ -188,7 +205,7 @@ class _Splitter:
         local = [part(g, (before_mean.get(value, value) for value in g.outputs)) for g in graphs]
         last_view = max(self._description.grid.result) - 1
         probing = Probing(
-            lambda height, width: self._converted.outline(height, width, FEW_VIEWS),
+            lambda height, width: self._converted.infer_shapes(height, width, FEW_VIEWS),
             {value for value, tensor in self._tensors.items() if tensor.kind == "planar"},
             {value: (0, last_view) for value in self._graph.inputs if value.name == POSITIONS},
             self._step,
@@ -205,25 +222,28 @@ class _Splitter:
         self._stride = math.lcm(self._stride, stride)
         return reaches
 
-    def _shared_and_own(self, piece: _Piece, own_input: ir.Value, method: Part) -> list[_Piece]:
+    def _shared_and_per_view(
+        self, piece: _Piece, view_input: ir.Value, method: Part
+    ) -> list[_Piece]:
         """What all views share, and what each view needs for itself."""
         graph, reach = piece
-        per_view = dependants(graph, [own_input], through_shapes=True)
-        made = [value for node in graph for value in node.outputs]
+        per_view = dependants(graph, [view_input], through_shapes=True)
+        node_outputs = [value for node in graph for value in node.outputs]
         planar = self._planar(graph, (1,) if method.per_view else REDUCED_BY[:3]) - per_view
         results = [value for value in graph.outputs if value in per_view]
-        own = part(graph, results, (value for value in made if value in planar))
-        handed_on = [value for value in own.inputs if value not in graph.inputs]
+        for_one_view = part(graph, results, (value for value in node_outputs if value in planar))
+        handed_on = [value for value in for_one_view.inputs if value not in graph.inputs]
         shared = part(graph, [*handed_on, *(v for v in graph.outputs if v not in per_view)])
         if not shared.outputs:
-            return [_Piece(own, reach)]
+            return [_Piece(for_one_view, reach)]
         if method.per_view:
-            return [_Piece(shared, method.shared_reach), _Piece(own, reach)]
-        return [_Piece(shared, reach), _Piece(own, None if reach is None else 0)]
+            return [_Piece(shared, method.shared_reach), _Piece(for_one_view, reach)]
+        return [_Piece(shared, reach), _Piece(for_one_view, None if reach is None else 0)]
 
     def _finished(self, piece: Graph, means: Sequence[ir.Node]) -> ir.Graph:
         """As a graph of its own, in which each mean is this tile's part of it."""
-        builder, twins = Builder("stage."), self._twins(piece)
+        builder = Builder("stage.")
+        twins = self._twins(piece)
         for value in piece.inputs:
             if value not in twins:
                 builder.stand_in(value, builder.input(name_of(value)))
@@ -232,7 +252,8 @@ class _Splitter:
         share = builder.input(SHARE) if any(node in means for node in piece) else None
         for node in piece:
             if node in means:
-                source, result = builder.ours(node.inputs[0]), node.outputs[0]
+                source = builder.ours(node.inputs[0])
+                result = node.outputs[0]
                 builder.stand_in(result, sum_over_share(builder, source, share, name_of(result)))
             else:
                 builder.copy(node, names=names_of(node.outputs))
@@ -251,7 +272,7 @@ class _Splitter:
             for value in piece.inputs
             if (tensor := self._tensors.get(value))
             and tensor.kind == "planar"
-            and not name_of(value).endswith(WHOLE)
+            and not name_of(value).endswith(WHOLE_FRAME_SUFFIX)
         }
         first_used = {n: value for value, n in reversed(reductions.items()) if value in used}
         return {
@@ -274,7 +295,8 @@ def _cut_at_means(graph: Graph, means: Sequence[ir.Node], planar: set[Input]) ->
         level |= dict.fromkeys(node.outputs, ready)
     last = max(level[value] for value in graph.outputs)
     level |= {value: last for value in graph.outputs if value not in pooled}
-    wanted, passable = list(graph.outputs), planar | pooled
+    wanted = list(graph.outputs)
+    passable = planar | pooled
     pieces: list[Graph] = []
     for stage in range(last, -1, -1):
         earlier = [value for value in level if level[value] < stage and value in passable]

@@ -2,6 +2,7 @@
 // A thread handles one pixel, and blockIdx.z names the view.
 
 #include "pixels.cuh"
+#include "lfrt/core/cubic.py"
 
 const int PEAK_ROWS = 16, OCTAVES = 64, HIGHLIGHTS_IN = 64;
 
@@ -16,7 +17,7 @@ struct ScaleArguments {
     Histogram* histogram;
     int sampling_step, is_integer;
     int brightest_usual, darkest_usual, step;  // from here on, `Exposure` of pixels.py
-    float most_gain, knee, least_limit;
+    float max_gain, knee, min_limit;
 };
 
 // Every pixel counts toward the peak, and a few toward the octaves.
@@ -45,7 +46,7 @@ __global__ void count_levels(const __grid_constant__ ScaleArguments<Cameras> a) 
     if (peak > *(volatile float*)&a.histogram->peak) atomicMax((int*)&a.histogram->peak, __float_as_int(peak));
 }
 
-// As `Colour.scale_for` in pixels.py. One thread does it.
+// As `ColourTransform.scale_for` in pixels.py. One thread does it.
 template <int Cameras>
 __global__ void decide_scale(const __grid_constant__ ScaleArguments<Cameras> a) {
     if (threadIdx.x) return;
@@ -56,18 +57,18 @@ __global__ void decide_scale(const __grid_constant__ ScaleArguments<Cameras> a) 
     int octave = total ? bin - OCTAVES / 2 : 0;
     float gain = 1, peak = a.histogram->peak, infinity = __int_as_float(0x7f800000);
     if (octave < a.brightest_usual || octave > a.darkest_usual)
-        gain = fminf(ldexpf(1, bin / a.step * a.step - OCTAVES / 2), a.most_gain);
+        gain = fminf(ldexpf(1, bin / a.step * a.step - OCTAVES / 2), a.max_gain);
     float knee = a.knee * a.frame.colour.white, limit = infinity;
     if (peak * gain > knee) limit = peak;
     else knee = infinity;
-    if (a.is_integer && peak <= a.least_limit) limit = a.least_limit;
+    if (a.is_integer && peak <= a.min_limit) limit = a.min_limit;
     else if (a.is_integer)
         for (limit = 255; limit < peak;) limit = 4 * limit + 3;
     *(Scale*)a.frame.scale = {gain, limit, knee};
 }
 
 template <class T>
-__device__ inline void add_ycbcr(const Colour& colour, const Camera& camera, int y, int x,
+__device__ inline void add_ycbcr(const ColourTransform& colour, const Camera& camera, int y, int x,
                                  const Scale& exposure, float weight, float* sum) {
     const char* at = camera.data + y * camera.row + x * camera.column;
     float pixel[3] = {0, 0, 0};
@@ -124,16 +125,11 @@ struct ScatterArguments {
     Slot slots[Slots];
 };
 
-// MATLAB's bicubic kernel, which the field uses for chroma.
-__device__ inline float cubic(float distance) {
-    float t = fabsf(distance);
-    return t <= 1 ? (1.5f * t - 2.5f) * t * t + 1 : ((-0.5f * t + 2.5f) * t - 4) * t + 2;
-}
-
 __device__ inline int mirrored(int index, int size) {
     return max(0, min(index < 0 ? -1 - index : min(index, 2 * size - 1 - index), size - 1));
 }
 
+// By MATLAB's bicubic, which the field uses for chroma.
 template <class T, int Cameras>
 __device__ inline void add_enlarged(const Frame<Cameras>& frame, const Camera& camera, int y, int x,
                                     int scale, const Scale& exposure, float weight, float* sum) {
@@ -143,7 +139,7 @@ __device__ inline void add_enlarged(const Frame<Cameras>& frame, const Camera& c
         for (int j = first_column; j < first_column + 4; ++j)
             add_ycbcr<T>(frame.colour, camera, mirrored(frame.top + y / scale + i, frame.height),
                          mirrored(frame.left + x / scale + j, frame.width),
-                         exposure, weight * cubic(row - i) * cubic(column - j), sum);
+                         exposure, weight * matlab_weight(row - i) * matlab_weight(column - j), sum);
 }
 
 template <class T, int Cameras, int Slots, bool Enlarges>

@@ -66,11 +66,11 @@ __global__ void shuffle(const ShuffleArguments a) {
     const Stride *p = a.planes.strides, *i = a.image.strides;
 
     typedef Pack<T, Run * C, Run * sizeof(T)> Separate;
-    typedef Pack<T, Run * V * C, Run * sizeof(T)> Woven;
+    typedef Pack<T, Run * V * C, Run * sizeof(T)> Interleaved;
     char* first_plane = a.planes.data + n * p[0] + u * p[1] + y * p[3];
-    Woven* image = (Woven*)(a.image.data + n * i[0] + u * i[1] + y * i[3]) + run;
-    Woven woven;
-    if (!ToImage) woven = *image;
+    Interleaved* image = (Interleaved*)(a.image.data + n * i[0] + u * i[1] + y * i[3]) + run;
+    Interleaved interleaved;
+    if (!ToImage) interleaved = *image;
 #pragma unroll
     for (int v = 0; v < V; ++v) {
         Separate* plane = (Separate*)(first_plane + v * p[2]) + run;
@@ -78,11 +78,11 @@ __global__ void shuffle(const ShuffleArguments a) {
         if (ToImage) separate = *plane;
 #pragma unroll
         for (int item = 0; item < Run * C; ++item) {
-            T& twin = woven.items[(item / C * V + v) * C + item % C];
+            T& twin = interleaved.items[(item / C * V + v) * C + item % C];
             if (ToImage) twin = separate.items[item];
             else separate.items[item] = twin;
         }
         if (!ToImage) *plane = separate;
     }
-    if (ToImage) *image = woven;
+    if (ToImage) *image = interleaved;
 }

@@ -56,7 +56,7 @@ struct Strided {
 };
 
 // Affine maps between stored pixel values and YCbCr. Column 3 is the offset.
-struct Colour {
+struct ColourTransform {
     float to_planes[3][4], to_pixels[3][4];
     int channels;
     float white, fixed_limit;
@@ -70,7 +70,7 @@ struct Scale {
 template <int Cameras>
 struct Frame {
     Camera cameras[Cameras];
-    Colour colour;
+    ColourTransform colour;
     int height, width;
     int top, left;       // of the planes' first pixel
     const Scale* scale;  // or null, for the fixed one
@@ -89,7 +89,7 @@ __device__ inline float exposed(float value, const Scale& scale, float white) {
 
 // One pixel of a result, from the network's YCbCr. `step` is the stride of its channels.
 template <class T>
-__device__ inline void store_pixel(char* pixel, Stride step, const Colour& colour, const float* ycbcr,
+__device__ inline void store_pixel(char* pixel, Stride step, const ColourTransform& colour, const float* ycbcr,
                                    const Scale& scale) {
     float dimming = reciprocal(scale.gain), twos = 1.44269504f * reciprocal(colour.white);
 #pragma unroll

@@ -90,7 +90,7 @@ __device__ __forceinline__ LumaPair read_luma(const Scene& scene, unsigned camer
     return {luma[0], luma[1]};
 }
 
-#include "views.py"
+#include "lfrt/kernels/views.py"
 
 const int CAMERAS = 4;
 
@@ -129,7 +129,7 @@ const int BLOCK_COLUMNS = 32, BLOCK_ROWS = 8;
 template <int Views>
 struct DrawArguments {
     Maps maps;
-    Colour colour;
+    ColourTransform colour;
     Strided picture;    // T (view, y, x, channel)
     Strided disparity;  // float (view, y, x), or null
     int* non_finite;

@@ -6,7 +6,7 @@ import pickle
 from collections.abc import Generator, Iterator, Sequence
 from typing import Any
 
-from lfrt.batch.job import Job, Outcome
+from lfrt.batch.job import BatchJob, Outcome
 from lfrt.batch.tasks import Task
 from lfrt.batch.worker import Worker
 from lfrt.core.errors import Error, brief, require
@@ -16,7 +16,7 @@ RETRIES = 3  # an input that kills every worker must not do so for ever
 
 
 class _RayWorker:
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: BatchJob) -> None:
         self._job = job
         self._worker: Worker | None = None
 
@@ -44,7 +44,7 @@ class _RayWorker:
 
 
 def run_on_ray(
-    job: Job, tasks: Sequence[Task], address: str, workers: int | None
+    job: BatchJob, tasks: Sequence[Task], address: str, workers: int | None
 ) -> Generator[Outcome, None, None]:
     if address == "local":
         raise Error(
@@ -65,7 +65,7 @@ def run_on_ray(
 
 
 def _outcomes(
-    ray: Any, data: Any, job: Job, tasks: Sequence[Task], workers: int | None
+    ray: Any, data: Any, job: BatchJob, tasks: Sequence[Task], workers: int | None
 ) -> Iterator[Outcome]:
     logging.getLogger("ray.data").setLevel(logging.CRITICAL)
     data.DataContext.get_current().enable_progress_bars = False

@@ -36,7 +36,7 @@ def failure(task: Task, error: Exception) -> Outcome:
 
 
 @dataclass(frozen=True)
-class Job:
+class BatchJob:
     ledger: Ledger
     models: tuple[str | Path, ...]
     form: Form

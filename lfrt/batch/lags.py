@@ -8,15 +8,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lfrt.core import matching
+from lfrt.core.aliases import Floats
 from lfrt.core.encoding import Encoding
 from lfrt.core.fitting import shrunk
 from lfrt.core.intake import exposed_luma
 from lfrt.core.io.takes import Take
-from lfrt.core.matching import Floats
 
 MOST_LAG = 6  # frames
 WORKING_SIDE = 320
-MOMENTS, PATCHES = 3, 50
+MOMENTS = 3
+PATCHES = 50
 MOVED = 0.02  # of the bright level
 STEP = 0.5  # of the disparities that are tried
 
@@ -64,7 +65,8 @@ def _lumas(
 ) -> Floats:
     """(lags, H, W). Beyond its ends, a video repeats its first or last frame."""
     numbers = np.clip(take.frames[moment, camera] + np.array(lags), 0, take.count(camera) - 1)
-    wanted, lumas = sorted(set(numbers.tolist())), {}
+    wanted = sorted(set(numbers.tolist()))
+    lumas = {}
     for number, pixels in zip(wanted, take.read_camera(camera, wanted), strict=True):
         luma = exposed_luma(pixels[None, None], encoding)[0, 0]
         [[lumas[number]]] = shrunk(

@@ -87,7 +87,8 @@ class Ledger:
             record: dict[str, Any] = json.loads(
                 (self.folder / BOOKS / f"{entry}.json").read_bytes()
             )
-            name, version = record["output"], record["version"]
+            name = record["output"]
+            version = record["version"]
         except (FileNotFoundError, ValueError, KeyError, TypeError):
             return None
         if version > VERSION:
@@ -138,12 +139,14 @@ class Ledger:
     @contextmanager
     def writing(self, entry: Entry, name: str, notes: list[str]) -> Iterator[Path]:
         """Yield a scratch path to make the output at. `notes` are recorded as they are by then."""
-        old, target = self._record(entry.name), self.folder / name
+        old = self._record(entry.name)
+        target = self.folder / name
         if not (old and old["output"] == name):
             refuse_existing(target)
         self._scratch.mkdir(exist_ok=True)
         with tempfile.TemporaryDirectory(dir=self._scratch) as folder:
-            made, record = Path(folder, "new", name), Path(folder, "record")
+            made = Path(folder, "new", name)
+            record = Path(folder, "record")
             made.parent.mkdir()
             yield made
             facts = {

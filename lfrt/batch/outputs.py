@@ -53,7 +53,8 @@ class Form:
 
     def name(self, stem: str, first: NDArray[Any], is_take: bool) -> str:
         if self.kind == "quilt":
-            (rows, columns), (height, width) = quilt_grid(first.shape[1]), first.shape[2:4]
+            (rows, columns) = quilt_grid(first.shape[1])
+            (height, width) = first.shape[2:4]
             ending = "mp4" if is_take else self.image_format
             return f"{stem}_qs{columns}x{rows}a{round(width / height, 3)}.{ending}"
         if self.kind == "views":

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from lfrt.batch.job import Job
+from lfrt.batch.job import BatchJob
 from lfrt.batch.lags import find_lags
 from lfrt.batch.outputs import Convergence
 from lfrt.batch.watching import Watcher, thumbnails
@@ -15,7 +15,7 @@ from lfrt.capture import NO_RIG, Capture, examined
 from lfrt.core import tone
 from lfrt.core.display import parallax_of
 from lfrt.core.encoding import Encoding
-from lfrt.core.fitting import Geometry
+from lfrt.core.fitting import FITTED_GRID, Geometry
 from lfrt.core.io.takes import Take
 from lfrt.core.ordering import AUTO
 from lfrt.core.orientation import AS_STORED, ORIENTATIONS
@@ -52,14 +52,19 @@ class Setup:
 
 
 def scene_setup(
-    job: Job, model: Description, cameras: NDArray[Any], encoding: Encoding, name: str, is_rig: bool
+    job: BatchJob,
+    model: Description,
+    cameras: NDArray[Any],
+    encoding: Encoding,
+    name: str,
+    is_rig: bool,
 ) -> Setup:
     capture = examined([cameras], encoding, name, job.rig, job.reading.orientation, is_rig=is_rig)
     is_for_display = job.form.kind in ("quilt", "video")
     return Setup(capture, _convergence(job, model, capture, [cameras] if is_for_display else []))
 
 
-def take_setup(job: Job, model: Description, take: Take, name: str) -> Setup:
+def take_setup(job: BatchJob, model: Description, take: Take, name: str) -> Setup:
     samples = take.samples()
     encoding = Encoding.of(
         samples[0] if len(samples) == 1 else np.stack(samples)[:, :, :, ::3, ::3],
@@ -67,7 +72,7 @@ def take_setup(job: Job, model: Description, take: Take, name: str) -> Setup:
         take.facts,
         name,
     )
-    has_four = model.grid.cameras == (2, 2)
+    has_four = model.grid.cameras == FITTED_GRID
     lags = find_lags(take, encoding, ORIENTATIONS[AS_STORED].steps(), None) if has_four else []
     if any(lags):
         take = take.in_step(lags)
@@ -90,12 +95,14 @@ def take_setup(job: Job, model: Description, take: Take, name: str) -> Setup:
 
 
 def _examined(
-    job: Job, take: Take, encoding: Encoding, name: str
+    job: BatchJob, take: Take, encoding: Encoding, name: str
 ) -> tuple[Capture, list[NDArray[Any]]]:
     """A dead or frozen camera would look like a fault of the rig, so such frames are left out."""
-    samples, watcher = take.samples(), Watcher(take.camera_name, encoding)
+    samples = take.samples()
+    watcher = Watcher(take.camera_name, encoding)
     sound = [frame for number, frame in enumerate(samples) if watcher.see_cameras(number, frame)]
-    rig, orientation = job.rig, job.reading.orientation
+    rig = job.rig
+    orientation = job.reading.orientation
     # The first sample has nothing before it, so alone it does not show that no camera is frozen.
     if len(sound) <= 1 < len(samples):
         sound = samples
@@ -105,7 +112,7 @@ def _examined(
 
 
 def _convergence(
-    job: Job, model: Description, capture: Capture, frames: Sequence[NDArray[Any]]
+    job: BatchJob, model: Description, capture: Capture, frames: Sequence[NDArray[Any]]
 ) -> Convergence:
     if not frames:
         return Convergence(0, 0)

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from lfrt.batch.ledger import Ledger
 from lfrt.core.errors import Error
-from lfrt.core.grid import Shape
+from lfrt.core.grid import GridShape
 from lfrt.core.io import images, video
 from lfrt.core.io.files import holds_views, is_eslf, scenes_beside, visible
 from lfrt.core.io.naming import by_corner
@@ -47,7 +47,8 @@ def inputs_in(folder: Path) -> list[Path]:
 def find_tasks(inputs: Sequence[Path], output: Path, single_images: bool) -> list[Task]:
     """With `single_images`, each picture is a scene and each video a take."""
     paths = list(dict.fromkeys(path.absolute() for path in inputs))
-    videos, tasks = [path for path in paths if _is_video(path)], []
+    videos = [path for path in paths if _is_video(path)]
+    tasks = []
     if videos and not single_images:
         folders = [list(group) for _, group in itertools.groupby(videos, lambda path: path.parent)]
         for rig in folders if all(len(group) > 1 for group in folders) else [videos]:
@@ -116,7 +117,7 @@ def _single(path: Path) -> Task:
     return Task(named.name if path.is_dir() else named.stem, (path,), _is_video(path))
 
 
-def segments(task: Task, length: int | None, cameras: Shape, layout: str | None) -> list[Task]:
+def segments(task: Task, length: int | None, cameras: GridShape, layout: str | None) -> list[Task]:
     if not (length and task.is_take):
         return [task]
     try:

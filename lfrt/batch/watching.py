@@ -16,7 +16,8 @@ from lfrt.reconstruction import CONFIDENT_MISMATCH, MISMATCH, UNCALIBRATED, UNEV
 THUMBNAIL = (64, 48)
 FLAT = 0.1  # of the other cameras' contrast
 # Changes of a thumbnail, as shares of its mean level.
-MOVED, STILL = 0.012, 0.004
+MOVED = 0.012
+STILL = 0.004
 STILL_SHARE = 0.15  # of the least that another camera changed
 
 
@@ -37,7 +38,8 @@ class Watcher:
     def see_cameras(self, number: int, cameras: NDArray[Any]) -> bool:
         """Returns whether they all work."""
         small = thumbnails(cameras, self._encoding)
-        levels, contrast = small.mean((1, 2, 3)), small.std((1, 2)).mean(1)
+        levels = small.mean((1, 2, 3))
+        contrast = small.std((1, 2)).mean(1)
         dead = black_cameras(levels) | (
             (contrast < FLAT * np.median(contrast)) & (np.median(contrast) > LEAST_LEVEL)
         )

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
-from lfrt.batch.job import Job, Outcome, failure
+from lfrt.batch.job import BatchJob, Outcome, failure
 from lfrt.batch.ledger import Entry
 from lfrt.batch.setups import Setup, scene_setup, take_setup
 from lfrt.batch.tasks import Task
@@ -38,7 +38,7 @@ class _Progress:
     error: Exception | None = None
 
 
-class Frame(NamedTuple):
+class TakeFrame(NamedTuple):
     progress: _Progress
     number: int
     pixels: NDArray[Any] | None  # the cameras, and then the views. None follows an error.
@@ -46,8 +46,9 @@ class Frame(NamedTuple):
 
 
 class Worker:
-    def __init__(self, job: Job) -> None:
-        self.job, self.engine = job, job.running.load(job.models, many_frames=True)
+    def __init__(self, job: BatchJob) -> None:
+        self.job = job
+        self.engine = job.running.load(job.models, many_frames=True)
         self._description = description = self.engine.manifest.description
         if description.makes_map and job.form.kind not in ("npy", "mat", "h5"):
             raise Error("The result is a map, which a picture would clip. Use --to npy, mat or h5.")
@@ -73,7 +74,7 @@ class Worker:
                     progress.error = error
                     yield failure(progress.task, error)
 
-    def _read(self, progress: _Progress) -> Iterator[Frame]:
+    def _read(self, progress: _Progress) -> Iterator[TakeFrame]:
         try:
             progress.entry = self.job.entry(progress.task)  # first, in case the input is changing
             frames = self._take(progress) if progress.task.is_take else self._scene(progress)
@@ -85,10 +86,10 @@ class Worker:
                 capture = progress.setup.capture_for(cameras)
                 if progress.watcher and capture is not progress.setup.capture:
                     progress.watcher.see_flicker(number)
-                yield Frame(progress, number, cameras, capture)
+                yield TakeFrame(progress, number, cameras, capture)
         except Exception as error:
             progress.error = error
-            yield Frame(progress, 0, None)
+            yield TakeFrame(progress, 0, None)
 
     def _scene(self, progress: _Progress) -> Iterable[NDArray[Any]]:
         task = progress.task
@@ -123,21 +124,22 @@ class Worker:
             raise Error(f"{'; '.join(gaps)}, so there is nothing to make.")
         return found.read(progress.moments)
 
-    def _infer(self, frame: Frame, taken: Callable[[], None]) -> Frame:
+    def _infer(self, frame: TakeFrame, taken: Callable[[], None]) -> TakeFrame:
         taken()
         progress, number, cameras, capture = frame
         if cameras is None or capture is None or progress.error:
-            return Frame(progress, number, None)
+            return TakeFrame(progress, number, None)
         try:
-            return Frame(progress, number, self._views(progress, number, cameras, capture))
+            return TakeFrame(progress, number, self._views(progress, number, cameras, capture))
         except Exception as error:
             progress.error = error
-            return Frame(progress, number, None)
+            return TakeFrame(progress, number, None)
 
     def _views(
         self, progress: _Progress, number: int, cameras: NDArray[Any], capture: Capture
     ) -> NDArray[Any]:
-        form, watcher = self.job.form, progress.watcher
+        form = self.job.form
+        watcher = progress.watcher
         description = self._description.on(cameras.shape[:2])
         wanted = form.positions(description)
         # A display's views move the right way, however the cameras were stored.
@@ -157,7 +159,7 @@ class Worker:
         return capture.order.apply(result.views) if is_loop else result.views
 
     def _write(
-        self, progress: _Progress, made: Iterator[Frame], advanced: Callable[[float], object]
+        self, progress: _Progress, made: Iterator[TakeFrame], advanced: Callable[[float], object]
     ) -> str:
         def checked() -> Iterator[tuple[int, NDArray[Any]]]:
             for _, number, views, _ in made:
@@ -168,10 +170,14 @@ class Worker:
                 advanced(1 / len(progress.moments))
             self._judge(progress)
 
-        task, form, frames = progress.task, self.job.form, checked()
+        task = progress.task
+        form = self.job.form
+        frames = checked()
         first = next(frames)
-        name, setup = form.name(task.name, first[1], task.is_take), progress.setup
-        take, encoding = setup.take, setup.capture.encoding
+        name = form.name(task.name, first[1], task.is_take)
+        setup = progress.setup
+        take = setup.take
+        encoding = setup.capture.encoding
         with self.job.ledger.writing(progress.entry, name, progress.notes) as path:
             if take is None:
                 form.write_scene(path, first[1], encoding, setup.toward)

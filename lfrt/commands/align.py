@@ -27,10 +27,7 @@ def align(
     ],
     output: Annotated[Path, typer.Option("--output", "-o", help="A new .json file.")],
     bits: options.Bits = None,
-    layout: options.Layout = None,
-    grid: options.Grid = None,
-    key: options.Key = None,
-    orientation: options.Orientation = "auto",
+    reading: InputOptions = InputOptions(),
     as_json: options.Json = False,
 ) -> None:
     """Find each camera's geometric and colour correction, with no chart.
@@ -38,15 +35,15 @@ def align(
     Example: lfrt align cam0.mp4 cam1.mp4 cam2.mp4 cam3.mp4 -o rig.json
     """
     refuse_existing(output)
-    reading = InputOptions(layout, grid, key, orientation)
-    if not layout and all(path.suffix.lower() in images.SUFFIXES for path in inputs):
+    if not reading.layout and all(path.suffix.lower() in images.SUFFIXES for path in inputs):
         tasks = [Task("images", tuple(inputs))]
     else:
-        tasks = find_tasks(inputs, output, layout is not None)
-    frames, facts = [], FileFacts()
+        tasks = find_tasks(inputs, output, reading.layout is not None)
+    frames = []
+    facts = FileFacts()
     for task in tasks:
         if task.is_take:
-            take = Take(task.paths, (2, 2), layout)
+            take = Take(task.paths, (2, 2), reading.layout)
             frames += take.samples()
             facts = take.facts
         else:
@@ -56,7 +53,7 @@ def align(
     if len({(frame.shape, frame.dtype) for frame in frames}) > 1:
         raise Error("The inputs differ in size or depth. Name those of one rig.")
     rig = Rig.fit_views(frames, Encoding.of(frames[0], bits, facts), "these inputs")
-    rig = rig if orientation == "auto" else replace(rig, orientation=orientation)
+    rig = rig if reading.orientation == "auto" else replace(rig, orientation=reading.orientation)
     rig.save(output)
     if as_json:
         terminal.print_json({**rig.report, "orientation": rig.orientation})

@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from lfrt.batch.cluster import run_on_ray
-from lfrt.batch.job import Job, Outcome
+from lfrt.batch.job import BatchJob, Outcome
 from lfrt.batch.ledger import Ledger
 from lfrt.batch.outputs import Form, Kind
 from lfrt.batch.tasks import Task, find_tasks, left_out
@@ -32,18 +32,9 @@ def batch(
     output: Annotated[Path, typer.Option("--output", "-o", help="The folder for all outputs.")],
     to: Annotated[Kind, typer.Option(help="What to write for each input.")] = "views",
     model: options.Models = None,
-    backend: options.Backend = "auto",
-    device: options.Device = None,
-    precision: options.Precision = None,
-    tile: options.Tile = None,
-    memory_limit: options.MemoryLimit = None,
-    accept_tiling_error: options.AcceptTilingError = False,
-    bits: options.Bits = None,
-    layout: options.Layout = None,
-    grid: options.Grid = None,
-    key: options.Key = None,
-    orientation: options.Orientation = "auto",
-    rig: options.Rig = "auto",
+    running: EngineOptions = EngineOptions(),
+    reading: InputOptions = InputOptions(),
+    rig: options.RigChoice = "auto",
     focus: options.Focus = None,
     select: options.Select = None,
     force: options.Force = False,
@@ -63,17 +54,13 @@ def batch(
 
     Example: lfrt batch cam0.mp4 cam1.mp4 cam2.mp4 cam3.mp4 -o out/ --to quilt
     """
-    running = EngineOptions(
-        backend, device, precision, tile, memory_limit, accept_tiling_error, bits
-    )
-    reading = InputOptions(layout, grid, key, orientation)
     wanted = list(map(parsing.position, select or ()))
     check_focus(focus)
     if workers and not ray:
         raise Error("--workers goes with --ray. One process already uses every core.")
     if rig not in ("auto", "none"):
         Rig.load(rig)  # refuse a bad one at once
-    job = Job(
+    job = BatchJob(
         Ledger(output.resolve()),
         tuple(map(_as_workers_find_it, model or [DEFAULT_MODEL])),
         Form(to, image_format, tuple(dict.fromkeys(wanted)) if wanted else None),
@@ -83,7 +70,7 @@ def batch(
         rig if rig in ("auto", "none") else str(Path(rig).resolve()),
         focus,
     )
-    tasks = find_tasks(inputs, output, layout is not None)
+    tasks = find_tasks(inputs, output, reading.layout is not None)
     has_takes = any(task.is_take for task in tasks)
     if segment and not has_takes:
         raise Error("--segment cuts takes, and these inputs hold none. Leave it out.")
@@ -132,7 +119,7 @@ def _as_workers_find_it(model: str) -> str | Path:
 
 
 def _outcomes(
-    job: Job,
+    job: BatchJob,
     tasks: list[Task],
     ray: str | None,
     workers: int | None,

@@ -49,7 +49,8 @@ def demo(
         size -= size % description.scale
         scene = generate(SEED, size, size, description.grid.scene)
         cameras = from_unit(Trial.of(scene, description, "The scene").cameras, scene.dtype)
-        bundle, engine = open_bundle(folder / "bundle"), load(folder / "bundle")
+        bundle = open_bundle(folder / "bundle")
+        engine = load(folder / "bundle")
         dense = engine(cameras)
         others = usual_engines(bundle, engine.device)
         findings = examine(engine, scene, "A generated scene", others, source, announce)
@@ -62,7 +63,8 @@ def demo(
         announce("Timing PyTorch with the paper's tiling")
         row = bench.measure(engine, bundle, *cameras.shape[2:4])
         reference = timing.paper_protocol(source, luma_of(cameras), engine.device)
-        header, lines = bench.HEADER, bench.speed_table([row], reference)
+        header = bench.HEADER
+        lines = bench.speed_table([row], reference)
         facts = findings.facts
         quality = (
             f"Y PSNR at {size}x{size}: {facts['psnr']:.2f} dB, against {facts['plain_psnr']:.2f} "

@@ -34,17 +34,8 @@ COLUMNS = {
 def evaluate(
     scenes: Annotated[list[Path], typer.Argument(help="Dense light fields, or folders of them.")],
     model: options.Models = None,
-    backend: options.Backend = "auto",
-    device: options.Device = None,
-    precision: options.Precision = None,
-    tile: options.Tile = None,
-    memory_limit: options.MemoryLimit = None,
-    accept_tiling_error: options.AcceptTilingError = False,
-    bits: options.Bits = None,
-    layout: options.Layout = None,
-    grid: options.Grid = None,
-    key: options.Key = None,
-    orientation: options.Orientation = "auto",
+    running: EngineOptions = EngineOptions(),
+    reading: InputOptions = InputOptions(),
     tiling: options.Tiling = "exact",
     figure: Annotated[
         Path | None, typer.Option(help="Draw PSNR along the diagonal views: .png, .svg or .pdf.")
@@ -55,22 +46,21 @@ def evaluate(
 
     Example: lfrt eval scenes/* --model lfttsr-small --figure diagonals.png
     """
-    running = EngineOptions(
-        backend, device, precision, tile, memory_limit, accept_tiling_error, bits
-    )
-    reading = InputOptions(layout, grid, key, orientation)
     if figure:
         check_figure(figure)
     stored = [reading.open(path) for given in scenes for path in _scenes_named(given)]
     with ExitStack() as engines:
         engine = engines.enter_context(running.load(model))
-        description, unrefined = engine.manifest.description, None
+        description = engine.manifest.description
+        unrefined = None
         if model and len(model) == 1 and description.preview:
             unrefined = engines.enter_context(_unrefined(model[0], engine, running))
         rows = []
         for scene in terminal.track(stored, "Scoring"):
             fitted = description.on(scene.grid)
-            views = in_order(truth_of(scene, fitted.grid.scene), scene, bits, orientation)
+            views = in_order(
+                truth_of(scene, fitted.grid.scene), scene, running.bits, reading.orientation
+            )
             scores = _scores(Trial.of(views, fitted, scene.path), engine, unrefined, tiling)
             rows.append({"scene": scene.path.resolve().name, **scores})
     mean = {name: float(np.mean([r[name] for r in rows])) for name in COLUMNS if name in rows[0]}
@@ -100,7 +90,8 @@ def _scenes_named(path: Path) -> list[Path]:
 
 
 def _unrefined(model: str, like: Engine, running: EngineOptions) -> Engine:
-    bundle, limit = open_bundle(model), running.memory_limit and parse_bytes(running.memory_limit)
+    bundle = open_bundle(model)
+    limit = running.memory_limit and parse_bytes(running.memory_limit)
     shortened = replace(bundle, manifest=bundle.manifest.unrefined())
     place = like.backend, like.device, like.precision
     return choose_engine(shortened, *place, tile=running.tile, memory_limit=limit, checked=False)
@@ -108,10 +99,8 @@ def _unrefined(model: str, like: Engine, running: EngineOptions) -> Engine:
 
 def _scores(trial: Trial, engine: Engine, unrefined: Engine | None, tiling: str) -> dict[str, Any]:
     plain = "bicubic" if trial.description.scale > 1 else "blend"
-    baseline, result = (
-        trial.baseline(),
-        reconstruct(engine, trial.given, tiling, images=trial.images).views,
-    )
+    baseline = trial.baseline()
+    result = reconstruct(engine, trial.given, tiling, images=trial.images).views
     curves = {plain: baseline}
     if unrefined:
         curves["TTSR alone"] = reconstruct(unrefined, trial.given, tiling).views

@@ -106,7 +106,8 @@ def _bundle(bundle: Bundle) -> Facts:
 
 
 def _graph(manifest: Manifest) -> Facts:
-    rewrites, description = manifest.rewrites.items(), manifest.description
+    rewrites = manifest.rewrites.items()
+    description = manifest.description
     first = description.inputs[0]
     return {
         "name": manifest.label,
@@ -136,7 +137,8 @@ def _model(spec: Any) -> Facts:
     from lfrt.export.frontend.convert import convert
     from lfrt.export.precision.variants import Variants
 
-    path, facts = Path(spec.model), dict[str, Any](kind="model")
+    path = Path(spec.model)
+    facts = dict[str, Any](kind="model")
     is_checkpoint = path.is_file() and path.suffix.lower() not in (".onnx", ".py")
     if is_checkpoint:
         weights = read_weights(path, trusted=spec.trust_checkpoint)

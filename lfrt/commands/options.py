@@ -1,5 +1,7 @@
 """Options that several commands share."""
 
+from collections.abc import Callable
+from inspect import Parameter, Signature, signature
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -11,6 +13,7 @@ from lfrt.core.orientation import NAMED
 from lfrt.runtime.backends.table import BACKENDS
 from lfrt.runtime.bundle.folder import DEFAULT_MODEL
 from lfrt.runtime.engine import Engine
+from lfrt.settings import EngineOptions, InputOptions
 
 Json = terminal.Json
 
@@ -50,7 +53,7 @@ Grid = Annotated[str | None, Option(help="Views of the input, as ROWSxCOLUMNS.")
 Key = Annotated[str | None, Option(help="Which array of a .mat, .h5 or .npz file.")]
 Orientation = Annotated[str, Option(help=f"auto, {', '.join(NAMED)}, or order-0132.")]
 Bits = Annotated[int | None, Option(min=1, max=16, help="The pixels' true depth. Default: found.")]
-Rig = Annotated[
+RigChoice = Annotated[
     str, Option(help="A file from `lfrt align`, none, or auto: correct cameras that disagree.")
 ]
 
@@ -82,6 +85,45 @@ Arguments = Annotated[
 Check = Annotated[
     list[Path] | None, Option(help="Compare on these light fields too, at their full size.")
 ]
+
+
+# A command that takes one of these records gets an option for each of its fields.
+GROUPS: dict[type, dict[str, object]] = {
+    EngineOptions: {
+        "backend": Backend,
+        "device": Device,
+        "precision": Precision,
+        "tile": Tile,
+        "memory_limit": MemoryLimit,
+        "accept_tiling_error": AcceptTilingError,
+        "bits": Bits,
+    },
+    InputOptions: {"layout": Layout, "grid": Grid, "key": Key, "orientation": Orientation},
+}
+
+
+def with_groups(command: Callable[..., None]) -> Callable[..., None]:
+    """The command as Typer needs it, which has no way to share a group of options."""
+    parameters: list[Parameter] = []
+    groups: dict[str, type] = {}
+    for name, parameter in signature(command).parameters.items():
+        group = parameter.annotation
+        if not (isinstance(group, type) and group in GROUPS):
+            parameters.append(parameter)
+            continue
+        groups[name] = group
+        for field, option in GROUPS[group].items():
+            default = getattr(group, field)
+            parameters.append(parameter.replace(name=field, default=default, annotation=option))
+
+    def run(**options: object) -> None:
+        for name, group in groups.items():
+            options[name] = group(**{field: options.pop(field) for field in GROUPS[group]})
+        command(**options)
+
+    run.__doc__ = command.__doc__
+    run.__signature__ = Signature(parameters)  # type: ignore[attr-defined]
+    return run
 
 
 def describe(engine: Engine) -> dict[str, Any]:

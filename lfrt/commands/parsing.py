@@ -70,7 +70,8 @@ class Command(TyperCommand):
             name: p for p in self.params for name in p.opts if name[0] == "-"
         }
         words: list[str] = []
-        current, has_argument = "", False
+        current = ""
+        has_argument = False
         for word in args:
             is_value = bool(words) and words[-1] in options and not options[words[-1]].is_flag
             if not is_value and word.startswith("-"):
@@ -84,7 +85,8 @@ class Command(TyperCommand):
                 ):
                     words.append(current)
                 else:
-                    current, has_argument = "", True
+                    current = ""
+                    has_argument = True
             words.append(word)
         return super().parse_args(ctx, words)
 

@@ -12,7 +12,6 @@ from lfrt.core.units import format_bytes
 from lfrt.evaluation import timing
 from lfrt.evaluation.contenders import bundle_for_timing
 from lfrt.runtime.backends.base import LayerTime
-from lfrt.runtime.backends.table import ON_ANY_GPU
 from lfrt.runtime.bundle.folder import Bundle
 from lfrt.runtime.loading import load
 
@@ -79,10 +78,9 @@ def counted(
     from lfrt.evaluation.cards import card_named
     from lfrt.evaluation.counting import counted_launches, reads_machine_code
 
-    card, manifest = card_named(gpu), bundle.manifest
-    precision = (
-        precision or manifest.precision or next(p for p in ON_ANY_GPU if p in manifest.precisions)
-    )
+    card = card_named(gpu)
+    manifest = bundle.manifest
+    precision = precision or manifest.gpu_precision.name
     if precision not in manifest.precisions:
         raise Error(f"{manifest.name} holds {', '.join(manifest.precisions)}. Choose one of those.")
     graph = next((g for g in bundle.graphs() if g.manifest.takes(height, width)), None)
@@ -122,10 +120,12 @@ def _measured(bundle: Bundle, height: int, width: int, **settings: Any) -> dict[
         engine(frame, images=images)
         phases = {name: each.p50 for name, each in engine.stats.times.items()}
         stages = {f"stage {i}": layers for i, layers in enumerate(engine.layer_times())}
+    kernels = {"in": "gather", "out": "scatter"}
+    kernels |= {f"stage {i}": s.kernel for i, s in enumerate(bundle.manifest.stages) if s.kernel}
     rows = []
     for phase in sorted(phases.keys() - {"frame"}):
         runs, inner = stages.get(phase, (1, []))
-        kernel = {"in": "gather", "out": "scatter", "download": "download"}.get(phase, "views")
+        kernel = kernels.get(phase, phase)
         inner = inner or [LayerTime(f"lfrt {kernel}", phases[phase] / runs, None)]
         rows += [
             {

@@ -25,17 +25,8 @@ def report(
         "report.html"
     ),
     model: options.Model = None,
-    backend: options.Backend = "auto",
-    device: options.Device = None,
-    precision: options.Precision = None,
-    tile: options.Tile = None,
-    memory_limit: options.MemoryLimit = None,
-    accept_tiling_error: options.AcceptTilingError = False,
-    bits: options.Bits = None,
-    layout: options.Layout = None,
-    grid: options.Grid = None,
-    key: options.Key = None,
-    orientation: options.Orientation = "auto",
+    running: EngineOptions = EngineOptions(),
+    reading: InputOptions = InputOptions(),
     source: options.Baseline = None,
     weights: options.Weights = None,
     compare: Annotated[
@@ -47,18 +38,15 @@ def report(
 
     Example: lfrt report scene/ -o report.html
     """
-    running = EngineOptions(
-        backend, device, precision, tile, memory_limit, accept_tiling_error, bits
-    )
-    reading = InputOptions(layout, grid, key, orientation)
     refuse_existing(output)
-    bundle, stored = open_bundle(model), reading.open(scene)
+    bundle = open_bundle(model)
+    stored = reading.open(scene)
     layout_of_views = bundle.manifest.description.on(stored.grid).grid
     if holds_shape(stored.grid, layout_of_views.scene):
         views = truth_of(stored, layout_of_views.scene)
     else:
         views = cameras_of(stored, layout_of_views)
-    views = in_order(views, stored, bits, orientation)
+    views = in_order(views, stored, running.bits, reading.orientation)
     named = source or (own_source(bundle) if compare else None)
     module = source_of(bundle, named, weights, trust_checkpoint) if named else None
     with (

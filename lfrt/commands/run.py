@@ -34,18 +34,9 @@ def run(
         typer.Option("--output", "-o", help="A new folder, image, .npy, .mat, .h5, .gif or .mp4."),
     ],
     model: options.Models = None,
-    backend: options.Backend = "auto",
-    device: options.Device = None,
-    precision: options.Precision = None,
-    tile: options.Tile = None,
-    memory_limit: options.MemoryLimit = None,
-    accept_tiling_error: options.AcceptTilingError = False,
-    bits: options.Bits = None,
-    layout: options.Layout = None,
-    grid: options.Grid = None,
-    key: options.Key = None,
-    orientation: options.Orientation = "auto",
-    rig: options.Rig = "auto",
+    running: EngineOptions = EngineOptions(),
+    reading: InputOptions = InputOptions(),
+    rig: options.RigChoice = "auto",
     image: Annotated[
         list[str] | None,
         typer.Option(help="NAME=FILE, for a model that takes a further image or map."),
@@ -67,10 +58,6 @@ def run(
 
     Example: lfrt run scene/ -o out/
     """
-    running = EngineOptions(
-        backend, device, precision, tile, memory_limit, accept_tiling_error, bits
-    )
-    reading = InputOptions(layout, grid, key, orientation)
     say = (terminal.aside if as_json else terminal.out).print
     wanted = list(map(parsing.position, select or ())) or None
     refuse_existing(output)
@@ -101,10 +88,12 @@ def run(
         cameras = cameras_of(stored, description.grid)
         if stored.grid != cameras.shape[:2]:
             say(_what_is_taken(stored, description.grid))
-        encoding = stored.encoding(cameras, bits)
+        encoding = stored.encoding(cameras, running.bits)
         refuse_black(cameras, encoding, stored.path)
         is_rig = stored.grid == (2, 2) and not description.each_view
-        capture = examined([cameras], encoding, stored.path, rig, orientation, is_rig=is_rig)
+        capture = examined(
+            [cameras], encoding, stored.path, rig, reading.orientation, is_rig=is_rig
+        )
         say(f"Running {engine}")
         started = time.perf_counter()
         with terminal.progress_bar("Reconstructing", 1) as reach:
@@ -112,7 +101,8 @@ def run(
             result = views_of(engine, cameras, capture, wanted, tiling, further)
         seconds = time.perf_counter() - started
     warn_of(check_match(stored.path, engine, result, force))
-    dense, unmatched = result.views, result.unmatched
+    dense = result.views
+    unmatched = result.unmatched
     if description.makes_map:
         writing.write_maps(output, dense)
     elif refocus:

@@ -17,6 +17,7 @@ from lfrt.commands import (
     train,
     verify,
 )
+from lfrt.commands.options import with_groups
 from lfrt.commands.parsing import Command
 from lfrt.core import terminal
 
@@ -42,5 +43,5 @@ def main() -> None:
         no_args_is_help=True, help="Fast, checked engines for light-field networks."
     )
     for name, command in COMMANDS.items():
-        app.command(name, cls=Command)(command)
+        app.command(name, cls=Command)(with_groups(command))
     terminal.run(app, "lfrt")

@@ -15,7 +15,6 @@ import typer
 from numpy.typing import NDArray
 from rich.progress import MofNCompleteColumn, Progress
 
-from lfrt.commands import options
 from lfrt.core import terminal
 from lfrt.core.colour import ycbcr
 from lfrt.core.crops import luma_of, truth_of
@@ -33,7 +32,8 @@ from lfrt.training.recipes import RECIPES
 if TYPE_CHECKING:
     from lfrt.training.loop import Trainer
 
-STATE, WEIGHTS = "state.pt", "weights.safetensors"
+STATE = "state.pt"
+WEIGHTS = "weights.safetensors"
 GENERATED_SIDE = 96
 SAVE_SECONDS = 30
 
@@ -70,16 +70,12 @@ def train(
         str | None, typer.Option(help="cpu, cuda or cuda:N. Default: a GPU if there is one.")
     ] = None,
     threads: Annotated[int | None, typer.Option(min=1, help="CPU threads. Default: all.")] = None,
-    layout: options.Layout = None,
-    grid: options.Grid = None,
-    key: options.Key = None,
-    orientation: options.Orientation = "auto",
+    reading: InputOptions = InputOptions(),
 ) -> None:
     """Train a network. The same command resumes a run exactly where it stopped.
 
     Example: lfrt train my_scenes/* -o runs/mine --network vslfafe-small
     """
-    reading = InputOptions(layout, grid, key, orientation)
     if not (output / STATE).is_file():
         refuse_existing(output)
     require_exporter()

@@ -8,6 +8,7 @@ import typer
 from lfrt.commands import options
 from lfrt.core import terminal
 from lfrt.core.errors import Error
+from lfrt.core.precisions import PRECISIONS
 from lfrt.evaluation.contenders import own_source, source_of
 from lfrt.runtime.bundle.folder import Bundle, open_bundle
 from lfrt.runtime.bundle.gates import CHECK_COLUMNS
@@ -73,4 +74,6 @@ def _locate(bundle: Bundle, like: Engine, source: "Source") -> str:
 
     gpu = None if like.device == "cpu" else int(like.device.removeprefix("cuda:"))
     converted = convert(source, [source.size] if source.size else ())[0]
-    return first_divergence(bundle, converted, like.backend.split("+")[0], gpu, like.precision)
+    return first_divergence(
+        bundle, converted, like.backend.split("+")[0], gpu, PRECISIONS[like.precision]
+    )

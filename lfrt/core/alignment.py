@@ -10,12 +10,15 @@ from typing import Any, NamedTuple
 import cv2
 import numpy as np
 
+from lfrt.core.aliases import Floats
 from lfrt.core.depth_order import dense_flow
 from lfrt.core.errors import Error
-from lfrt.core.matching import Floats, is_kept_back
+from lfrt.core.matching import is_kept_back
 from lfrt.core.orientation import ORIENTATIONS
 
-CORNERS_A_FRAME, MOST_POINTS, LEAST_POINTS = 2500, 4000, 60
+CORNERS_A_FRAME = 2500
+MOST_POINTS = 4000
+LEAST_POINTS = 60
 GUESSING_SIDE = 480
 ROUND_TRIP = 0.3  # pixels by which a corner may miss its start, when it is tracked there and back
 NOISE = 0.12  # of a tracked position, in pixels
@@ -62,7 +65,8 @@ def track(lumas: Iterable[Floats]) -> Tracks:
 
 def _track_one(lumas: Floats) -> Floats:
     height, width = lumas.shape[1:]
-    level, contrast = lumas.mean(), lumas.std((1, 2))
+    level = lumas.mean()
+    contrast = lumas.std((1, 2))
     if min(height, width) < 32 or contrast.min() <= 0.2 * contrast.max():  # a camera shows nothing
         return np.empty((0, 4, 2))
     # With equal means and the slowest shading removed, exposure cannot pull a track.
@@ -78,7 +82,8 @@ def _track_one(lumas: Floats) -> Floats:
     if starts is None:
         return np.empty((0, 4, 2))
     settings: Any = {"winSize": (15, 15), "maxLevel": 2, "flags": cv2.OPTFLOW_USE_INITIAL_FLOW}
-    places, good = [starts[:, 0]], np.ones(len(starts), bool)
+    places = [starts[:, 0]]
+    good = np.ones(len(starts), bool)
     for other in others:
         guesses = _guessed(first, other, starts)
         there, found, _ = cv2.calcOpticalFlowPyrLK(first, other, starts, guesses.copy(), **settings)
@@ -114,7 +119,9 @@ def displacements(places: Floats, size: tuple[int, int]) -> Floats:
     """(..., 2) places to (..., 2, 9): the move in pixels that one unit of each term makes."""
     radius = np.hypot(*size) / 2
     x, y = np.moveaxis((places - (np.array(size[::-1]) - 1) / 2) / radius, -1, 0)
-    zero, one, square = 0 * x, 0 * x + 1, x * x + y * y
+    zero = 0 * x
+    one = 0 * x + 1
+    square = x * x + y * y
     across = [one, zero, -y, x, x, y, x * x, x * y, x * square]
     down = [zero, one, x, y, -y, x, x * y, y * y, y * square]
     return np.asarray(radius * np.stack([np.stack(across, -1), np.stack(down, -1)], -2))
@@ -131,10 +138,12 @@ def _solve(tracks: Tracks, orientation: str, count: int, aspect: float = 1) -> S
     """Iteratively reweighted least squares for the first `count` terms. Of the corrections that fit
     equally, the prior picks the smallest, so the picture as a whole stays where it was."""
     order = ORIENTATIONS[orientation].cameras((2, 2))
-    places, basis = tracks.places[:, order], _constraints(aspect)
+    places = tracks.places[:, order]
+    basis = _constraints(aspect)
     moves = displacements(places, tracks.size)[..., :count] * USUAL[:count]
     design = np.einsum("kca,ncat->nkct", basis.reshape(5, 4, 2), moves).reshape(5 * len(places), -1)
-    wrong, terms = (places.reshape(-1, 8) @ basis.T).ravel(), np.zeros(4 * count)
+    wrong = (places.reshape(-1, 8) @ basis.T).ravel()
+    terms = np.zeros(4 * count)
     # What all the cameras share shows only faintly, so without clear evidence it is left alone.
     prior = np.eye(4 * count) + np.kron(np.ones((4, 4)) / 16, np.diag(USUAL[:count] / SHARED) ** 2)
     for _ in range(8):

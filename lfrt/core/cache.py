@@ -83,7 +83,8 @@ def entry_path(folder: Path, key: Key, suffix: str) -> Path:
 def lookup(folder: Path, key: Key, suffix: str) -> bytes | None:
     path = entry_path(folder, key, suffix)
     try:
-        data, record = path.read_bytes(), _record_path(path).read_text("utf-8")
+        data = path.read_bytes()
+        record = _record_path(path).read_text("utf-8")
         return data if json.loads(record) == json.loads(_record(key, data)) else None
     except (OSError, ValueError):
         return None

@@ -90,7 +90,8 @@ def _demosaiced(mosaic: NDArray[Any], order: int) -> list[NDArray[Any]]:
         [(mosaic, opposite), (across, down), (down, across), (opposite, mosaic)]
     ):
         at = np.s_[(site ^ order) // 2 :: 2, (site ^ order) % 2 :: 2]
-        red[at], blue[at] = made[0][at], made[1][at]
+        red[at] = made[0][at]
+        blue[at] = made[1][at]
         if site in (1, 2):
             green[at] = mosaic[at]
     return [red, green, blue]

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from lfrt.core.colour import PIXEL_DTYPES, luma, to_unit
 from lfrt.core.encoding import Encoding, FileFacts
 from lfrt.core.errors import Error
-from lfrt.core.grid import Grid, Shape, holds_shape, shape_text
+from lfrt.core.grid import Grid, GridShape, holds_shape, shape_text
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ def cameras_of(stored: Stored, grid: Grid) -> NDArray[Any]:
     return _as_pixels(stored, stored.take(*grid.within(stored.grid)))
 
 
-def truth_of(stored: Stored, shape: Shape) -> NDArray[Any]:
+def truth_of(stored: Stored, shape: GridShape) -> NDArray[Any]:
     """That many views from the centre."""
     if not holds_shape(stored.grid, shape):
         raise Error(

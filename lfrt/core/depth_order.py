@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 WORKING_SIDE = 640
-LEAST_SIDE = 32  # optical flow needs a few patches
+MIN_SIDE = 32  # optical flow needs a few patches
 EDGE_REACH = 5  # pixels to either side of a depth edge, at which its two surfaces are read
 LEAST_STEP = 1.5  # of disparity across a depth edge, in pixels
 CLEAR_VOTE = 0.04
@@ -31,14 +31,15 @@ class Parallax(NamedTuple):
 
 def parallax(first: NDArray[Any], second: NDArray[Any]) -> Parallax:
     """For two luma views from 0 to 1. Disparity is the move to the left from the first."""
-    if min(first.shape) < LEAST_SIDE or not first.std() > 0:
+    if min(first.shape) < MIN_SIDE or not first.std() > 0:
         return Parallax(0, 0, 0, 0)
-    shrink = max(min(1, WORKING_SIDE / max(first.shape)), LEAST_SIDE / min(first.shape))
+    shrink = max(min(1, WORKING_SIDE / max(first.shape)), MIN_SIDE / min(first.shape))
     a, b = (
         cv2.resize(view, None, fx=shrink, fy=shrink, interpolation=cv2.INTER_AREA)
         for view in (first, second)
     )
-    forward, backward = _flow(a, b), _flow(b, a)
+    forward = _flow(a, b)
+    backward = _flow(b, a)
     low, middle, high = np.percentile(-forward, (3, 50, 97)) / shrink
     vote = (_front_vote(b, a, backward) - _front_vote(a, b, forward)) / 2
     return Parallax(float(low), float(middle), float(high), vote)
@@ -65,7 +66,8 @@ def _flow(first: NDArray[Any], second: NDArray[Any]) -> NDArray[np.float32]:
 def _front_vote(first: NDArray[Any], second: NDArray[Any], flow: NDArray[Any]) -> float:
     """From -1 to 1: whether the edges between two surfaces follow the one that moves more."""
     window = np.ones((1, 2 * EDGE_REACH + 1), np.uint8)
-    least, most = cv2.erode(flow, window), cv2.dilate(flow, window)
+    least = cv2.erode(flow, window)
+    most = cv2.dilate(flow, window)
     rows, columns = (np.asarray(a) for a in np.indices(first.shape, np.float32))
     own, other = (
         cv2.Sobel(cv2.GaussianBlur(view, (0, 0), 0.7), -1, 1, 0) for view in (first, second)

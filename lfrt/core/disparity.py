@@ -16,7 +16,8 @@ def estimate(luma: NDArray[Any], low: float = -3, high: float = 3) -> NDArray[np
     Each arm of that cross is scored alone and the better half counts, since an occlusion seldom
     hides a point from both sides.
     """
-    middle, (height, width) = len(luma) // 2, luma.shape[2:]
+    middle = len(luma) // 2
+    (height, width) = luma.shape[2:]
     arms = [(1, 0), (-1, 0), (0, 1), (0, -1)]
     centre = luma[middle, middle]
 

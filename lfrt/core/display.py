@@ -56,10 +56,8 @@ def _shifted(view: NDArray[Any], down: float, right: float) -> NDArray[Any]:
     """With what lay this far down and to the right brought to the origin."""
     if not (down or right):
         return view
-    flags, matrix = (
-        cv2.INTER_CUBIC | cv2.WARP_INVERSE_MAP,
-        np.array([[1, 0, right], [0, 1, down]], float),
-    )
+    flags = cv2.INTER_CUBIC | cv2.WARP_INVERSE_MAP
+    matrix = np.array([[1, 0, right], [0, 1, down]], float)
     source = view.astype(np.float32) if view.dtype == np.float16 else view
     moved = cv2.warpAffine(
         source, matrix, view.shape[1::-1], flags=flags, borderMode=cv2.BORDER_REPLICATE
@@ -80,7 +78,8 @@ def refocus(views: NDArray[Any], disparity: float | None = None) -> NDArray[Any]
     """
     views = _checked(views, disparity)
     disparity = parallax_of(views).middle if disparity is None else disparity
-    centre, total = (np.array(views.shape[:2]) - 1) / 2, np.zeros(views.shape[2:], np.float32)
+    centre = (np.array(views.shape[:2]) - 1) / 2
+    total = np.zeros(views.shape[2:], np.float32)
     for place in np.ndindex(views.shape[:2]):
         total += _shifted(views[place], *(disparity * (centre - place)))
     total /= len(views) * views.shape[1]
@@ -102,10 +101,12 @@ def quilt(views: NDArray[Any], focus: float | None = None, near: int | None = No
         raise Error(f"`near` is 1 or -1, not {near!r}.")
     if focus is None or near is None:
         found = parallax_of(views)
-        focus, near = found.middle if focus is None else focus, found.near if near is None else near
+        focus = found.middle if focus is None else focus
+        near = found.near if near is None else near
     row = views[None, len(views) // 2]
     tiles = list(converged(row, list(np.ndindex(row.shape[:2])), focus)[:: -1 if near < 0 else 1])
-    (rows, columns), (height, width) = quilt_grid(len(tiles)), views.shape[2:4]
+    (rows, columns) = quilt_grid(len(tiles))
+    (height, width) = views.shape[2:4]
     if (fit := QUILT_SIDE / max(rows * height, columns * width)) < 1:
         size = [max(2, int(side * fit) // 2 * 2) for side in (width, height)]
         wide = np.float32 if views.dtype == np.float16 else views.dtype

@@ -108,7 +108,8 @@ def found_bits(pixels: NDArray[Any]) -> int | None:
     """The least usual depth that holds all but a few values, where the type does not settle it."""
     if pixels.dtype == np.uint8:
         return None
-    samples, is_float = _samples(pixels), pixels.dtype.kind == "f"
+    samples = _samples(pixels)
+    is_float = pixels.dtype.kind == "f"
     if is_float:
         level = bright_level(samples)
         are_levels = level > 1 and bool(np.all(samples == np.rint(samples)))

@@ -9,13 +9,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lfrt.core import alignment, matching
+from lfrt.core.aliases import Floats
 from lfrt.core.alignment import ALIGNED, Solution, TextureError, Tracks
 from lfrt.core.encoding import Encoding
 from lfrt.core.errors import Error
 from lfrt.core.intake import CORNER_NAMES, exposed_luma
-from lfrt.core.matching import Floats, clearly_better
+from lfrt.core.matching import clearly_better
 from lfrt.core.orientation import AS_STORED, OF_FOUR_CAMERAS, ORIENTATIONS
 
+FITTED_GRID = (2, 2)  # the only cameras that the fit takes
 FITTING_SIDE = 1920  # a larger frame seldom has more detail
 ORDERING_SIDE = 400  # an order shows at any size, so frames are shrunk to this
 ORDERING_SHARE = 0.04  # of the patches: converged cameras agree in any order near their focus
@@ -108,7 +110,8 @@ def fit_geometry(lumas: Sequence[Floats], source: object | None) -> Geometry:
         geometry, fitted = _tested_fit(tracks, patches, plain, rivals)
     except TextureError as error:
         matched = np.mean(np.min(rivals, 0) < matching.MATCHED / 4) if len(rivals[0]) else 0
-        geometry, fitted = plain._replace(doubt=error, report={"matched": float(matched)}), []
+        geometry = plain._replace(doubt=error, report={"matched": float(matched)})
+        fitted = []
     if source is not None:
         _check_arrangement(tracks, patches, rivals, fitted, source)
     # A correction's terms are shares of the frame, so only the report depends on the size.
@@ -129,7 +132,8 @@ def _tested_fit(
         unturned = alignment.solve_in_order(tracks, plain.orientation)
         unturned_costs = patches.costs_with(unturned)
         if not clearly_better(costs, [unturned_costs], ORDERING_SHARE):
-            solution, costs = unturned, unturned_costs
+            solution = unturned
+            costs = unturned_costs
     alignment.check_fit(tracks, solution)
     moves = alignment.misalignment(tracks, solution)
     report = {

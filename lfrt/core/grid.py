@@ -11,10 +11,10 @@ from numpy.typing import NDArray
 from lfrt.core.errors import Error
 from lfrt.core.limits import MAX_VIEWS
 
-Shape = tuple[int, int]  # rows and columns of views
+GridShape = tuple[int, int]  # rows and columns of views
 
 
-def as_shape(given: Any) -> Shape:
+def as_shape(given: Any) -> GridShape:
     """One number is a square."""
     sides = (given, given) if np.ndim(given) == 0 else given
     if np.shape(sides) != (2,) or not all(n in range(1, MAX_VIEWS + 1) for n in sides):
@@ -36,24 +36,27 @@ class Grid:
 
     camera_rows: tuple[int, ...]  # the scene's rows on which cameras stand
     camera_columns: tuple[int, ...]
-    result: Shape  # where it is smaller than the scene, it lies at the centre
+    result: GridShape  # where it is smaller than the scene, it lies at the centre
 
     @classmethod
-    def of(cls, cameras: int | Shape, result: int | Shape, places: Sequence[int] = ()) -> Self:
+    def of(
+        cls, cameras: int | GridShape, result: int | GridShape, places: Sequence[int] = ()
+    ) -> Self:
         """The cameras stand at `places` on each axis that gains views, or else evenly from end
         to end."""
-        taken, made = as_shape(cameras), as_shape(result)
+        taken = as_shape(cameras)
+        made = as_shape(result)
         if places and holds_shape(taken, made):
             raise Error("--cameras is for a network that adds views. Leave it out.")
         rows, columns = (_places(taken[axis], made[axis], places) for axis in (0, 1))
         return cls(rows, columns, made)
 
     @property
-    def cameras(self) -> Shape:
+    def cameras(self) -> GridShape:
         return len(self.camera_rows), len(self.camera_columns)
 
     @property
-    def scene(self) -> Shape:
+    def scene(self) -> GridShape:
         return max(self.cameras[0], self.result[0]), max(self.cameras[1], self.result[1])
 
     @property
@@ -89,11 +92,11 @@ class Grid:
         top, left = np.subtract(self.scene, self.result) // 2
         return scene[top : top + self.result[0], left : left + self.result[1]]
 
-    def within(self, stored: Shape) -> tuple[list[int], list[int]]:
+    def within(self, stored: GridShape) -> tuple[list[int], list[int]]:
         """The cameras' rows and columns in a stored grid: their own, or one that holds a scene."""
         if stored == self.cameras:
             return list(range(stored[0])), list(range(stored[1]))
-        top, left = np.subtract(stored, self.scene) // 2
+        top, left = (np.subtract(stored, self.scene) // 2).tolist()
         return [top + row for row in self.camera_rows], [left + c for c in self.camera_columns]
 
     def among_cameras(self, position: Sequence[float]) -> NDArray[Any]:

@@ -1,4 +1,4 @@
-"""Four cameras' frames on the host, in any form that an engine takes, as plain RGB arrays."""
+"""A rig's frames on the host, in any form that an engine takes, as plain RGB arrays."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -10,48 +10,54 @@ from lfrt.core.buffers import PixelFormat
 from lfrt.core.colour import PIXEL_DTYPES
 from lfrt.core.conversion import convert
 from lfrt.core.errors import Error
+from lfrt.core.grid import GridShape
 from lfrt.core.layouts import to_views
 
-MOST_CHANNELS = 4  # a last axis up to this long is a pixel's, and not a row
+MAX_CHANNELS = 4  # a last axis up to this long is a pixel's, and not a row
 
 
 def frames_in(
-    given: Any,
+    frames: Any,
     pixel_format: PixelFormat | None = None,
     bits: int | None = None,
     layout: str | None = None,
     channel_order: str = "rgb",
+    grid: GridShape = (2, 2),
 ) -> list[NDArray[Any]]:
-    """Each is (2, 2, H, W[, C]). `given` is one frame, or several."""
+    """Each is (U, V, H, W[, C]). `frames` is one frame, or several."""
     if layout not in (None, "mosaic", "macpi") or channel_order not in ("rgb", "bgr"):
         raise Error("`layout` is 'mosaic' or 'macpi', and `channel_order` is 'rgb' or 'bgr'.")
     try:
-        buffers = list(_buffers_in(given))
+        buffers = list(_buffers_in(frames))
     except (TypeError, ValueError, RuntimeError) as error:
         raise Error("The frames are not pictures on the host. Pass NumPy arrays.") from error
-    if not buffers or (not layout and len(buffers) % 4):
-        raise Error(f"Got {len(buffers)} pictures. Pass frames of four, as (2, 2, H, W, 3).")
+    rows, columns = grid
+    if not buffers or (not layout and len(buffers) % (rows * columns)):
+        raise Error(
+            f"Got {len(buffers)} pictures. Pass frames of {rows * columns}, as "
+            f"({rows}, {columns}, H, W, 3)."
+        )
     pictures = [_picture(parts, pixel_format, bits, channel_order) for parts in buffers]
     if len({(picture.shape, picture.dtype) for picture in pictures}) > 1:
         raise Error("The pictures differ in size or type. Pass those of one rig.")
     if layout:
-        return [to_views(p, "mosaic" if layout == "mosaic" else "macpi", (2, 2)) for p in pictures]
-    return list(np.reshape(pictures, (-1, 2, 2, *pictures[0].shape)))
+        return [to_views(p, "mosaic" if layout == "mosaic" else "macpi", grid) for p in pictures]
+    return list(np.reshape(pictures, (-1, *grid, *pictures[0].shape)))
 
 
-def _is_picture(thing: Any) -> bool:
-    shape: tuple[int, ...] = getattr(thing, "shape", ())
-    return len(shape) == 2 or (len(shape) == 3 and shape[2] <= MOST_CHANNELS)
+def _is_picture(item: Any) -> bool:
+    shape: tuple[int, ...] = getattr(item, "shape", ())
+    return len(shape) == 2 or (len(shape) == 3 and shape[2] <= MAX_CHANNELS)
 
 
-def _buffers_in(given: Any) -> Iterator[list[NDArray[Any]]]:
+def _buffers_in(frames: Any) -> Iterator[list[NDArray[Any]]]:
     """Each picture's one buffer, or its separate planes."""
-    if _is_picture(given):
-        yield [np.asarray(given)]
+    if _is_picture(frames):
+        yield [np.asarray(frames)]
         return
-    if isinstance(given, str | bytes):
+    if isinstance(frames, str | bytes):
         raise TypeError
-    items = list(given)
+    items = list(frames)
     is_planes = len(items) in (2, 3) and all(map(_is_picture, items))
     if is_planes and len(items[0]) == 2 * len(items[1]):
         yield list(map(np.asarray, items))

@@ -5,25 +5,28 @@ allows. Each patch's cost is that of its best disparity, and brightness and cont
 """
 
 from collections.abc import Sequence
-from typing import Any
 
 import cv2
 import numpy as np
 from numpy.typing import NDArray
 
-Floats = NDArray[np.floating[Any]]
+from lfrt.core.aliases import Floats
 
 PATCHES = 160
-RADIUS, SPACING = 6, 2  # of a patch, and of its samples
-LEAST_SIDE = 2 * RADIUS + 4
-WIDEST, LEAST_RANGE = 0.15, 24  # the disparities tried: a share of the longer side, or pixels
+RADIUS = 6  # of a patch
+SPACING = 2  # of its samples
+MIN_SIDE = 2 * RADIUS + 4
+WIDEST, MIN_RANGE = 0.15, 24  # the disparities tried: a share of the longer side, or pixels
 REFINED = 3  # of the best whole disparities
 FRACTIONS = np.linspace(-0.5, 0.5, 7, dtype=np.float32)
 PATCHES_AT_ONCE = 16
 CELLS = 8  # along the shorter side, of which one in four is kept back from a fit
 # A cost is one less the correlation.
-MATCHED, NOISE, CLEARLY_LESS = 0.2, 0.003, 0.7
-LEAST_VOTES, MAJORITY = 6, 5
+MATCHED = 0.2
+NOISE = 0.003
+CLEARLY_LESS = 0.7
+LEAST_VOTES = 6
+MAJORITY = 5
 
 _DOWN, _ACROSS = np.mgrid[-RADIUS : RADIUS + 1 : SPACING, -RADIUS : RADIUS + 1 : SPACING].astype(
     np.float32
@@ -32,7 +35,7 @@ _DOWN, _ACROSS = np.mgrid[-RADIUS : RADIUS + 1 : SPACING, -RADIUS : RADIUS + 1 :
 
 def is_kept_back(places: Floats, size: tuple[int, int]) -> NDArray[np.bool_]:
     """For (..., 2) x and y: whether they lie in the cells that judge a fit, and so not make it."""
-    cells = places // max(LEAST_SIDE, min(size) // CELLS)
+    cells = places // max(MIN_SIDE, min(size) // CELLS)
     return np.asarray((cells[..., 0] + 2 * cells[..., 1]) % 4 == 1)
 
 
@@ -43,7 +46,7 @@ def smoothed(lumas: Floats) -> Floats:
 
 def textured_places(luma: Floats, count: int, allowed: NDArray[np.bool_] | None = None) -> Floats:
     """(up to `count`, 2): x and y of patches with detail along both axes, spread over the frame."""
-    if min(luma.shape) < LEAST_SIDE:
+    if min(luma.shape) < MIN_SIDE:
         return np.empty((0, 2), np.float32)
     mask = np.zeros(luma.shape, np.uint8)
     mask[RADIUS:-RADIUS, RADIUS:-RADIUS] = 1
@@ -71,7 +74,7 @@ def _patches(luma: Floats, centres: Floats, interpolation: int) -> Floats:
 
 
 def reach_in(size: tuple[int, ...]) -> int:
-    return int(max(LEAST_RANGE, WIDEST * max(size)))
+    return int(max(MIN_RANGE, WIDEST * max(size)))
 
 
 def costs(lumas: Floats, places: Floats, steps: Floats) -> Floats:

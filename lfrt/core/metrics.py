@@ -28,9 +28,12 @@ def ssim(result: NDArray[Any], truth: NDArray[Any], data_ranges: Sequence[float]
         return cv2.GaussianBlur(image, (SSIM_WINDOW, SSIM_WINDOW), 1.5)[edge:-edge, edge:-edge]
 
     x, y = result.astype(np.float64), truth.astype(np.float64)
-    mean_x, mean_y = local_mean(x), local_mean(y)
-    means, squares = 2 * mean_x * mean_y, mean_x**2 + mean_y**2
-    covariance, variances = 2 * local_mean(x * y) - means, local_mean(x * x + y * y) - squares
+    mean_x = local_mean(x)
+    mean_y = local_mean(y)
+    means = 2 * mean_x * mean_y
+    squares = mean_x**2 + mean_y**2
+    covariance = 2 * local_mean(x * y) - means
+    variances = local_mean(x * x + y * y) - squares
     return [
         float(np.mean((means + c1) * (covariance + c2) / ((squares + c1) * (variances + c2))))
         for c1, c2 in np.square(np.outer(data_ranges, (0.01, 0.03)))

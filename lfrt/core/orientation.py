@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lfrt.core.errors import Error
-from lfrt.core.grid import Shape, shape_text
+from lfrt.core.grid import GridShape, shape_text
 
 Position = tuple[float, float]
 
@@ -28,7 +28,7 @@ class Orientation(NamedTuple):
     # bottom left and bottom right. Their results come in the grid's order.
     shuffled: tuple[int, ...] | None = None
 
-    def cameras(self, shape: Shape) -> list[int]:
+    def cameras(self, shape: GridShape) -> list[int]:
         """The stored index of each camera of the grid, row by row."""
         if (self.shuffled and shape != (2, 2)) or (self.swap and shape[0] != shape[1]):
             raise Error(f"That orientation is not one of {shape_text(shape)} cameras.")
@@ -55,14 +55,14 @@ class Orientation(NamedTuple):
         listed = cameras.reshape(-1, *cameras.shape[2:])
         return listed[self.cameras(cameras.shape[:2])].reshape(cameras.shape)
 
-    def position(self, stored: Position, shape: Shape) -> Position:
+    def position(self, stored: Position, shape: GridShape) -> Position:
         return self._reversed_position(stored[::-1] if self.swap else stored, shape)
 
-    def stored_position(self, position: Position, shape: Shape) -> Position:
+    def stored_position(self, position: Position, shape: GridShape) -> Position:
         u, v = self._reversed_position(position, shape)
         return (v, u) if self.swap else (u, v)
 
-    def _reversed_position(self, position: Position, shape: Shape) -> Position:
+    def _reversed_position(self, position: Position, shape: GridShape) -> Position:
         u, v = position
         row = shape[0] - 1 - u if self.reverse_rows else u
         column = shape[1] - 1 - v if self.reverse_columns else v

@@ -5,21 +5,18 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-
-def _cubic(distance: NDArray[Any]) -> NDArray[Any]:
-    t = np.abs(distance)
-    near, far = (1.5 * t - 2.5) * t * t + 1, ((2.5 - 0.5 * t) * t - 4) * t + 2
-    return np.where(t <= 1, near, np.where(t <= 2, far, 0))
+from lfrt.core.cubic import MATLAB_SHARPNESS, cubic_weight, matlab_weight
 
 
-def enlarging_taps(scale: int) -> NDArray[Any]:
+def enlarging_taps(scale: int, sharpness: float = MATLAB_SHARPNESS) -> NDArray[Any]:
     """Five for each new pixel of a cell."""
-    return _cubic((np.arange(scale)[:, None] + 0.5) / scale - 0.5 - np.arange(-2, 3))
+    distances: NDArray[Any] = (np.arange(scale)[:, None] + 0.5) / scale - 0.5 - np.arange(-2, 3)
+    return cubic_weight(distances, sharpness)
 
 
 def shrinking_taps(scale: int) -> NDArray[Any]:
     count = 4 * scale + scale % 2
-    taps = _cubic((np.arange(count) - (count - 1) / 2) / scale)
+    taps = matlab_weight((np.arange(count) - (count - 1) / 2) / scale)
     return np.asarray(taps / taps.sum())
 
 

@@ -1,7 +1,7 @@
 """`Rig`: each camera's geometric and colour correction, as a small file."""
 
 import json
-import os
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -14,11 +14,13 @@ from numpy.typing import NDArray
 
 from lfrt.core import alignment, fitting
 from lfrt.core import tone as tones
+from lfrt.core.aliases import PathLike
 from lfrt.core.buffers import PixelFormat, plain_frame
 from lfrt.core.colour import check_bits, white_level
 from lfrt.core.conversion import SHADING_TERMS, Curve, RawFrame, convert
 from lfrt.core.encoding import Encoding
 from lfrt.core.errors import Error, brief
+from lfrt.core.grid import GridShape, as_shape, shape_text
 from lfrt.core.host_frames import frames_in
 from lfrt.core.io.atomic import staged
 from lfrt.core.io.files import as_path
@@ -26,13 +28,11 @@ from lfrt.core.limits import MAX_SIDE
 from lfrt.core.orientation import AS_STORED, ORIENTATIONS
 from lfrt.core.tone import Tone
 
-VERSION = 2  # version 1 had no exponents, shading or whites
+VERSION = 2  # version 1 had no exponents, shading, whites or grid
 TERMS = 12  # of each axis's Chebyshev series
 FITTED_POINTS = 48  # along each axis
 TABLE_ERROR = 0.1  # pixels by which the series may miss a remap table
 ARRAYS = ("gains", "exponents", "shading", "offsets")
-
-PathLike = str | os.PathLike[str]
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,19 +41,23 @@ class Rig:
     camera's `Curve`."""
 
     size: tuple[int, int]  # (height, width)
-    offsets: NDArray[np.float32]  # (4, 2, TERMS, TERMS): x and y, as series over rows and columns
-    gains: NDArray[np.float32]  # (4, 3), in RGB
+    # (cameras, 2, TERMS, TERMS): x and y, as series over rows and columns.
+    offsets: NDArray[np.float32]
+    gains: NDArray[np.float32]  # (cameras, 3), in RGB
     orientation: str = AS_STORED
     report: dict[str, float] = field(default_factory=dict)  # how well a fitted one holds
     exponents: NDArray[np.float32] = field(default_factory=lambda: Tone().exponents)
     shading: NDArray[np.float32] = field(default_factory=lambda: Tone().shading)
     # The exponents turn about white. By the name of its type, that of the frames that were fitted.
     whites: dict[str, float] = field(default_factory=dict)
+    grid: GridShape = (2, 2)  # the rows and columns of its cameras
 
     def __post_init__(self) -> None:
         arrays = [getattr(self, name) for name in ARRAYS]
-        shapes = [(4, 3), (4,), (4, SHADING_TERMS), (4, 2, TERMS, TERMS)]
-        is_whole = (
+        object.__setattr__(self, "grid", as_shape(self.grid))
+        count = math.prod(self.grid)
+        shapes = [(count, 3), (count,), (count, SHADING_TERMS), (count, 2, TERMS, TERMS)]
+        is_valid = (
             [np.shape(array) for array in arrays] == shapes
             and all(np.isfinite(array).all() for array in arrays)
             and all(((each > 0) & (each < 100)).all() for each in (self.gains, self.exponents))
@@ -62,10 +66,10 @@ class Rig:
             and all(white > 0 for white in self.whites.values())
             and self.orientation in ORIENTATIONS
         )
-        if not is_whole:
+        if not is_valid:
             raise Error(
-                "A rig has a size, an orientation, and finite corrections for four cameras. Fit "
-                "it again."
+                "A rig has a size, an orientation, and finite corrections for each of its "
+                f"{shape_text(self.grid)} cameras. Fit it again."
             )
         object.__setattr__(self, "size", tuple(map(int, self.size)))
 
@@ -137,28 +141,21 @@ class Rig:
 
     @classmethod
     def from_maps(
-        cls, maps: Sequence[Sequence[NDArray[Any]]], orientation: str = "as-stored"
+        cls,
+        maps: Sequence[Sequence[NDArray[Any]]],
+        orientation: str = "as-stored",
+        grid: GridShape = (2, 2),
     ) -> Self:
-        """From each camera's two tables for `cv2.remap`, row by row.
+        """From each camera's two tables for `cv2.remap`, row by row through the `grid`.
 
         They have the frames' own size.
         """
         try:
-            tables = np.array(
-                [
-                    pair
-                    if np.ndim(pair[0]) == 2
-                    else cv2.convertMaps(pair[0], pair[1], cv2.CV_32FC1)
-                    if pair[0].dtype == np.int16
-                    else np.moveaxis(pair[0], -1, 0)
-                    for pair in maps
-                ],
-                float,
-            )
+            tables = np.array([_float_tables(pair) for pair in maps], float)
             _, _, height, width = tables.shape
         except (TypeError, ValueError, IndexError, cv2.error) as error:
             raise Error(
-                f"These are not remap tables of one size ({brief(error)}). Pass four pairs."
+                f"These are not remap tables of one size ({brief(error)}). Pass two a camera."
             ) from error
         rows, columns = _fitted_places((height, width))
         sampled = (tables - np.indices((height, width))[::-1])[
@@ -170,7 +167,8 @@ class Rig:
                 f"The tables are not smooth: a rig would miss them by {miss:.1f} pixels. Remap "
                 "those frames yourself."
             )
-        return cls((height, width), offsets, np.ones((4, 3), np.float32), orientation)
+        gains, exponents, shading = Tone.neutral(len(offsets))
+        return cls((height, width), offsets, gains, orientation, {}, exponents, shading, grid=grid)
 
     @classmethod
     def from_opencv(
@@ -181,6 +179,7 @@ class Rig:
         rotations: Sequence[Any],
         projections: Sequence[Any],
         orientation: str = "as-stored",
+        grid: GridShape = (2, 2),
     ) -> Self:
         """From each camera's arguments for `cv2.initUndistortRectifyMap`.
 
@@ -194,9 +193,9 @@ class Rig:
             ]
         except (TypeError, ValueError, cv2.error) as error:
             raise Error(
-                f"OpenCV refuses this calibration ({brief(error)}). Pass four of each."
+                f"OpenCV refuses this calibration ({brief(error)}). Pass one of each a camera."
             ) from error
-        return cls.from_maps(maps, orientation)
+        return cls.from_maps(maps, orientation, grid)
 
     @classmethod
     def load(cls, path: PathLike) -> Self:
@@ -212,6 +211,7 @@ class Rig:
                 orientation=content["orientation"],
                 report=dict(content["report"]),
                 whites=dict(content.get("whites", {})),
+                grid=content.get("grid", (2, 2)),
                 **arrays,
             )
         except (OSError, ValueError, KeyError, TypeError) as error:
@@ -224,7 +224,7 @@ class Rig:
         height, width = self.size
         arrays = {name: getattr(self, name).tolist() for name in ARRAYS}
         facts = {"height": height, "width": width, "orientation": self.orientation}
-        return {**facts, "whites": self.whites, **arrays}
+        return {**facts, "grid": list(self.grid), "whites": self.whites, **arrays}
 
     def save(self, path: PathLike) -> None:
         content = {"version": VERSION, "report": self.report, **self.corrections()}
@@ -246,7 +246,7 @@ class Rig:
 
     @property
     def tables(self) -> NDArray[np.float32]:
-        """(4, 2, H, W): the x and y at which each corrected pixel is read."""
+        """(cameras, 2, H, W): the x and y at which each corrected pixel is read."""
         if not self._tables:
             rows, columns = (_basis(np.arange(n), n).astype(np.float32) for n in self.size)
             tables = rows @ self.offsets.astype(np.float32) @ columns.T
@@ -278,11 +278,11 @@ class Rig:
 
     def apply(self, frame: Any, *, bits: int | None = None) -> NDArray[Any]:
         """A frame's RGB cameras, corrected, in its own dtype and order."""
-        frames = frames_in(frame)
+        frames = frames_in(frame, grid=self.grid)
         if len(frames) > 1:
             raise Error(f"Got {len(frames)} frames. Correct them one at a time.")
         result = np.empty(frames[0].shape, frames[0].dtype)
-        for camera, place in enumerate(np.ndindex(2, 2)):
+        for camera, place in enumerate(np.ndindex(self.grid)):
             raw = plain_frame(frames[0][place], white_level(result.dtype, bits))
             convert(self.added_to(raw, camera, bits, False), np.atleast_3d(result[place]))
         return result
@@ -301,6 +301,15 @@ class Rig:
             f"{apart} Once corrected, they agree to {report['error']:.2f} pixels on "
             f"{report['corners']} corners."
         )
+
+
+def _float_tables(pair: Sequence[NDArray[Any]]) -> Sequence[NDArray[Any]]:
+    """x and y, from any of the three forms in which OpenCV gives them."""
+    if np.ndim(pair[0]) == 2:
+        return pair
+    if pair[0].dtype == np.int16:
+        return cv2.convertMaps(pair[0], pair[1], cv2.CV_32FC1)
+    return list(np.moveaxis(pair[0], -1, 0))
 
 
 def _fitted_places(size: tuple[int, int]) -> list[NDArray[Any]]:

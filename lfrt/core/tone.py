@@ -7,15 +7,15 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 
+from lfrt.core.aliases import Floats
 from lfrt.core.conversion import SHADING_TERMS, shading_terms
-from lfrt.core.depth_order import LEAST_SIDE, dense_flow
+from lfrt.core.depth_order import MIN_SIDE, dense_flow
 from lfrt.core.encoding import Encoding, bright_level
 from lfrt.core.matching import is_kept_back
 
-Floats = NDArray[np.floating[Any]]
-
 WORKING_SIDE = 256
-SAMPLES_A_FRAME, LEAST_SAMPLES = 4000, 200
+SAMPLES_A_FRAME = 4000
+LEAST_SAMPLES = 200
 ROUND_TRIP = 1.0  # pixels
 DARKEST, BRIGHTEST = 0.06, 0.95  # of the frame's bright level, and of white
 # A model must leave under this share of the error that a simpler one leaves.
@@ -31,6 +31,10 @@ class Tone(NamedTuple):
     exponents: NDArray[np.float32] = np.ones(4, np.float32)
     shading: NDArray[np.float32] = np.zeros((4, SHADING_TERMS), np.float32)
 
+    @classmethod
+    def neutral(cls, cameras: int) -> "Tone":
+        return cls(*(np.repeat(field[:1], cameras, 0) for field in cls()))
+
 
 class Difference(NamedTuple):
     tone: Tone = Tone()
@@ -45,7 +49,7 @@ class _Samples(NamedTuple):
 
 
 def _small(view: NDArray[Any], encoding: Encoding) -> Floats:
-    shrink = max(min(1, WORKING_SIDE / max(view.shape[:2])), LEAST_SIDE / min(view.shape[:2]))
+    shrink = max(min(1, WORKING_SIDE / max(view.shape[:2])), MIN_SIDE / min(view.shape[:2]))
     source = view.astype(np.float32) if view.dtype == np.float16 else view
     small = cv2.resize(source, None, fx=shrink, fy=shrink, interpolation=cv2.INTER_AREA)
     return encoding.to_unit(small)
@@ -70,7 +74,8 @@ def _sampled(frame: NDArray[Any], encoding: Encoding) -> _Samples:
     def read(image: NDArray[Any], at: Floats) -> Floats:
         return np.atleast_3d(cv2.remap(image, at[..., 0], at[..., 1], cv2.INTER_LINEAR))
 
-    places, is_seen = [starts], np.ones(starts.shape[:2], bool)
+    places = [starts]
+    is_seen = np.ones(starts.shape[:2], bool)
     for other in others:
         there = starts + read(dense_flow(first, other, 1), starts)
         back = there + read(dense_flow(other, first, 1), there)
@@ -110,7 +115,8 @@ def _fitted(samples: _Samples, frames: NDArray[Any], has_gamma: bool, has_shadin
     # Dark channels are noisy, and hardly show in the picture.
     trust = np.exp(mean - mean.max(1, keepdims=True))
     usable = (trust**2 * ~samples.is_kept_back[:, None]).ravel()
-    solutions, predicted = [], np.zeros_like(apart)
+    solutions = []
+    predicted = np.zeros_like(apart)
     for camera in range(4):
         shading = samples.terms[:, camera].repeat(channels, 0)
         design = np.column_stack(
@@ -172,7 +178,8 @@ def measure(
     for has_gamma, has_shading in models:
         fit = _fitted(samples, numbers, has_gamma, has_shading)
         if fit.error < WORTH_MORE * error:
-            best, error = fit, fit.error
+            best = fit
+            error = fit.error
     if best is None or error > WORST_FIT:
         return none
 

@@ -3,9 +3,11 @@
 They were learned beside the networks, then tuned on real scenes. Shipped bundles depend on them.
 """
 
-MISS_WEIGHT, MISS_KNEE = 2.3, 0.85
+MISS_WEIGHT = 2.3
+MISS_KNEE = 0.85
 OUTSIDE_WEIGHT = 1.7
-LEAST_NEARNESS, NEARNESS_POWER = 0.0135, 0.5
+MIN_NEARNESS = 0.0135
+NEARNESS_POWER = 0.5
 FRONT_WEIGHT = 0.15
 SCORE_LIMIT = 25.0
 LAST = 6  # of the grid's rows and columns

@@ -6,7 +6,9 @@ from lfrt.core.errors import Error
 from lfrt.runtime.backends.pytorch.counting import Work
 
 # The share of each rate that a well-written kernel is assumed to reach.
-MEMORY_SHARE, TENSOR_SHARE, ISSUE_SHARE = 0.85, 0.8, 0.65
+MEMORY_SHARE = 0.85
+TENSOR_SHARE = 0.8
+ISSUE_SHARE = 0.65
 LAUNCH_MS = 0.003  # for a kernel to start and drain, within a CUDA graph
 THREADS_A_CYCLE = 128  # a multiprocessor issues four instructions, each for a warp
 

@@ -84,13 +84,13 @@ def source_of(
 
 
 def like_bundle(source: "Source", bundle: Bundle) -> "Source":
-    from lfrt.export.frontend.convert import own_sizes
+    from lfrt.export.frontend.convert import fixed_sizes
     from lfrt.export.frontend.onnx_file import is_of_one_size
 
     manifest = bundle.manifest
     size = (manifest.size[0], manifest.size[1]) if manifest.size else None
     if is_of_one_size(source.network):
-        size = own_sizes(source)[0]
+        size = fixed_sizes(source)[0]
     return replace(
         source,
         description=replace(source.description, multiple=manifest.description.multiple),

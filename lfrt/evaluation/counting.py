@@ -4,7 +4,7 @@ The runtime itself runs the frame, on a device that has no memory and only lists
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cache, partial
 from importlib.util import find_spec
@@ -15,12 +15,14 @@ import numpy as np
 import torch
 from numpy.typing import DTypeLike, NDArray
 
-from lfrt.core.arrays import DeviceArray
+from lfrt.core.arrays import Array, DeviceArray
 from lfrt.core.cache import COMPILER_CACHES, library_caches
+from lfrt.core.precisions import PRECISIONS
 from lfrt.evaluation.cards import Card
 from lfrt.kernels.compiler import compile_kernel
 from lfrt.kernels.launcher import BLOCK, PEAK_ROWS, Launch, Launcher
 from lfrt.kernels.machine_code import MachineCode, disassembled
+from lfrt.kernels.ops import gpu_ops
 from lfrt.runtime.backends.base import Backend, Tensors
 from lfrt.runtime.backends.pytorch import counting, fused, triton_code
 from lfrt.runtime.backends.pytorch.backend import Torch
@@ -31,7 +33,7 @@ from lfrt.runtime.devices.base import Report
 from lfrt.runtime.devices.cuda import FREE_MEMORY_SHARE, Cuda
 from lfrt.runtime.devices.host import Host, HostJob
 from lfrt.runtime.engine import Engine
-from lfrt.runtime.fallbacks import Program
+from lfrt.runtime.fallbacks import Runner
 from lfrt.runtime.request import Request
 
 FIRST_ADDRESS = 2**40
@@ -55,7 +57,7 @@ def counted_launches(
         port.name: device.empty([height * port.scale, width * port.scale, 3], np.uint8)
         for port in description.inputs[1:]
     }
-    graph = StageBackends(bundle, kinds, precision, device, use_kernel=True)
+    graph = StageBackends(bundle, kinds, PRECISIONS[precision], device, use_kernel=True)
     with Engine([graph]) as engine, library_caches(COMPILER_CACHES):
         engine(frames, images=images)
     return device.launches
@@ -68,7 +70,7 @@ class _CountingDevice(Host):
     def __init__(self, card: Card) -> None:
         self.card = card
         self.gpu: Any = SimpleNamespace(name="no GPU", empty=self.empty)
-        self.ops = Launcher(lambda launch: self.unmarked.append(_cuda_work(launch, card)))
+        self.ops = gpu_ops(Launcher(lambda launch: self.unmarked.append(_cuda_work(launch, card))))
         self.launches: Counter[tuple[str, Work]] = Counter()
         self.unmarked: list[Work] = []  # launches of the phase under way
         self._next_address = FIRST_ADDRESS
@@ -76,7 +78,7 @@ class _CountingDevice(Host):
     def default_memory_limit(self) -> int:
         return int(self.card.gigabytes * 1e9 * FREE_MEMORY_SHARE)
 
-    def empty(self, shape: Sequence[int], dtype: DTypeLike) -> Any:
+    def empty(self, shape: Sequence[int], dtype: DTypeLike) -> Array:
         array = DeviceArray.at(self._next_address, shape, dtype)
         self._next_address += FIRST_ADDRESS
         return array
@@ -96,10 +98,10 @@ class _CountingJob(HostJob):
         self._device = device
         self.bad_input = self.bad_output = device.empty([1], np.int32)
 
-    def readable(self, values: NDArray[Any]) -> Any:
+    def readable(self, values: NDArray[Any]) -> Array:
         return self._device.empty(values.shape, values.dtype)
 
-    def watch(self, means: Any) -> None:
+    def watch(self, means: Mapping[str, Array]) -> None:
         for mean in means.values():
             self._device.ops.copy(mean, mean)
         self.mark("out")
@@ -119,19 +121,19 @@ class _CountingTorch(Backend):
     device: _CountingDevice
 
     @contextmanager
-    def bound(self, stages: Sequence[Tensors]) -> Iterator[list[Program]]:
-        programs: list[Program] = []
+    def bound(self, stages: Sequence[Tensors]) -> Iterator[list[Runner]]:
+        runners: list[Runner] = []
         for model, arrays in zip(self.models, stages, strict=True):
             tensors = {name: _tensor_like(array) for name, array in arrays.items()}
             works = counting.count_launches(model, tensors, partial(_triton_work, self.device.card))
-            programs.append(partial(self.device.unmarked.extend, works))
-        yield programs
+            runners.append(partial(self.device.unmarked.extend, works))
+        yield runners
 
     def close(self) -> None:
         """It holds nothing."""
 
 
-def _tensor_like(array: DeviceArray) -> torch.Tensor:
+def _tensor_like(array: Array) -> torch.Tensor:
     """Its memory is never touched, and so never really allocated."""
     strides = [stride // array.dtype.itemsize for stride in array.strides]
     return torch.empty_strided(array.shape, strides, dtype=getattr(torch, array.dtype.name))

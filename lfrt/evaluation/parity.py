@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from lfrt.export.checks.cases import generated_case
-from lfrt.export.checks.parity import file_checks, tiled_checks, whole_checks
+from lfrt.export.checks.parity import file_checks, tiled_checks, untiled_checks
 from lfrt.export.frontend.sources import Source
 from lfrt.runtime.bundle.folder import Bundle
 from lfrt.runtime.bundle.gates import Check
@@ -31,7 +31,7 @@ def against_source(
         s for s in tried if any(m.takes(*s) and not m.size for m in manifests)
     ]
     sizes = sizes if bundle.manifest.size or not source.size else [source.size]
-    checks = whole_checks(
+    checks = untiled_checks(
         start, [generated_case(source, (h, w), exact=True) for h, w in sizes], None
     )
     if bundle.manifest.tileable and not source.size:

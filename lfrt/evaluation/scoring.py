@@ -53,10 +53,8 @@ class Trial:
     @cached_property
     def cameras(self) -> NDArray[Any]:
         """The model's input, as floats and in the scene's colours."""
-        views, scale = (
-            to_unit(self.description.grid.captured(self.stored)),
-            self.description.scale,
-        )
+        views = to_unit(self.description.grid.captured(self.stored))
+        scale = self.description.scale
         return shrink(views, scale) if scale > 1 else views
 
     @cached_property

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from lfrt.core.cache import COMPILER_CACHES, library_caches
 from lfrt.core.errors import Error, brief
+from lfrt.core.precisions import PRECISIONS
 from lfrt.evaluation.timing import milliseconds
 from lfrt.export.checks.cases import generated_views, with_images
 from lfrt.export.frontend.adapter import Adapter, item_of
@@ -23,8 +24,8 @@ from lfrt.export.frontend.sources import Source
 from lfrt.export.planes import graph_inputs
 from lfrt.runtime.backends import tensorrt_builder
 from lfrt.runtime.backends.openvino import import_openvino
+from lfrt.runtime.backends.table import BACKENDS
 
-DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 Run = Callable[[], object]
 
 
@@ -46,15 +47,9 @@ def stock_time(
     source: Source, size: tuple[int, int], backend: str, device: str, precision: str, seconds: float
 ) -> dict[str, Any]:
     """INT8 has no stock path without a calibration, so its peer is the fastest float type."""
-    precision = (
-        precision
-        if precision in DTYPES
-        else "fp16"
-        if device != "cpu"
-        else "bf16"
-        if backend == "openvino"
-        else "fp32"
-    )
+    if PRECISIONS[precision].is_quantised:
+        row = BACKENDS[backend]
+        precision = (row.on_cpu if device == "cpu" else row.on_gpu)[0].name
     description = source.description
     planes, *positions = map(
         torch.tensor,
@@ -62,10 +57,8 @@ def stock_time(
             with_images(generated_views(description, size), description), description
         ).values(),
     )
-    module, inputs = (
-        _Plain(source.adapter, planes.shape[2:]),
-        [*source.adapter.arguments(planes), *positions],
-    )
+    module = _Plain(source.adapter, planes.shape[2:])
+    inputs = [*source.adapter.arguments(planes), *positions]
     label = "torch.compile" if backend == "torch" else f"torch.onnx.export on {backend}"
     try:
         with torch.no_grad(), warnings.catch_warnings(action="ignore"):
@@ -89,10 +82,8 @@ def _exported(module: nn.Module, inputs: Sequence[Tensor]) -> bytes:
 
 
 def _openvino(module: nn.Module, inputs: list[Tensor], device: str, precision: str) -> Run:
-    core, hint = (
-        import_openvino().Core(),
-        {"INFERENCE_PRECISION_HINT": "bf16" if precision == "bf16" else "f32"},
-    )
+    core = import_openvino().Core()
+    hint = {"INFERENCE_PRECISION_HINT": "bf16" if precision == "bf16" else "f32"}
     request = core.compile_model(
         core.read_model(_exported(module, inputs)), "CPU", hint
     ).create_infer_request()
@@ -117,13 +108,14 @@ def _onnxruntime(module: nn.Module, inputs: list[Tensor], device: str, precision
 def _on_gpu(
     module: nn.Module, inputs: list[Tensor], device: str, precision: str
 ) -> tuple[nn.Module, list[Tensor]]:
-    dtype = DTYPES[precision]
+    dtype = getattr(torch, PRECISIONS[precision].float_type)
     return copy.deepcopy(module).to(device, dtype), [tensor.to(device, dtype) for tensor in inputs]
 
 
 def _tensorrt(module: nn.Module, inputs: list[Tensor], device: str, precision: str) -> Run:
     module, inputs = _on_gpu(module, inputs, device, precision)
-    trt, logger = tensorrt_builder.library().trt, tensorrt_builder.library().logger
+    trt = tensorrt_builder.library().trt
+    logger = tensorrt_builder.library().logger
     builder = trt.Builder(logger)
     network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
     if not (parser := trt.OnnxParser(network, logger)).parse(_exported(module, inputs)):
@@ -131,7 +123,8 @@ def _tensorrt(module: nn.Module, inputs: list[Tensor], device: str, precision: s
     engine = trt.Runtime(logger).deserialize_cuda_engine(
         builder.build_serialized_network(network, builder.create_builder_config())
     )
-    context, tensors = engine.create_execution_context(), [*inputs, module(*inputs).contiguous()]
+    context = engine.create_execution_context()
+    tensors = [*inputs, module(*inputs).contiguous()]
 
     def run() -> None:
         context.execute_v2([tensor.data_ptr() for tensor in tensors])
@@ -147,7 +140,9 @@ def _compiled(module: nn.Module, inputs: list[Tensor], device: str, precision: s
 
     def run() -> None:
         with torch.autocast(
-            "cuda" if on_gpu else "cpu", DTYPES[precision], enabled=precision != "fp32"
+            "cuda" if on_gpu else "cpu",
+            getattr(torch, PRECISIONS[precision].float_type),
+            enabled=precision != "fp32",
         ):
             compiled(*inputs)
         if on_gpu:

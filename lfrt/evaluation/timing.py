@@ -48,13 +48,12 @@ def paper_protocol(source: "Source", luma: NDArray[Any], beside: str) -> dict[st
         return network.outputs(with_images(views, description))[DENSE]
 
     if description.preview or source.size:
-        times, protocol = milliseconds(lambda: run(luma), 1), "whole frame"
+        times = milliseconds(lambda: run(luma), 1)
+        protocol = "whole frame"
     else:
         run(np.resize(luma, (*luma.shape[:2], STRIDE + 2 * BORDER, STRIDE + 2 * BORDER)))
-        times, protocol = (
-            milliseconds(lambda: run_paper_tiles(network, luma, description.scale), 1),
-            "paper's tiling",
-        )
+        times = milliseconds(lambda: run_paper_tiles(network, luma, description.scale), 1)
+        protocol = "paper's tiling"
     return {"device": network.device, "ms": float(np.median(times)), "protocol": protocol}
 
 
@@ -76,7 +75,8 @@ def noise_frame(
     description: Description, height: int, width: int
 ) -> tuple[NDArray[Any], dict[str, Any]]:
     """RGB bytes for each camera, and for any further image."""
-    rng, images = np.random.default_rng(0), dict[str, Any]()
+    rng = np.random.default_rng(0)
+    images = dict[str, Any]()
     for port in description.inputs[1:]:
         size = height * port.scale, width * port.scale
         is_map = port.colour == "map"

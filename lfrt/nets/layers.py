@@ -20,7 +20,8 @@ class Trunk(nn.Module):
 
     def __init__(self, entry: nn.Conv2d, dilations: list[int]) -> None:
         super().__init__()
-        self.entry, width = entry, entry.out_channels
+        self.entry = entry
+        width = entry.out_channels
         self.layers = nn.ModuleList(conv(width, width, 3, dilation) for dilation in dilations)
 
     def forward(self, x: Tensor) -> Tensor:

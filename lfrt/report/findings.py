@@ -51,7 +51,8 @@ def examine(
     cameras = trial.cameras if trial else to_unit(views)
     progress(f"Running {engine}")
     result, ms = _timed(engine, cameras)
-    fields, luma = {"lfrt": result}, luma_of(result)
+    fields = {"lfrt": result}
+    luma = luma_of(result)
     facts: dict[str, Any] = {
         "scene": name,
         "model": engine.manifest.label,
@@ -65,7 +66,8 @@ def examine(
         "copied": adds_views and description.scale == 1,
         "plain": "Bicubic" if description.scale > 1 else "Blend",
     }
-    errors, points = {}, []
+    errors = {}
+    points = []
 
     def quality(made: NDArray[Any]) -> float:
         return trial.psnr(made) if trial else metrics.psnr(luma_of(made), luma)
@@ -73,13 +75,17 @@ def examine(
     if source:
         progress("Running PyTorch")
         given = luma_of(cameras)
-        ours, started, theirs = engine(given), time.perf_counter(), source(given)
+        ours = engine(given)
+        started = time.perf_counter()
+        theirs = source(given)
         its_ms = 1000 * (time.perf_counter() - started)
-        errors["PyTorch"], facts["fidelity_db"] = ours - theirs, metrics.psnr(ours, theirs)
+        errors["PyTorch"] = ours - theirs
+        facts["fidelity_db"] = metrics.psnr(ours, theirs)
         db = quality(_with_luma_moved(result, theirs - ours))
         points.append({"name": "PyTorch, without lfrt", "ms": its_ms, "db": db})
     if trial:
-        fields["Truth"], errors["Truth"] = to_unit(trial.stored), luma.clip(0, 1) - trial.truth
+        fields["Truth"] = to_unit(trial.stored)
+        errors["Truth"] = luma.clip(0, 1) - trial.truth
         facts |= {
             "psnr": trial.psnr(result),
             "ssim": trial.ssim(result)[0],
@@ -112,7 +118,8 @@ def _label(engine: Engine) -> str:
 def _timed(engine: Engine, cameras: NDArray[Any]) -> tuple[NDArray[Any], float]:
     """By the engine's own clock, which leaves out what a first frame compiles."""
     engine.reset_stats()
-    deadline, result = time.perf_counter() + TIMED_SECONDS, engine(cameras)
+    deadline = time.perf_counter() + TIMED_SECONDS
+    result = engine(cameras)
     while time.perf_counter() < deadline:
         engine(cameras)
     return result, engine.stats.times["frame"].p50

@@ -1,10 +1,9 @@
 // Names come from users' files, so text enters the page only as text nodes.
 const byId = (id) => document.getElementById(id);
 const data = JSON.parse(byId("data").textContent);
-const { side, width, height } = data;
-const middle = Math.floor(side / 2);
-const state = { row: middle, column: middle };
-const CORNERS = ["Top left", "Top right", "Bottom left", "Bottom right"];
+const { rows, columns, width, height } = data;
+const middle = { row: Math.floor(rows / 2), column: Math.floor(columns / 2) };
+const state = { ...middle };
 const LUMA_TO_RGB = 255 / 219;
 const DRAG_PIXELS = 6; // less than this is a click
 
@@ -44,18 +43,19 @@ async function loadStacks(stacks) {
 }
 
 function showHeadline() {
-  const [rows, columns] = data.input_size;
-  const given = `${data.input_count} pictures of ${columns}×${rows}`;
-  const made = data.scale > 1 ? `${side * side} views, ${data.scale} times as large` : `${side * side} views`;
+  const [inputHeight, inputWidth] = data.input_size;
+  const given = `${data.input_count} pictures of ${inputWidth}×${inputHeight}`;
+  const made = data.scale > 1 ? `${rows * columns} views, ${data.scale} times as large` : `${rows * columns} views`;
   document.title = `${data.scene} · lfrt report`;
   byId("scene").textContent = data.scene;
   byId("summary").textContent = `lfrt took ${given}, shot from neighbouring places, and made ${made}` +
     `${data.copied ? ": the scene as it looks from every place between the cameras" : ""}.` +
     (data.psnr ? " The scene's true views were held back, to score the result." : " There are no true views to score them against.");
-  byId("inputs").append(...data.inputs.map((src, i) =>
-    figure(`${CORNERS[i]} ${data.copied ? "camera" : "input"}`, make("img", { src, alt: `The ${CORNERS[i].toLowerCase()} input` }))));
+  byId("inputs").append(...Object.entries(data.inputs).map(([place, src]) =>
+    figure(`${place[0].toUpperCase()}${place.slice(1)} ${data.copied ? "camera" : "input"}`,
+      make("img", { src, alt: `The ${place} input` }))));
   byId("subtitle").textContent = `The model ${data.model}, run by ${data.engine}, using ${data.device}. ` +
-    `The result is ${side}×${side} views of ${width}×${height}` +
+    `The result is ${rows}×${columns} views of ${width}×${height}` +
     (data.border ? `, scored without a ${data.border}-pixel border.` : ".");
   const gain = data.psnr - data.plain_psnr;
   const plain = data.scale > 1 ? "a bicubic enlargement" : "a plain cross-fade of the cameras";
@@ -64,7 +64,7 @@ function showHeadline() {
     ["Gain from the network", data.psnr && `${gain < 0 ? "" : "+"}${gain.toFixed(2)} dB`, `Over ${plain}. Each 6 dB halves the error.`],
     ["Likeness of detail", data.ssim?.toFixed(4), "SSIM against the truth, where 1 is identical."],
     ["Closeness to PyTorch", data.fidelity_db && decibels(data.fidelity_db, 0), "Not a gain. Above 60, lfrt and the original network give the same picture."],
-    ["Time for one frame", duration(data.ms), `For all ${side * side} views.`],
+    ["Time for one frame", duration(data.ms), `For all ${rows * columns} views.`],
   ];
   for (const [title, value, meaning] of cards.filter(([, value]) => value)) {
     byId("headline").append(make("div", {}, make("dt", {}, title),
@@ -81,14 +81,14 @@ function inkOn(colour) {
 }
 
 function showGrid() {
-  const cells = range(side * side).map((i) => [Math.floor(i / side), i % side]);
+  const cells = range(rows * columns).map((i) => [Math.floor(i / columns), i % columns]);
   const score = ([u, v]) => data.each_psnr?.[u][v];
   const ranked = cells.filter((cell) => !isCamera(...cell)).sort((a, b) => score(a) - score(b));
   const [low, high] = [score(ranked[0]), score(ranked.at(-1))];
   byId("grid-title").textContent = data.each_psnr ? "Each view's closeness to the truth" : "Choose a view";
   byId("grid-note").textContent = `${data.each_psnr ? "In dB. " : ""}Click one, or use the arrow keys.` +
     (data.copied ? " “cam” is a camera's own picture." : "");
-  byId("grid").style.gridTemplateColumns = `repeat(${side}, 1fr)`;
+  byId("grid").style.gridTemplateColumns = `repeat(${columns}, 1fr)`;
   for (const [u, v] of cells) {
     const cell = make("button", { title: `View ${u}, ${v}`, onclick: () => choose(u, v) });
     if (isCamera(u, v)) cell.textContent = "cam";
@@ -192,21 +192,21 @@ function pytorchsView(index) {
 if (errors.PyTorch) views.PyTorch = new Proxy([], { get: (made, index) => (made[index] ??= pytorchsView(index)) });
 const names = ["lfrt", "PyTorch", ...Object.keys(data.views).slice(1)].filter((name) => views[name]);
 const [levels] = data.disparity ? (await loadStacks({ one: [data.disparity.levels] })).one : [];
-const current = (stack) => stack[state.row * side + state.column];
+const current = (stack) => stack[state.row * columns + state.column];
 
 // Running means, first along each row of views, since a canvas holds only 8 bits.
 function refocused(stack, disparity) {
   const [whole, row] = [blank(), blank()].map((canvas) => canvas.getContext("2d"));
-  for (const u of range(side)) {
+  for (const u of range(rows)) {
     row.globalAlpha = 1;
-    row.drawImage(stack[u * side + middle], 0, 0);
-    for (const v of range(side)) {
+    row.drawImage(stack[u * columns + middle.column], 0, 0);
+    for (const v of range(columns)) {
       row.globalAlpha = 1 / (v + 1);
-      row.drawImage(stack[u * side + v], (v - middle) * disparity, 0);
+      row.drawImage(stack[u * columns + v], (v - middle.column) * disparity, 0);
     }
-    if (u === 0) whole.drawImage(stack[middle * side + middle], 0, 0);
+    if (u === 0) whole.drawImage(stack[middle.row * columns + middle.column], 0, 0);
     whole.globalAlpha = 1 / (u + 1);
-    whole.drawImage(row.canvas, 0, (u - middle) * disparity);
+    whole.drawImage(row.canvas, 0, (u - middle.row) * disparity);
   }
   return whole.canvas;
 }
@@ -261,21 +261,19 @@ function drawSlices() {
   const [y, x] = [height, width].map((size) => Math.round(byId("line").value * (size - 1)));
   byId("slices").replaceChildren(...Object.keys(data.views).flatMap((name) => {
     const stack = views[name];
-    const [across, down] = [width, height].map((size) => blank(size, side).getContext("2d"));
+    const [across, down] = [blank(width, columns), blank(height, rows)].map((canvas) => canvas.getContext("2d"));
     down.setTransform(0, 1, 1, 0, 0, 0);
-    for (const i of range(side)) {
-      across.drawImage(stack[state.row * side + i], 0, y, width, 1, 0, i, width, 1);
-      down.drawImage(stack[i * side + state.column], x, 0, 1, height, i, 0, 1, height);
-    }
+    for (const v of range(columns)) across.drawImage(stack[state.row * columns + v], 0, y, width, 1, 0, v, width, 1);
+    for (const u of range(rows)) down.drawImage(stack[u * columns + state.column], x, 0, 1, height, u, 0, 1, height);
     return [figure(`${name}, pixel row ${y}`, across.canvas), figure(`${name}, pixel column ${x}`, down.canvas)];
   }));
 }
 
 function choose(row, column) {
-  Object.assign(state, { row: clamp(row, 0, side - 1), column: clamp(column, 0, side - 1) });
+  Object.assign(state, { row: clamp(row, 0, rows - 1), column: clamp(column, 0, columns - 1) });
   byId("refocus").checked = false;
   [...byId("grid").children].forEach((cell, i) => {
-    const chosen = i === state.row * side + state.column;
+    const chosen = i === state.row * columns + state.column;
     Object.assign(cell, { ariaPressed: chosen, tabIndex: chosen ? 0 : -1 });
   });
   drawAll();
@@ -298,7 +296,7 @@ function focusAt(across, down) {
 picture.onpointerdown = (start) => {
   const [box, { row, column }] = [picture.getBoundingClientRect(), state];
   const wiping = Math.abs(start.clientX - box.left - byId("wipe").value * box.width) < 24 && box.bottom - start.clientY < 44;
-  const steps = (distance) => Math.round((distance * 1.5 * side) / box.width);
+  const steps = (distance) => Math.round((distance * 1.5 * Math.max(rows, columns)) / box.width);
   let dragged = wiping;
   picture.setPointerCapture(start.pointerId);
   picture.onpointermove = ({ clientX, clientY }) => {
@@ -318,7 +316,7 @@ picture.onkeydown = byId("grid").onkeydown = (event) => {
   if (!move) return;
   event.preventDefault();
   choose(state.row + move[0], state.column + move[1]);
-  if (event.currentTarget !== picture) byId("grid").children[state.row * side + state.column].focus();
+  if (event.currentTarget !== picture) byId("grid").children[state.row * columns + state.column].focus();
 };
 for (const half of ["left", "right"]) byId(half).append(...names.map((name) => new Option(name)));
 byId("right").selectedIndex = names.length - 1;
@@ -336,7 +334,7 @@ showHeadline();
 const worst = showGrid();
 showDisparity();
 showPoints();
-choose(...(worst ?? [middle, middle]));
+choose(...(worst ?? [middle.row, middle.column]));
 // A browser may restore the controls after Back, without telling the page.
 window.onpageshow = window.onresize = () => setTimeout(drawAll);
 document.body.dataset.ready = "";

@@ -1,7 +1,9 @@
 """Findings as one file, with the pictures compressed to fit a budget."""
 
 import base64
+import itertools
 import json
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from importlib.resources import files
 from string import Template
@@ -29,7 +31,7 @@ BYTE = np.dtype(np.uint8)
 
 def render(findings: Findings) -> str:
     fields = findings.light_fields
-    side, _, height, width = fields["lfrt"].shape[:4]
+    rows, columns, height, width = fields["lfrt"].shape[:4]
     scales = {name: _full_scale(name, error) for name, error in findings.errors.items()}
     # PyTorch's picture is the engine's less this signed difference, so no compression lies between
     # them.
@@ -38,19 +40,21 @@ def render(findings: Findings) -> str:
         for n, e in findings.errors.items()
     )
     pictures = _within_budget([from_unit(stack, BYTE) for stack in (*fields.values(), *errors)])
-    corners = findings.cameras[np.ix_([0, -1], [0, -1])]
     data = findings.facts | {
-        "side": side,
+        "rows": rows,
+        "columns": columns,
         "width": width,
         "height": height,
-        "inputs": [_encoded(_thumbnail(corners[place]), 85) for place in np.ndindex(2, 2)],
+        "inputs": {
+            name: _encoded(_thumbnail(view), 85) for name, view in _outer_views(findings.cameras)
+        },
         "views": dict(zip(fields, pictures, strict=False)),
         "errors": dict(zip(scales, pictures[len(fields) :], strict=True)),
         "error_scales": scales,
         "largest_errors": {
             name: np.abs(error).max((2, 3)).tolist() for name, error in findings.errors.items()
         },
-        "disparity": _consistency(fields) if side > 2 else None,
+        "disparity": _consistency(fields) if rows == columns > 2 else None,
     }
     assets = {
         name: files(__package__).joinpath(f"page.{name}").read_text("utf-8")
@@ -60,6 +64,14 @@ def render(findings: Findings) -> str:
     return Template(assets.pop("html")).substitute(
         assets, data=json.dumps(data).replace("<", "\\u003c")
     )
+
+
+def _outer_views(cameras: NDArray[Any]) -> Iterator[tuple[str, NDArray[Any]]]:
+    """The corners of a grid, or the ends of a row or a column, by their names."""
+    rows = {"top": 0, "bottom": -1} if cameras.shape[0] > 1 else {"": 0}
+    columns = {"left": 0, "right": -1} if cameras.shape[1] > 1 else {"": 0}
+    for row, column in itertools.product(rows, columns):
+        yield f"{row} {column}".strip() or "only", cameras[rows[row], columns[column]]
 
 
 def _full_scale(name: str, error: NDArray[Any]) -> float:
@@ -87,7 +99,7 @@ def _encoded(picture: NDArray[Any], quality: int) -> str:
 
 def _within_budget(stacks: list[NDArray[Any]]) -> list[list[str]]:
     """One quality for all, so that a wipe compares like with like."""
-    side, _, height, width = stacks[0].shape[:4]
+    rows, columns, height, width = stacks[0].shape[:4]
     budget = max(LEAST_BYTES, BYTES_A_PIXEL * height * width)
     with ThreadPoolExecutor() as pool:
 
@@ -95,8 +107,8 @@ def _within_budget(stacks: list[NDArray[Any]]) -> list[list[str]]:
             return list(pool.map(lambda view: _encoded(view, quality), views))
 
         for quality in QUALITIES:
-            sample = encoded([stack[side // 2, 0] for stack in stacks], quality)
-            if side**2 * sum(map(len, sample)) > budget and quality != QUALITIES[-1]:
+            sample = encoded([stack[rows // 2, 0] for stack in stacks], quality)
+            if rows * columns * sum(map(len, sample)) > budget and quality != QUALITIES[-1]:
                 continue
             pictures = [encoded(stack.reshape(-1, *stack.shape[2:]), quality) for stack in stacks]
             if sum(len(picture) for stack in pictures for picture in stack) <= budget:

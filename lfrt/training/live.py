@@ -12,7 +12,15 @@ from torch.nn import functional
 from lfrt.core.scenes.rig_samples import RigSample, rig_sample
 from lfrt.core.scenes.textures import Image
 from lfrt.nets.autocast import in_bfloat16
-from lfrt.nets.live.geometry import CAMERAS, PLANE_STEP, Rig, enlarged, places_of, smoothed, unit_of
+from lfrt.nets.live.geometry import (
+    CAMERAS,
+    PLANE_STEP,
+    SamplingGrid,
+    enlarged,
+    places_of,
+    smoothed,
+    unit_of,
+)
 from lfrt.nets.live.network import Live
 from lfrt.nets.live.rendering import render
 from lfrt.training.losses import penalty
@@ -51,10 +59,14 @@ class TrueGeometry:
     """
 
     def __init__(self, network: Live, recipe: Recipe, rigs: GeneratedRigs, steps: int) -> None:
-        self.network, self.recipe, self.rigs, self.stages = network, recipe, rigs, [range(steps)]
+        self.network = network
+        self.recipe = recipe
+        self.rigs = rigs
+        self.stages = [range(steps)]
 
     def loss(self, step: int, device: torch.device) -> Tensor:
-        network, recipe = self.network, self.recipe
+        network = self.network
+        recipe = self.recipe
         batch = self.rigs.batch(step, recipe.batch, recipe.views)
         views, truth, positions, wanted, near = (
             torch.from_numpy(each).to(device) for each in batch
@@ -73,12 +85,16 @@ class TrueGeometry:
         near = near * for_each_camera(torch.tensor(rng.random(recipe.batch) > UNKNOWN_SIGN_SHARE))
 
         luma = views[:, :1]
-        places, unit = places_of(luma), unit_of(luma)
+        places = places_of(luma)
+        unit = unit_of(luma)
         with in_bfloat16(device, recipe.bfloat16):
-            swept = network.sweep(luma, smoothed(luma), base, Rig(places_of(base), unit))
-            half, hints = swept.disparity, network.hints(swept.features)
+            swept = network.sweep(luma, smoothed(luma), base, SamplingGrid(places_of(base), unit))
+            half = swept.disparity
+            hints = network.hints(swept.features)
             surface, fine = network.describe(views, half, hints, places, unit, near, luma, half)
-        made = render(surface, network.seed(surface), fine, positions, near, Rig(places, unit))[0]
+        made = render(
+            surface, network.seed(surface), fine, positions, near, SamplingGrid(places, unit)
+        )[0]
         error = made[:, 0].view_as(wanted) - wanted
 
         planes = network.sweep.planes

@@ -38,8 +38,11 @@ class Trainer:
     def __init__(
         self, network: Any, recipe: Recipe, patches: Patches | GeneratedRigs, device: str
     ) -> None:
-        self.recipe, self.patches, self.device = recipe, patches, torch.device(device)
-        self.network, config = network.to(self.device).train(), network.config
+        self.recipe = recipe
+        self.patches = patches
+        self.device = torch.device(device)
+        self.network = network.to(self.device).train()
+        config = network.config
         self.step = 0
         self.epoch_steps = max(1, patches.count // recipe.batch)
         self.total_steps = recipe.total_steps(self.epoch_steps)
@@ -116,7 +119,8 @@ class Trainer:
     def resume(self, path: Path) -> None:
         try:
             state: dict[str, Any] = torch.load(path, map_location="cpu", weights_only=True)
-            version, identity = state["version"], state["identity"]
+            version = state["version"]
+            identity = state["identity"]
         except Exception as error:  # torch.load raises whatever a damaged file trips over
             raise Error(
                 f"{path} is not a whole training state ({brief(error)}). Train into a new folder."

@@ -37,7 +37,9 @@ class NewViews:
         patches: Patches,
         steps: int,
     ) -> None:
-        self.network, self.recipe, self.patches = network, recipe, patches
+        self.network = network
+        self.recipe = recipe
+        self.patches = patches
         self.stages = [range(steps)]
         self._stacked = StackedForward(network) if isinstance(network, VSLFAFE) else None
         self._captured = list(network.description.grid.camera_rows)
@@ -69,7 +71,9 @@ class LargerViews:
     """AHQRG, TTSR and LFREFINE in turn, each on what the finished ones before it make."""
 
     def __init__(self, network: LFTTSR, recipe: Recipe, patches: Patches, steps: int) -> None:
-        self.network, self.recipe, self.patches = network, recipe, patches
+        self.network = network
+        self.recipe = recipe
+        self.patches = patches
         ends = [round(share * steps) for share in accumulate(STAGE_SHARES)]
         self.stages = [range(*pair) for pair in zip([0, *ends], ends, strict=False)]
         self._drafted: Patches | None = None

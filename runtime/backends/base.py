@@ -2,16 +2,18 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
+from lfrt.core.arrays import Array
 from lfrt.core.errors import Error, OutOfMemoryError, brief
+from lfrt.core.precisions import Precision
 from lfrt.runtime.bundle.folder import Bundle
 from lfrt.runtime.devices.base import Device
-from lfrt.runtime.fallbacks import Fallbacks, Program, is_out_of_memory
+from lfrt.runtime.fallbacks import Fallbacks, Runner, is_out_of_memory
 from lfrt.runtime.tiling.planner import MemoryUse
 
-Tensors = Mapping[str, Any]
-Made = TypeVar("Made")
+Tensors = Mapping[str, Array]
+Result = TypeVar("Result")
 
 
 class LayerTime(NamedTuple):
@@ -36,29 +38,32 @@ class Backend:
     memory_use = MemoryUse()
 
     def __init__(
-        self, bundle: Bundle, precision: str, device: Device, stages: Sequence[int]
+        self, bundle: Bundle, precision: Precision, device: Device, stages: Sequence[int]
     ) -> None:
-        self.bundle, self.precision, self.device, self.stages = bundle, precision, device, stages
+        self.bundle = bundle
+        self.precision = precision
+        self.device = device
+        self.stages = stages
         self.fallbacks = Fallbacks()
-        self.models = self.read(bundle.manifest.variant(precision, device.gpu is not None))
+        self.models = self.read(bundle.manifest.variant(precision, device.gpu is not None).name)
 
     def read(self, variant: str) -> list[bytes]:
         return [self.bundle.read(self.bundle.manifest.stage_file(variant, i)) for i in self.stages]
 
-    def for_each_stage(self, make: Callable[[int, bytes], Made]) -> list[Made]:
-        made = []
+    def for_each_stage(self, make: Callable[[int, bytes], Result]) -> list[Result]:
+        results = []
         for stage, model in zip(self.stages, self.models, strict=True):
             try:
                 with self.failures_as_errors():
-                    made.append(make(stage, model))
+                    results.append(make(stage, model))
             except OutOfMemoryError:
                 raise
             except Error as error:
                 raise StageError(str(error), stage) from error
-        return made
+        return results
 
-    def bound(self, stages: Sequence[Tensors]) -> AbstractContextManager[list[Program]]:
-        """A program for each stage, which reads and writes these very arrays."""
+    def bound(self, stages: Sequence[Tensors]) -> AbstractContextManager[list[Runner]]:
+        """A runner for each stage, which reads and writes these very arrays."""
         raise NotImplementedError
 
     def would_compile(self) -> bool:

@@ -8,23 +8,26 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache, partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import onnxruntime as ort
 
+from lfrt.core.arrays import address_of
 from lfrt.core.errors import AbsentError, Error
+from lfrt.core.precisions import BF16, Precision
 from lfrt.runtime.backends.base import Backend, LayerTime, Tensors
 from lfrt.runtime.backends.portable import with_old_sampling
 from lfrt.runtime.bundle.folder import Bundle
 from lfrt.runtime.bundle.manifest import UNSIGNED
 from lfrt.runtime.devices.base import Device
 from lfrt.runtime.devices.cuda import Cuda
-from lfrt.runtime.fallbacks import Program
+from lfrt.runtime.fallbacks import Runner
 from lfrt.runtime.tiling.planner import MemoryUse
 
 CUDA_PROVIDER = "CUDAExecutionProvider"
 FATAL_ONLY = 4  # failures reach the user as exceptions
+
+Provider = str | tuple[str, dict[str, str]]  # its name, and any options
 
 
 @cache
@@ -39,12 +42,15 @@ def _share_one_arena() -> None:
     ort.create_and_register_allocator(cpu, arena)
 
 
-def open_session(model: bytes, provider: Any = None, profile: str = "") -> Any:
+def open_session(
+    model: bytes, provider: Provider | None = None, profile: str = ""
+) -> ort.InferenceSession:
     provider = provider or "CPUExecutionProvider"
     _share_one_arena()
     options = ort.SessionOptions()
     options.log_severity_level = FATAL_ONLY
-    options.enable_profiling, options.profile_file_prefix = bool(profile), profile
+    options.enable_profiling = bool(profile)
+    options.profile_file_prefix = profile
     # Left alone, it takes every core of the machine, even those that this process may not use.
     allowed = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count()
     options.intra_op_num_threads = 0 if allowed == os.cpu_count() else allowed
@@ -61,14 +67,15 @@ class OnnxRuntime(Backend):
     memory_use = MemoryUse(slack=1.5)
 
     def __init__(
-        self, bundle: Bundle, precision: str, device: Device, stages: Sequence[int]
+        self, bundle: Bundle, precision: Precision, device: Device, stages: Sequence[int]
     ) -> None:
         super().__init__(bundle, precision, device, stages)
-        if precision == "bf16":
+        if precision is BF16:
             raise Error("ONNX Runtime does not run BF16. Install the openvino extra, or use fp32.")
-        self._gpu, manifest = device.gpu and device.gpu.index, bundle.manifest
-        has_own_int8 = precision == "int8" and manifest.stage_file(UNSIGNED, 0) in manifest.files
-        if has_own_int8 and self._gpu is None and _sums_bytes_exactly():
+        self._gpu = device.gpu and device.gpu.index
+        manifest = bundle.manifest
+        has_unsigned = manifest.stage_file(UNSIGNED, 0) in manifest.files
+        if precision.is_quantised and has_unsigned and self._gpu is None and _sums_bytes_exactly():
             self.models = self.read(UNSIGNED)
         self._provider = provider = _cuda_provider(device) if isinstance(device, Cuda) else None
         if provider:
@@ -81,7 +88,7 @@ class OnnxRuntime(Backend):
             )
 
     @contextmanager
-    def bound(self, stages: Sequence[Tensors]) -> Iterator[list[Program]]:
+    def bound(self, stages: Sequence[Tensors]) -> Iterator[list[Runner]]:
         # GPU arenas belong to one session each, so they hand their memory back after every run.
         options = ort.RunOptions()
         if self._gpu is not None and len(stages) > 1:
@@ -94,18 +101,19 @@ class OnnxRuntime(Backend):
         finally:
             _shrink_arena()
 
-    def _binding(self, session: Any, tensors: Tensors) -> Any:
+    def _binding(self, session: ort.InferenceSession, tensors: Tensors) -> ort.IOBinding:
         binding = session.io_binding()
         outputs = {output.name for output in session.get_outputs()}
         for name, array in tensors.items():
             on_host = isinstance(array, np.ndarray)
             place = ("cpu", 0) if on_host else ("cuda", self._gpu)
-            pointer = array.ctypes.data if on_host else array.pointer
             bind = binding.bind_output if name in outputs else binding.bind_input
-            bind(name, *place, array.dtype.type, array.shape, pointer)
+            bind(name, *place, array.dtype.type, array.shape, address_of(array))
         return binding
 
-    def _run(self, session: Any, tensors: Tensors, options: Any = None) -> None:
+    def _run(
+        self, session: ort.InferenceSession, tensors: Tensors, options: ort.RunOptions | None = None
+    ) -> None:
         # An input that a CPU node reads is copied off the GPU as it is bound, so bind every time.
         with self.failures_as_errors():
             session.run_with_iobinding(self._binding(session, tensors), options)
@@ -160,7 +168,7 @@ def _shrink_arena() -> None:
     open_session(SMALLEST_MODEL).run(None, {"x": np.zeros(1, np.float32)}, options)
 
 
-def _cuda_provider(device: Cuda) -> tuple[str, dict[str, str]]:
+def _cuda_provider(device: Cuda) -> Provider:
     if CUDA_PROVIDER not in ort.get_available_providers():
         raise AbsentError(
             "This ONNX Runtime has no CUDA provider. "

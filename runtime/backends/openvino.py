@@ -7,12 +7,15 @@ from contextlib import contextmanager
 from functools import cache, partial
 from typing import Any
 
+import numpy as np
+
 from lfrt.core.errors import AbsentError, require
+from lfrt.core.precisions import BF16, Precision
 from lfrt.runtime.backends.base import Backend, LayerTime, Tensors
 from lfrt.runtime.bundle.folder import Bundle
 from lfrt.runtime.bundle.manifest import EQUALISED
 from lfrt.runtime.devices.base import Device
-from lfrt.runtime.fallbacks import Program
+from lfrt.runtime.fallbacks import Runner
 from lfrt.runtime.tiling.planner import MemoryUse
 
 TELEMETRY = "openvino_telemetry"
@@ -34,7 +37,8 @@ def import_openvino() -> Any:
 def read_model(core: Any, stage: bytes) -> Any:
     """OpenVINO moves an INT8 rounding above a concatenation, and the convolution that follows
     then comes out wrong. A maximum that changes nothing holds the rounding in place."""
-    model, operators = core.read_model(stage), import_openvino().opset13
+    model = core.read_model(stage)
+    operators = import_openvino().opset13
     for node in model.get_ordered_ops():
         if node.get_type_name() == "Multiply" and node.get_friendly_name().endswith(EQUALISED):
             source = node.input_value(0)
@@ -50,29 +54,29 @@ class OpenVino(Backend):
     memory_use = MemoryUse(slack=1, stages_share_memory=False)
 
     def __init__(
-        self, bundle: Bundle, precision: str, device: Device, stages: Sequence[int]
+        self, bundle: Bundle, precision: Precision, device: Device, stages: Sequence[int]
     ) -> None:
         super().__init__(bundle, precision, device, stages)
         self._ov = import_openvino()
-        if precision == "bf16":  # the planner counts four bytes a value
+        if precision is BF16:  # the planner counts four bytes a value
             self.memory_use = self.memory_use._replace(slack=0.65)
         with self.failures_as_errors():
             self._core = self._ov.Core()
             abilities = self._core.get_property("CPU", "OPTIMIZATION_CAPABILITIES")
-            if precision == "bf16" and "BF16" not in abilities:
+            if precision is BF16 and "BF16" not in abilities:
                 raise AbsentError("This CPU has no BF16 instructions. Use fp32.")
         self._networks = self.for_each_stage(lambda _, model: read_model(self._core, model))
 
     @contextmanager
-    def bound(self, stages: Sequence[Tensors]) -> Iterator[list[Program]]:
+    def bound(self, stages: Sequence[Tensors]) -> Iterator[list[Runner]]:
         with self.failures_as_errors():
             requests = [self._request(*pair) for pair in zip(self._networks, stages, strict=True)]
-        programs: list[Program] = [partial(self._run, request) for request in requests]
+        runners: list[Runner] = [partial(self._run, request) for request in requests]
         del requests
         try:
-            yield programs
+            yield runners
         finally:
-            programs.clear()
+            runners.clear()
 
     def _request(self, model: Any, tensors: Tensors, profile: bool = False) -> Any:
         sized = model.clone()
@@ -81,8 +85,9 @@ class OpenVino(Backend):
             {name: list(array.shape) for name, array in tensors.items() if name in inputs}
         )
         self._regroup_without_reordering(sized)
-        arrays, ends = dict(tensors), self._ov.preprocess.PrePostProcessor(sized)
-        for name, array in tensors.items():
+        arrays = {name: np.asarray(array) for name, array in tensors.items()}
+        ends = self._ov.preprocess.PrePostProcessor(sized)
+        for name, array in arrays.items():
             if not array.flags.c_contiguous:
                 end = ends.input(name) if name in inputs else ends.output(name)
                 end.model().set_layout(self._ov.Layout("NCHW"))
@@ -91,7 +96,7 @@ class OpenVino(Backend):
         settings = {
             "PERFORMANCE_HINT": "LATENCY",
             # Left alone, it would compute everything in BF16. "dynamic" keeps the graph's types.
-            "INFERENCE_PRECISION_HINT": "dynamic" if self.precision == "bf16" else "f32",
+            "INFERENCE_PRECISION_HINT": "dynamic" if self.precision is BF16 else "f32",
             "ENABLE_CPU_PINNING": False,  # the cores belong to the calling program
             "PERF_COUNT": profile,
         }
@@ -122,7 +127,7 @@ class OpenVino(Backend):
         request = self._request(self._networks[index], tensors, profile=True)
         self._run(request)
         # The counters are means over all runs, and the first run also touches its memory.
-        first = {each.node_name: each.real_time for each in request.profiling_info}
+        first = {counter.node_name: counter.real_time for counter in request.profiling_info}
         self._run(request)
         moved = {
             node.get_friendly_name(): sum(
@@ -134,12 +139,12 @@ class OpenVino(Backend):
         }
         return [
             LayerTime(
-                f"{each.node_type} {each.node_name} ({each.exec_type})",
-                max(0, (2 * each.real_time - first[each.node_name]).total_seconds()) * 1000,
-                moved.get(each.node_name),
+                f"{counter.node_type} {counter.node_name} ({counter.exec_type})",
+                max(0, (2 * counter.real_time - first[counter.node_name]).total_seconds()) * 1000,
+                moved.get(counter.node_name),
             )
-            for each in request.profiling_info
-            if each.real_time
+            for counter in request.profiling_info
+            if counter.real_time
         ]
 
     def close(self) -> None:

@@ -10,7 +10,8 @@ from lfrt.core.errors import require
 from lfrt.kernels.driver import extra_for
 
 OLD_MODES = {"linear": "bilinear", "cubic": "bicubic", "nearest": "nearest"}
-OPSET, OLD_OPSET = 20, 19
+OPSET = 20
+OLD_OPSET = 19
 NEW_IN_OPSET_20 = {"AffineGrid", "DFT", "Gelu"}
 
 

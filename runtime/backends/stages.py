@@ -3,10 +3,11 @@
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
+from lfrt.core.precisions import Precision
 from lfrt.runtime.backends.base import Backend, LayerTime, Tensors
 from lfrt.runtime.bundle.folder import Bundle
 from lfrt.runtime.devices.base import Device
-from lfrt.runtime.fallbacks import Program
+from lfrt.runtime.fallbacks import Runner
 from lfrt.runtime.output import KERNELS
 from lfrt.runtime.tiling.planner import NO_LIMIT, MemoryUse
 
@@ -16,7 +17,7 @@ class StageBackends:
         self,
         bundle: Bundle,
         kinds: Sequence[type[Backend]],
-        precision: str,
+        precision: Precision,
         device: Device,
         use_kernel: bool,
     ) -> None:
@@ -27,8 +28,8 @@ class StageBackends:
         self.precision = precision
         self.device = device
         self._kinds = kinds
-        # The features between stages are then float16.
-        self.half = manifest.variant(precision, device.gpu is not None).endswith("fp16")
+        floats = manifest.variant(precision, device.gpu is not None).floats
+        self.half = floats.is_narrow_between_stages
         kernel = KERNELS.get(manifest.stages[-1].kernel or "") if use_kernel else None
         self.kernel = kernel if kernel and kernel.is_available(device) else None
 
@@ -60,15 +61,15 @@ class StageBackends:
         return StageBackends(self.bundle, self._kinds, self.precision, self.device, False)
 
     @contextmanager
-    def bound(self, stages: Sequence[Tensors]) -> Iterator[dict[int, Program]]:
-        programs: dict[int, Program] = {}
+    def bound(self, stages: Sequence[Tensors]) -> Iterator[dict[int, Runner]]:
+        runners: dict[int, Runner] = {}
         with ExitStack() as resources:
             for backend in self._backends:
                 tensors = [stages[stage] for stage in backend.stages]
                 bound = resources.enter_context(backend.bound(tensors))
-                programs.update(zip(backend.stages, bound, strict=True))
-            resources.callback(programs.clear)
-            yield programs
+                runners.update(zip(backend.stages, bound, strict=True))
+            resources.callback(runners.clear)
+            yield runners
 
     def would_compile(self) -> bool:
         return any(backend.would_compile() for backend in self._backends)

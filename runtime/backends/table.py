@@ -3,16 +3,15 @@
 import importlib
 from typing import NamedTuple
 
+from lfrt.core.precisions import BF16, FP16, FP32, GPU_PRECISIONS, Precision
 from lfrt.runtime.backends.base import Backend
 
-# The precisions that are worth running, from the fastest. INT8 is only ever chosen by name.
-ON_ANY_GPU = ("fp16", "bf16", "fp32")
 
-
-class Row(NamedTuple):
+class BackendRow(NamedTuple):
     path: str  # of its class, which is imported on first use
-    on_gpu: tuple[str, ...]
-    on_cpu: tuple[str, ...]
+    # The precisions that are worth running there, from the fastest.
+    on_gpu: tuple[Precision, ...]
+    on_cpu: tuple[Precision, ...]
     auto_on_cpu: bool = True
 
     def load(self) -> type[Backend]:
@@ -22,11 +21,11 @@ class Row(NamedTuple):
 
 
 BACKENDS = {
-    "tensorrt": Row("tensorrt.TensorRT", ON_ANY_GPU, ()),
+    "tensorrt": BackendRow("tensorrt.TensorRT", GPU_PRECISIONS, ()),
     # PyTorch is never the fastest on a CPU, and is slow to import.
-    "torch": Row("pytorch.backend.Torch", ON_ANY_GPU, ("fp32",), auto_on_cpu=False),
-    "openvino": Row("openvino.OpenVino", (), ("bf16", "fp32")),
-    "onnxruntime": Row("onnxruntime.OnnxRuntime", ("fp16", "fp32"), ("fp32",)),
+    "torch": BackendRow("pytorch.backend.Torch", GPU_PRECISIONS, (FP32,), auto_on_cpu=False),
+    "openvino": BackendRow("openvino.OpenVino", (), (BF16, FP32)),
+    "onnxruntime": BackendRow("onnxruntime.OnnxRuntime", (FP16, FP32), (FP32,)),
 }
 ON_GPU = [name for name, row in BACKENDS.items() if row.on_gpu]
 ON_CPU = [name for name, row in BACKENDS.items() if row.on_cpu]

@@ -8,12 +8,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lfrt.core import cache
+from lfrt.core.arrays import Array, address_of
 from lfrt.core.errors import Error, OutOfMemoryError
+from lfrt.core.precisions import Precision
 from lfrt.runtime.backends import tensorrt_builder as builder
 from lfrt.runtime.backends.base import Backend, LayerTime, Tensors
 from lfrt.runtime.bundle.folder import ENGINES, Bundle
 from lfrt.runtime.devices.cuda import Cuda
-from lfrt.runtime.fallbacks import CUDA_GRAPHS, Program, is_out_of_memory
+from lfrt.runtime.fallbacks import CUDA_GRAPHS, Runner, is_out_of_memory
 from lfrt.runtime.tiling.planner import MemoryUse
 
 KERNELS_SUFFIX = ".kernels"
@@ -32,7 +34,9 @@ class TensorRT(Backend):
     name = "tensorrt"
     device: Cuda
 
-    def __init__(self, bundle: Bundle, precision: str, device: Cuda, stages: Sequence[int]) -> None:
+    def __init__(
+        self, bundle: Bundle, precision: Precision, device: Cuda, stages: Sequence[int]
+    ) -> None:
         super().__init__(bundle, precision, device, stages)
         self._library = builder.library()
         self._rtx = self._library.name == builder.RTX
@@ -49,7 +53,8 @@ class TensorRT(Backend):
             key, builder.SUFFIX, partial(builder.build_for, key, model)
         )
         engine = self._checked(self._runtime.deserialize_cuda_engine(data), "load an engine")
-        trt, key = self._library.trt, {**key, "gpu": self.device.gpu.name}
+        trt = self._library.trt
+        key = {**key, "gpu": self.device.gpu.name}
         strategy = trt.ExecutionContextAllocationStrategy.USER_MANAGED
         if not self._rtx:
             return _Engine(engine, strategy, None, key)
@@ -85,25 +90,26 @@ class TensorRT(Backend):
             return self._engine(self.stages[index], self.models[index], shapes)
 
     @contextmanager
-    def bound(self, stages: Sequence[Tensors]) -> Iterator[list[Program]]:
+    def bound(self, stages: Sequence[Tensors]) -> Iterator[list[Runner]]:
         engines = [self._engine_for(index, tensors) for index, tensors in enumerate(stages)]
         with ExitStack() as resources:
             contexts = [self._context(*pair) for pair in zip(engines, stages, strict=True)]
             resources.callback(self.device.free, self._lend_memory(engines, contexts))
-            programs: list[Program] = []
+            runners: list[Runner] = []
             for context in contexts:
                 enqueue = partial(self._enqueue, context)
                 enqueue()  # the first run after a change of shape cannot be captured
                 self.device.wait()
-                programs.append(enqueue if self._rtx else self._captured(enqueue, resources))
-            for each in engines if self._rtx else ():
-                data = bytes(each.kernels.serialize())
-                if data != cache.lookup(cache.cache_folder(), each.key, KERNELS_SUFFIX):
-                    cache.replace(each.key, KERNELS_SUFFIX, data)
-            yield programs
+                runners.append(enqueue if self._rtx else self._captured(enqueue, resources))
+            for loaded in engines if self._rtx else ():
+                data = bytes(loaded.kernels.serialize())
+                if data != cache.lookup(cache.cache_folder(), loaded.key, KERNELS_SUFFIX):
+                    cache.replace(loaded.key, KERNELS_SUFFIX, data)
+            yield runners
 
-    def _captured(self, enqueue: Program, resources: ExitStack) -> Program:
-        gpu, stream = self.device.gpu, self.device.stream
+    def _captured(self, enqueue: Runner, resources: ExitStack) -> Runner:
+        gpu = self.device.gpu
+        stream = self.device.stream
         with self.fallbacks.attempt(CUDA_GRAPHS):
             graph = gpu.capture(stream, enqueue)
             resources.callback(gpu.call, "cuGraphExecDestroy", graph)
@@ -111,13 +117,13 @@ class TensorRT(Backend):
             return self.fallbacks.guarded(CUDA_GRAPHS, replay, enqueue)
         return enqueue
 
-    def _lend_memory(self, engines: Sequence[_Engine], contexts: Sequence[Any]) -> Any:
+    def _lend_memory(self, engines: Sequence[_Engine], contexts: Sequence[Any]) -> Array:
         """The stages run one after another, so they share their working memory.
 
         These shapes need less than an engine's largest, but a version may insist on that.
         """
         for_shapes = max(context.update_device_memory_size_for_shapes() for context in contexts)
-        for size in (for_shapes, max(each.engine.device_memory_size_v2 for each in engines)):
+        for size in (for_shapes, max(loaded.engine.device_memory_size_v2 for loaded in engines)):
             memory = self.device.empty([size], np.uint8)
             self._library.messages.clear()
             for context in contexts:
@@ -147,12 +153,13 @@ class TensorRT(Backend):
         return times
 
     def _context(self, loaded: _Engine, tensors: Tensors) -> Any:
-        trt, engine = self._library.trt, loaded.engine
+        trt = self._library.trt
+        engine = loaded.engine
         context = self._checked(engine.create_execution_context(loaded.setting), "create a context")
         for name, array in tensors.items():
             if engine.get_tensor_mode(name) == trt.TensorIOMode.INPUT:
                 self._checked(context.set_input_shape(name, array.shape), f"take {array.shape}")
-            self._checked(context.set_tensor_address(name, array.pointer), f"bind {name}")
+            self._checked(context.set_tensor_address(name, address_of(array)), f"bind {name}")
         return context
 
     def _enqueue(self, context: Any) -> None:

@@ -18,7 +18,8 @@ from lfrt.runtime.backends.portable import with_old_sampling
 from lfrt.runtime.bundle.manifest import Manifest
 from lfrt.runtime.tiling.planner import MAX_VALUES, NO_LIMIT, largest_group
 
-CLASSIC, RTX = "tensorrt", "tensorrt_rtx"
+CLASSIC = "tensorrt"
+RTX = "tensorrt_rtx"
 SUPPORTED = {CLASSIC: ((10, 3), (12, 0)), RTX: ((1, 4), (2, 0))}
 SUFFIX = ".engine"
 BUILDER_REVISION = 2  # raise it when the same graph and settings must give another engine
@@ -46,7 +47,9 @@ class Library:
     """TensorRT or TensorRT-RTX, with the one logger that a process may give it."""
 
     def __init__(self, trt: Any) -> None:
-        self.trt, self.name, self.version = trt, trt.__name__, trt.__version__
+        self.trt = trt
+        self.name = trt.__name__
+        self.version = trt.__version__
         self.messages: list[tuple[Any, str]] = []
         oldest, too_new = SUPPORTED[self.name]
         if not oldest <= tuple(map(int, re.findall(r"\d+", self.version)[:2])) < too_new:
@@ -84,7 +87,8 @@ class Library:
 
     def parse(self, builder: Any, model: bytes) -> tuple[Any, Any]:
         """The network, and the parser that owns its weights."""
-        trt, (model, modes) = self.trt, with_old_sampling(model, valid=False)
+        trt = self.trt
+        (model, modes) = with_old_sampling(model, valid=False)
         network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
         parser = trt.OnnxParser(network, self.logger)
         if not parser.parse(model):
@@ -167,7 +171,8 @@ def largest_window(manifest: Manifest, index: int, rtx: bool) -> tuple[int, int]
     """No tensor of the stage may pass the limit on its elements."""
     if manifest.size:
         return manifest.size[0], manifest.size[1]
-    stage, multiple = manifest.stages[index], manifest.description.multiple
+    stage = manifest.stages[index]
+    multiple = manifest.description.multiple
     views = manifest.views_factor(index, largest_group(manifest))
     tiled = manifest.tileable and stage.reach is not None
     window = LARGEST_FRAME if manifest.tileable and not tiled else LARGEST_WINDOW
@@ -179,7 +184,7 @@ def largest_window(manifest: Manifest, index: int, rtx: bool) -> tuple[int, int]
         (2, stage.live_values * pixels * (rtx and tiled), RTX_LIVE_VALUES),
     ]
     shrink = min(
-        (most / max(most, views * count)) ** (1 / power) for power, count, most in by_power
+        (limit / max(limit, views * count)) ** (1 / power) for power, count, limit in by_power
     )
     rows, columns = (-(-int(side * shrink) // multiple) * multiple for side in window)
     return rows, columns
@@ -196,18 +201,20 @@ def window_limit(manifest: Manifest, index: int, rtx: bool) -> tuple[int, int]:
 
 
 def build_config(manifest: Manifest, index: int, target: str | None, rtx: bool) -> BuildConfig:
-    description, stage = manifest.description, manifest.stages[index]
-    largest, group = largest_window(manifest, index, rtx), largest_group(manifest)
+    description = manifest.description
+    stage = manifest.stages[index]
+    largest = largest_window(manifest, index, rtx)
+    group = largest_group(manifest)
     usual = [description.padded(side // description.scale) for side in TYPICAL_WINDOW]
     typical = manifest.size or list(map(min, usual, largest))
-    least = manifest.size or [description.multiple] * 2
+    smallest = manifest.size or [description.multiple] * 2
     shapes = {
         name: [
-            manifest.tensors[stage.whole.get(name, name)].shape(count, size)
+            manifest.tensors[stage.whole_frame_tensors.get(name, name)].shape(count, size)
             for count, size in (
-                (1, least),
+                (1, smallest),
                 (group, typical),
-                (group, LARGEST_FRAME if name in stage.whole else largest),
+                (group, LARGEST_FRAME if name in stage.whole_frame_tensors else largest),
             )
         ]
         for name in stage.inputs

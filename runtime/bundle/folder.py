@@ -77,7 +77,8 @@ class Bundle:
         return [self.read(manifest.stage_file(variant, i)) for i in range(len(manifest.stages))]
 
     def references(self) -> list[Reference]:
-        manifest, description = self.manifest, self.manifest.description
+        manifest = self.manifest
+        description = self.manifest.description
 
         def arrays(index: int, ports: Iterable[Any]) -> Arrays:
             files = {port.name: _reference_file(manifest, index, port.name) for port in ports}

@@ -4,21 +4,30 @@ import hashlib
 import json
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from lfrt.core.colour import CONVENTION
 from lfrt.core.errors import Error
+from lfrt.core.precisions import FP16, FP32, GPU_PRECISIONS, PRECISIONS, Precision
 from lfrt.model import DENSE, POSITIONS, Description
-from lfrt.runtime.bundle.migration import from_format_2
+from lfrt.runtime.bundle.migration import migrated
 from lfrt.runtime.bundle.sizes import holds
 
-FORMAT = 4  # format 3 had square grids only, and reads as it is
+FORMAT = 4
 AS_TRACED = "kept as traced: "  # starts the entries of `rewrites` that say what was not rewritten
 UNSIGNED = "int8_unsigned"  # the variant of INT8 for ONNX Runtime on a CPU, where a bundle has it
 EQUALISED = ".equalised"  # ends the name of what an INT8 layer rounds
 INEXACT_MARGIN = 8  # for a network with no finite reach, as BasicLFSR has it
-LONGEST_SLIVER, MOST_ELONGATION = 512, 64
+LONGEST_SLIVER = 512
+MAX_ELONGATION = 64
 SHARE = "share"  # (1, 1, H, W): each pixel's weight in the frame's mean; 0 in a tile's margin
+
+
+class Variant(NamedTuple):
+    """One set of a bundle's stage files."""
+
+    name: str
+    floats: Precision  # of all that is not an integer
 
 
 @dataclass(frozen=True)
@@ -51,10 +60,10 @@ class Stage:
     widest_values: float  # in any one tensor
     pair_values: float = 0  # alive for each pair of pixels, as in global attention
     # Its tensors that hold a few views, and the tensors of all views that they are slices of.
-    each: dict[str, str] = field(default_factory=dict)
+    per_view_tensors: dict[str, str] = field(default_factory=dict)
     line_values: float = 0  # for each pair of pixels in a row or column, as in EPI attention
     # Its inputs that cover the whole frame even when it runs on a tile, and their sources.
-    whole: dict[str, str] = field(default_factory=dict)
+    whole_frame_tensors: dict[str, str] = field(default_factory=dict)
     kernel: str | None = None  # a kernel of lfrt's that can run in place of the graph
 
     def peak_values(self, rows: int, columns: int) -> float:
@@ -65,15 +74,19 @@ class Stage:
     @property
     def reads(self) -> list[str]:
         """The tensors of which it needs the tile."""
-        return [self.each.get(name, name) for name in self.inputs if name not in self.whole]
+        return [
+            self.per_view_tensors.get(name, name)
+            for name in self.inputs
+            if name not in self.whole_frame_tensors
+        ]
 
     @property
     def writes(self) -> list[str]:
-        return [self.each.get(name, name) for name in self.outputs]
+        return [self.per_view_tensors.get(name, name) for name in self.outputs]
 
     @property
     def per_view(self) -> bool:
-        return POSITIONS in self.inputs or bool(self.each)
+        return POSITIONS in self.inputs or bool(self.per_view_tensors)
 
 
 @dataclass(frozen=True)
@@ -121,10 +134,10 @@ class Manifest:
     def check_shape(self, height: int, width: int) -> None:
         """A model that searches the whole frame looks as far across a sliver as along it. What it
         finds there is rounding, and differs between back ends."""
-        longest = max(LONGEST_SLIVER, MOST_ELONGATION * min(height, width))
-        if max(height, width) > longest and any(stage.whole for stage in self.stages):
+        longest = max(LONGEST_SLIVER, MAX_ELONGATION * min(height, width))
+        if max(height, width) > longest and any(stage.whole_frame_tensors for stage in self.stages):
             raise Error(
-                f"{self.name} takes views up to {MOST_ELONGATION} times as long as they are wide, "
+                f"{self.name} takes views up to {MAX_ELONGATION} times as long as they are wide, "
                 f"and these are {width}x{height}. Cut them shorter."
             )
 
@@ -142,13 +155,23 @@ class Manifest:
         stages = [replace(stage, reach=INEXACT_MARGIN) for stage in self.stages]
         return replace(self, stages=stages, others=others)
 
-    def variant(self, precision: str, on_gpu: bool) -> str:
+    def holds_precision(self, precision: Precision) -> bool:
+        return precision.name in self.precisions
+
+    @property
+    def gpu_precision(self) -> Precision:
+        """The one that was named at build time, or else the fastest on a GPU."""
+        if self.precision:
+            return PRECISIONS[self.precision]
+        return next(filter(self.holds_precision, GPU_PRECISIONS))
+
+    def variant(self, precision: Precision, on_gpu: bool) -> Variant:
         """The stages to run. Around its integers, INT8 uses FP16 on a GPU if FP16 passed."""
-        return (
-            "int8_fp16"
-            if precision == "int8" and on_gpu and "fp16" in self.precisions
-            else precision
-        )
+        if not precision.is_quantised:
+            return Variant(precision.name, precision)
+        if on_gpu and self.holds_precision(FP16):
+            return Variant(f"{precision}_{FP16}", FP16)
+        return Variant(precision.name, FP32)
 
     def stage_file(self, variant: str, index: int) -> str:
         return f"{self.prefix}{variant}_stage{index}.onnx"
@@ -179,7 +202,7 @@ def parse_manifest(data: bytes, where: object) -> Manifest:
             )
         if content.pop("checksum") != _checksum(content):
             raise ValueError("it differs from its checksum")
-        return _from_dict(from_format_2(content) if content.pop("format") == 2 else content)
+        return _from_dict(migrated(content))
     except (ValueError, KeyError, TypeError, AttributeError, SyntaxError) as error:
         raise Error(
             f"The manifest of {where} is damaged or edited ({error}). Copy or build it again."

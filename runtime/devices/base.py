@@ -10,10 +10,12 @@ from typing import Any, Protocol
 
 from numpy.typing import DTypeLike, NDArray
 
+from lfrt.core.arrays import Array
 from lfrt.kernels.driver import Gpu
+from lfrt.kernels.ops import Ops
 from lfrt.kernels.pixels import Frame
 from lfrt.runtime.request import Output, Request
-from lfrt.runtime.tiling.planner import Box
+from lfrt.runtime.tiling.box import Box
 
 
 @dataclass(frozen=True)
@@ -26,25 +28,25 @@ class Report:
     watched: dict[str, float]
 
 
-class Job(Protocol):
+class FrameJob(Protocol):
     """One frame's passage through the device."""
 
-    bad_input: Any  # flags for the kernels
-    bad_output: Any
+    bad_input: Array  # flags for the kernels
+    bad_output: Array
 
     def frame(self, window: Box, origin: Box) -> Frame:
         """The cameras, readable over `window`, for planes that begin at `origin`."""
 
-    def targets(self, output: Output, box: Box) -> list[tuple[NDArray[Any], Any]]:
+    def targets(self, output: Output, box: Box) -> list[tuple[NDArray[Any], Array]]:
         """Slots, and where to scatter them so that they end up in that box of the result."""
 
-    def on_device(self, name: str, array: Any) -> Any:
+    def on_device(self, name: str, array: Array) -> Array:
         """A whole array where the kernels can read it. Each name has its own transfer buffer."""
 
-    def readable(self, values: NDArray[Any]) -> Any:
+    def readable(self, values: NDArray[Any]) -> Array:
         """A few float32 numbers, where the kernels can read them."""
 
-    def watch(self, means: Mapping[str, Any]) -> None:
+    def watch(self, means: Mapping[str, Array]) -> None:
         """Report these one-element arrays once the frame is done."""
 
     def mark(self, phase: str) -> None:
@@ -61,7 +63,7 @@ class Job(Protocol):
 
 class Device(Protocol):
     name: str  # "cpu" or "cuda:N"
-    ops: Any  # the `kernels.twins` module or a `Launcher`
+    ops: Ops
     staged_copies: int  # how many frames' transfer buffers the plan must leave room for
     group_pixels: int  # how much work it likes in one run of a per-view stage
 
@@ -73,18 +75,18 @@ class Device(Protocol):
 
     def default_memory_limit(self) -> int: ...
 
-    def empty(self, shape: Sequence[int], dtype: DTypeLike) -> Any: ...
+    def empty(self, shape: Sequence[int], dtype: DTypeLike) -> Array: ...
 
-    def free(self, array: Any) -> None: ...
+    def free(self, array: Array) -> None: ...
 
-    def read(self, array: Any) -> NDArray[Any]:
+    def read(self, array: Array) -> NDArray[Any]:
         """A copy on the host."""
 
     def wait(self) -> None: ...
 
     def begin(
         self, request: Request, window: tuple[int, int], record: Callable[[Report], None]
-    ) -> Job:
+    ) -> FrameJob:
         """`record` gets the frame's report once it is done."""
 
     def collect(self) -> None:
@@ -102,7 +104,7 @@ def _nvtx() -> Any:
 
 
 @contextmanager
-def phase(job: Job, name: str) -> Iterator[None]:
+def phase(job: FrameJob, name: str) -> Iterator[None]:
     """Time a part of a frame, and show it as a range in Nsight where `nvtx` is installed."""
     with _nvtx().annotate(name, domain="lfrt") if _nvtx() else nullcontext():
         yield

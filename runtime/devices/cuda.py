@@ -7,10 +7,11 @@ from typing import Any
 
 from numpy.typing import DTypeLike, NDArray
 
-from lfrt.core.arrays import DeviceArray, array_at
+from lfrt.core.arrays import Array, DeviceArray, array_at
 from lfrt.core.errors import Error
 from lfrt.kernels.driver import open_gpu, release
 from lfrt.kernels.launcher import Launcher
+from lfrt.kernels.ops import gpu_ops
 from lfrt.runtime.devices.base import Report
 from lfrt.runtime.devices.lane import CudaJob, Lane
 from lfrt.runtime.request import Request
@@ -28,7 +29,7 @@ class Cuda:
         self.name = f"cuda:{index}"
         with gpu.current():
             self.stream = stream = gpu.new_stream()
-        self.ops: Any = Launcher(lambda launch: gpu.launch(launch, stream))
+        self.ops = gpu_ops(Launcher(lambda launch: gpu.launch(launch, stream)))
         self._lanes: deque[Lane] = deque()
 
     def current(self) -> AbstractContextManager[None]:
@@ -40,11 +41,11 @@ class Cuda:
     def empty(self, shape: Sequence[int], dtype: DTypeLike) -> DeviceArray:
         return self.gpu.empty(shape, dtype)
 
-    def free(self, array: DeviceArray) -> None:
+    def free(self, array: Array) -> None:
         self.wait()
         release(array)
 
-    def read(self, array: DeviceArray) -> NDArray[Any]:
+    def read(self, array: Array) -> NDArray[Any]:
         pinned = self.gpu.empty(array.shape, array.dtype, pinned=True)
         self.ops.copy(array, pinned)
         self.wait()

@@ -9,19 +9,22 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from lfrt.kernels import twins
+from lfrt.core.arrays import Array
+from lfrt.kernels.ops import HOST_OPS
 from lfrt.kernels.pixels import Frame
 from lfrt.runtime.devices.base import Report
 from lfrt.runtime.request import Output, Request
-from lfrt.runtime.tiling.planner import Box
+from lfrt.runtime.tiling.box import Box
 
 DEFAULT_MEMORY_LIMIT = 4 * 2**30
 
 
 class HostJob:
     def __init__(self, request: Request, record: Callable[[Report], None]) -> None:
-        self._request, self._record = request, record
-        self.bad_input, self.bad_output = np.zeros((2, 1), np.int32)
+        self._request = request
+        self._record = record
+        self.bad_input: Array = np.zeros(1, np.int32)
+        self.bad_output: Array = np.zeros(1, np.int32)
         self._watched: dict[str, float] = {}
         self._milliseconds: dict[str, float] = defaultdict(float)
         self._clock = time.perf_counter()
@@ -30,20 +33,21 @@ class HostJob:
         request = self._request
         return Frame(request.cameras, request.colour, origin.rows.start, origin.columns.start)
 
-    def targets(self, output: Output, box: Box) -> list[tuple[NDArray[Any], Any]]:
+    def targets(self, output: Output, box: Box) -> list[tuple[NDArray[Any], Array]]:
         return [(slots, views[:, *box]) for slots, views in output.parts]
 
-    def on_device(self, name: str, array: Any) -> Any:
+    def on_device(self, name: str, array: Array) -> Array:
         return array
 
-    def readable(self, values: NDArray[Any]) -> NDArray[Any]:
+    def readable(self, values: NDArray[Any]) -> Array:
         return values
 
-    def watch(self, means: Mapping[str, Any]) -> None:
-        self._watched = {name: mean.item() for name, mean in means.items()}
+    def watch(self, means: Mapping[str, Array]) -> None:
+        self._watched = {name: np.asarray(mean).item() for name, mean in means.items()}
 
     def mark(self, phase: str) -> None:
-        before, self._clock = self._clock, time.perf_counter()
+        before = self._clock
+        self._clock = time.perf_counter()
         self._milliseconds[phase] += 1000 * (self._clock - before)
 
     def submit(self) -> None:
@@ -61,7 +65,7 @@ class HostJob:
 class Host:
     name = "cpu"
     gpu = None
-    ops: Any = twins
+    ops = HOST_OPS
     staged_copies = 0
     group_pixels = 2**17  # about what stays in the cache
 
@@ -71,7 +75,7 @@ class Host:
     def default_memory_limit(self) -> int:
         return DEFAULT_MEMORY_LIMIT
 
-    def empty(self, shape: Sequence[int], dtype: DTypeLike) -> NDArray[Any]:
+    def empty(self, shape: Sequence[int], dtype: DTypeLike) -> Array:
         return np.zeros(shape, dtype)
 
     def begin(
@@ -79,10 +83,10 @@ class Host:
     ) -> HostJob:
         return HostJob(request, record)
 
-    def read(self, array: NDArray[Any]) -> NDArray[Any]:
-        return array.copy()
+    def read(self, array: Array) -> NDArray[Any]:
+        return np.array(array)
 
-    def free(self, array: Any) -> None:
+    def free(self, array: Array) -> None:
         """NumPy frees it."""
 
     def wait(self) -> None:

@@ -15,17 +15,21 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from lfrt.core.arrays import DeviceArray, array_at
+from lfrt.core.arrays import Array, DeviceArray, array_at
 from lfrt.core.limits import MAX_VIEWS
 from lfrt.core.threads import copy_in_threads
 from lfrt.kernels.driver import Gpu, release
-from lfrt.kernels.launcher import Launcher
+from lfrt.kernels.ops import Ops
 from lfrt.kernels.pixels import Frame
 from lfrt.runtime.devices.base import Report
 from lfrt.runtime.request import Output, Request
-from lfrt.runtime.tiling.planner import Box
+from lfrt.runtime.tiling.box import Box
 
-BAD_INPUT, BAD_OUTPUT, WATCHED, VALUES = 0, 1, 2, 64  # words of a lane's mailbox
+# The words of a lane's mailbox at which each of its parts begins.
+BAD_INPUT = 0
+BAD_OUTPUT = 1
+WATCHED = 2
+VALUES = 64
 MAILBOX_WORDS = VALUES + 2 * MAX_VIEWS**2
 
 
@@ -60,7 +64,8 @@ class Lane:
         )
 
     def collect(self) -> None:
-        job, self.unreported = self.unreported, None
+        job = self.unreported
+        self.unreported = None
         if job:
             job.report()
 
@@ -87,19 +92,25 @@ class CudaJob:
         self,
         lane: Lane,
         compute: int,
-        ops: Launcher,
+        ops: Ops,
         request: Request,
         window: tuple[int, int],
         record: Callable[[Report], None],
     ) -> None:
-        self._lane, self._gpu, self._compute, self._ops = lane, lane.gpu, compute, ops
-        self._request, self._window_pixels, self._record = request, math.prod(window), record
+        self._lane = lane
+        self._gpu = lane.gpu
+        self._compute = compute
+        self._ops = ops
+        self._request = request
+        self._window_pixels = math.prod(window)
+        self._record = record
         self._phases: list[str] = []
         self._uploaded: tuple[Box, list[DeviceArray]] | None = None
         self._to_download: list[tuple[DeviceArray, NDArray[Any], Output, Box]] = []
         self._watched: list[str] = []
         self._download_milliseconds: list[float] = []
-        self.bad_input, self.bad_output = lane.mailbox[BAD_INPUT], lane.mailbox[BAD_OUTPUT]
+        self.bad_input: Array = lane.mailbox[BAD_INPUT]
+        self.bad_output: Array = lane.mailbox[BAD_OUTPUT]
         lane.in_use.acquire()
         try:
             lane.collect()
@@ -123,7 +134,8 @@ class CudaJob:
     def _upload(self, box: Box) -> list[DeviceArray]:
         if self._uploaded:
             self._drain()
-        lane, cameras = self._lane, self._request.cameras
+        lane = self._lane
+        cameras = self._request.cameras
         shape = (len(cameras), *box.size, cameras[0].shape[2])
         pinned, mirror = self._staging("cameras", shape, cameras[0].dtype, 1)
         for camera, target in zip(cameras, pinned, strict=True):
@@ -140,12 +152,13 @@ class CudaJob:
         capacity = shape[0] * self._window_pixels * scale**2 * shape[3] * dtype.itemsize
         return self._lane.staging(name, capacity, shape, dtype)
 
-    def targets(self, output: Output, box: Box) -> list[tuple[NDArray[Any], Any]]:
+    def targets(self, output: Output, box: Box) -> list[tuple[NDArray[Any], Array]]:
         if isinstance(output.parts[0][1], DeviceArray):
             return [(slots, views[:, *box]) for slots, views in output.parts]
         if any(waiting is output for _, _, waiting, _ in self._to_download):
             self._drain()
-        slots, views = np.concatenate([slots for slots, _ in output.parts]), output.parts[0][1]
+        slots = np.concatenate([slots for slots, _ in output.parts])
+        views = output.parts[0][1]
         shape = (len(slots), *box.size, views.shape[3])
         pinned, mirror = self._staging(output.tensor, shape, views.dtype, output.scale)
         self._to_download.append((mirror, pinned, output, box))
@@ -182,7 +195,7 @@ class CudaJob:
         self._start_downloads()
         self._end_downloads()
 
-    def on_device(self, name: str, array: Any) -> Any:
+    def on_device(self, name: str, array: Array) -> Array:
         if isinstance(array, DeviceArray):
             return array
         lane = self._lane
@@ -199,7 +212,7 @@ class CudaJob:
         self._lane.words[words] = values.ravel()
         return self._lane.mailbox[words].reshape(*values.shape)
 
-    def watch(self, means: Mapping[str, DeviceArray]) -> None:
+    def watch(self, means: Mapping[str, Array]) -> None:
         self._watched = list(means)
         for word, mean in enumerate(means.values(), WATCHED):
             self._ops.copy(mean.reshape(1), self._lane.mailbox[word : word + 1])

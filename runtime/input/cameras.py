@@ -1,25 +1,30 @@
 """The forms in which a caller may hand over a frame, each seen as one array for each camera."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from lfrt.core.aliases import UserArray
 from lfrt.core.arrays import Array, DeviceArray
 from lfrt.core.buffers import PixelFormat, plain_frame
 from lfrt.core.colour import PIXEL_DTYPES, white_level
 from lfrt.core.conversion import RawFrame
 from lfrt.core.errors import Error
-from lfrt.core.grid import Shape, as_shape, holds_shape, shape_text
+from lfrt.core.grid import GridShape, as_shape, holds_shape, shape_text
+from lfrt.core.layouts import to_views
 from lfrt.core.limits import MAX_SIDE
 from lfrt.runtime.bundle.manifest import Manifest
 from lfrt.runtime.input.format import FrameFormat
+
+# One array that holds every camera, or a list of the cameras' arrays, rows or planes.
+Frames = UserArray | Sequence["Frames"]
 
 
 class Cameras(NamedTuple):
     """A frame's cameras, in the grid's order."""
 
-    example: Any  # one of the caller's own arrays
+    example: object  # one of the caller's own arrays
     pixels: list[Array]  # with `raws`, these only stand in for what those will become
     raws: list[RawFrame]
     maps: list[Array]  # further inputs that are no pictures, each (H, W, 1) float32
@@ -31,8 +36,8 @@ class Cameras(NamedTuple):
 
 
 def cameras_in(
-    frames: Any,
-    images: Mapping[str, Any],
+    frames: Frames,
+    images: Mapping[str, UserArray],
     manifest: Manifest,
     form: FrameFormat,
     view: Callable[[Any], Array],
@@ -41,12 +46,16 @@ def cameras_in(
     is_bgr = form.channel_order == "bgr"
     if form.pixel_format:
         example, planes = _planes_in_buffers(frames, manifest, form, form.pixel_format, view)
-        raws = [form.pixel_format.raw_frame(each, form.bits, is_bgr) for each in planes]
+        raws = [
+            form.pixel_format.raw_frame(camera_planes, form.bits, is_bgr)
+            for camera_planes in planes
+        ]
         like = np.broadcast_to(np.zeros((), planes[0][0].dtype), (*planes[0][0].shape, 3))
         _, maps = _further_inputs(images, manifest, like, view)
     else:
         if form.layout:
-            example, cameras = frames, _cameras_in_image(view(frames), manifest, form)
+            example = frames
+            cameras = _cameras_in_image(view(frames), manifest, form)
         else:
             example, cameras = _listed(frames, manifest, view)
         _check_cameras(cameras)
@@ -62,13 +71,13 @@ def cameras_in(
 
 
 def _planes_in_buffers(
-    frames: Any,
+    frames: Frames,
     manifest: Manifest,
     form: FrameFormat,
     pixels: PixelFormat,
     view: Callable[[Any], Array],
 ) -> tuple[Any, list[list[Array]]]:
-    def parts_of(frame: Any) -> list[Array]:
+    def parts_of(frame: Frames) -> list[Array]:
         return [view(part) for part in (frame if isinstance(frame, list | tuple) else [frame])]
 
     if form.layout:
@@ -87,18 +96,20 @@ def _planes_in_buffers(
     return model[0] if isinstance(model, list | tuple) else model, planes
 
 
-def stored_grid(frames: Any, form: FrameFormat) -> Shape:
-    """For a model that takes any grid. A flat list is a row, unless a rig makes it a square."""
+def stored_grid(frames: Frames, form: FrameFormat) -> GridShape:
+    """For a model that takes any grid. A flat list is a row, unless a rig gives its grid."""
     if form.layout:
         return form.grid or (1, 1)
     if not isinstance(frames, list | tuple):
         return as_shape(getattr(frames, "shape", (1, 1))[:2])
     if frames and isinstance(frames[0], list | tuple) and not form.pixel_format:
         return as_shape((len(frames), len(frames[0])))
-    return (2, 2) if form.rig else as_shape((1, len(frames)))
+    return form.rig.grid if form.rig else as_shape((1, len(frames)))
 
 
-def _listed(frames: Any, manifest: Manifest, view: Callable[[Any], Any]) -> tuple[Any, list[Any]]:
+def _listed(
+    frames: Frames, manifest: Manifest, view: Callable[[Any], Any]
+) -> tuple[Any, list[Any]]:
     rows, columns = shape = manifest.description.grid.cameras
     takes = f"{manifest.name} takes {shape_text(shape)}"
     if isinstance(frames, list | tuple):
@@ -108,18 +119,18 @@ def _listed(frames: Any, manifest: Manifest, view: Callable[[Any], Any]) -> tupl
         if len(frames) != rows * columns:
             raise Error(f"Got {len(frames)} frames, but {takes}. Pass them row by row.")
         return frames[0], [view(frame) for frame in frames]
-    whole = view(frames)
-    if whole.ndim not in (4, 5):
+    array = view(frames)
+    if array.ndim not in (4, 5):
         raise Error(
-            f"Got shape {whole.shape}. Pass (U, V, H, W, C) or (U, V, H, W) luma, or load the "
+            f"Got shape {array.shape}. Pass (U, V, H, W, C) or (U, V, H, W) luma, or load the "
             "engine with the `layout` of a single image."
         )
-    if whole.shape[:2] != shape:
+    if array.shape[:2] != shape:
         raise Error(
-            f"Got {shape_text(whole.shape)} views, but {takes}. Pass those of the cameras, as "
+            f"Got {shape_text(array.shape)} views, but {takes}. Pass those of the cameras, as "
             f"({rows}, {columns}, H, W, C): views[::6, ::6] are a 7x7's corners."
         )
-    return frames, [whole[u, v] for u, v in np.ndindex(shape)]
+    return frames, [array[u, v] for u, v in np.ndindex(shape)]
 
 
 def _cameras_in_image(image: Array, manifest: Manifest, form: FrameFormat) -> list[Array]:
@@ -136,14 +147,12 @@ def _cameras_in_image(image: Array, manifest: Manifest, form: FrameFormat) -> li
             f"{shape_text(grid.scene)}."
         )
     rows, columns = grid.within(stored)
-    if form.layout == "macpi":
-        return [image[u::down, v::across] for u in rows for v in columns]
-    height, width = image.shape[0] // down, image.shape[1] // across
-    return [image[u * height :, v * width :][:height, :width] for u in rows for v in columns]
+    views = to_views(image, "macpi" if form.layout == "macpi" else "mosaic", stored)
+    return [views[u, v] for u in rows for v in columns]
 
 
 def _further_inputs(
-    images: Mapping[str, Any], manifest: Manifest, like: Array, view: Callable[[Any], Array]
+    images: Mapping[str, UserArray], manifest: Manifest, like: Array, view: Callable[[Any], Array]
 ) -> tuple[list[Array], list[Array]]:
     """The pictures and the maps. Each pixel of a larger one's cells counts as one more camera."""
     ports = manifest.description.further_inputs
@@ -156,7 +165,9 @@ def _further_inputs(
     pictures: list[Array] = []
     maps: list[Array] = []
     for port in ports:
-        image, step, is_map = view(images[port.name]), port.scale, port.colour == "map"
+        image = view(images[port.name])
+        step = port.scale
+        is_map = port.colour == "map"
         shape = (like.shape[0] * step, like.shape[1] * step, *(() if is_map else like.shape[2:]))
         dtype = np.dtype(np.float32) if is_map else like.dtype
         if (type(image), image.shape, image.dtype) != (type(like), shape, dtype):

@@ -5,10 +5,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from lfrt.core.aliases import PathLike
 from lfrt.core.buffers import PixelFormat
 from lfrt.core.colour import check_bits
 from lfrt.core.errors import Error
-from lfrt.core.grid import as_shape
+from lfrt.core.grid import as_shape, shape_text
 from lfrt.core.orientation import AS_STORED, Orientation, orientation_named
 from lfrt.kernels.pixels import Space
 from lfrt.runtime.bundle.manifest import Manifest
@@ -58,12 +59,15 @@ class FrameFormat:
 
     def check_for(self, manifest: Manifest) -> None:
         description = manifest.description
-        if (self.rig and description.on((2, 2)).grid.cameras != (2, 2)) or (
-            self.converts and description.inputs[1:]
-        ):
+        if self.converts and description.inputs[1:]:
             raise Error(
-                f"{manifest.name} takes {description.cameras} pictures. A rig is for four, and "
-                "a pixel format for views alone."
+                f"{manifest.name} takes {description.cameras} pictures. A rig or a pixel format "
+                "is for views alone."
+            )
+        if self.rig and description.on(self.rig.grid).grid.cameras != self.rig.grid:
+            raise Error(
+                f"The rig is for {shape_text(self.rig.grid)} cameras, but {manifest.name} takes "
+                f"{shape_text(description.grid.cameras)}. Use a rig of those cameras."
             )
         if not description.each_view:
             self.order.cameras(description.grid.cameras)
@@ -72,10 +76,10 @@ class FrameFormat:
 PLAIN = FrameFormat()
 
 
-def as_rig(given: Any) -> "Rig | None":
+def as_rig(rig: "Rig | PathLike | None") -> "Rig | None":
     """A rig, its file, or none."""
-    if given is None:
+    if rig is None:
         return None
     from lfrt.core.rig import Rig  # with OpenCV, which is slow to import
 
-    return given if isinstance(given, Rig) else Rig.load(given)
+    return rig if isinstance(rig, Rig) else Rig.load(rig)

@@ -1,15 +1,15 @@
 """The first step of a frame: conversion and the rig's correction, and then the frame's scale."""
 
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
+from lfrt.core.arrays import Array
 from lfrt.core.conversion import RawFrame
 from lfrt.kernels import twins
 from lfrt.kernels.pixels import OCTAVES, Frame, Scale
-from lfrt.runtime.devices.base import Device, Job, phase
+from lfrt.runtime.devices.base import Device, FrameJob, phase
 from lfrt.runtime.request import Request
 
 
@@ -18,11 +18,12 @@ class InputStep:
 
     def __init__(self, device: Device) -> None:
         self._device = device
-        self._arrays: dict[str, Any] = {}
+        self._arrays: dict[str, Array] = {}
         self._uploaded_offsets: object = None
-        self.converted: Any = None  # (cameras, H, W, C) of the last frame, in the grid's order
+        # (cameras, H, W, C) of the last frame, in the grid's order.
+        self.converted: Array | None = None
 
-    def _array(self, name: str, shape: tuple[int, ...], dtype: DTypeLike = np.float32) -> Any:
+    def _array(self, name: str, shape: tuple[int, ...], dtype: DTypeLike = np.float32) -> Array:
         held = self._arrays.get(name)
         if held is not None and (held.shape, held.dtype) != (shape, dtype):
             self._device.free(self._arrays.pop(name))
@@ -43,7 +44,7 @@ class InputStep:
             request = replace(request, scale=self._array("scale", (len(Scale._fields),)))
         return request
 
-    def run(self, request: Request, job: Job) -> None:
+    def run(self, request: Request, job: FrameJob) -> None:
         """`request` is the `prepared` one."""
         ops = self._device.ops
         with phase(job, "in"):
@@ -63,7 +64,7 @@ class InputStep:
                 for index, value in enumerate(twins.measured_scale(frame)):
                     ops.fill(request.scale[index : index + 1], value)
 
-    def _rig_arrays(self, raw: RawFrame, job: Job) -> list[Any]:
+    def _rig_arrays(self, raw: RawFrame, job: FrameJob) -> list[Array]:
         """What a GPU needs to move this camera's pixels."""
         if raw.rig is None or self._device.gpu is None:
             return []

@@ -8,9 +8,9 @@ from numpy.typing import NDArray
 from lfrt.core.arrays import Array
 from lfrt.kernels.pixels import Frame
 from lfrt.runtime.bundle.manifest import Manifest
-from lfrt.runtime.devices.base import Device, Job
+from lfrt.runtime.devices.base import Device, FrameJob
 from lfrt.runtime.request import Output, Request
-from lfrt.runtime.tiling.planner import Box
+from lfrt.runtime.tiling.box import Box
 
 
 class TileTargets(NamedTuple):
@@ -27,7 +27,7 @@ class LastStage(Protocol):
     def view_groups(self, request: Request) -> list[slice]:
         """The views that it makes at a time."""
 
-    def write(self, request: Request, job: Job, views: slice, targets: TileTargets) -> None:
+    def write(self, request: Request, job: FrameJob, views: slice, targets: TileTargets) -> None:
         """Make one group of views for one tile, in the caller's pixels."""
 
 

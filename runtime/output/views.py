@@ -4,17 +4,18 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from importlib.util import find_spec
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
 from lfrt.core.arrays import Array
 from lfrt.core.errors import brief
-from lfrt.kernels.view_jobs import MAP_BYTES, Drawing, Geometry, Renderer, aims_at
+from lfrt.kernels.launcher import Launcher
+from lfrt.kernels.view_jobs import MAP_BYTES, Drawing, Renderer, ViewMaps, aims_at
 from lfrt.kernels.views_gpu import GpuRenderer
 from lfrt.runtime.bundle.manifest import Manifest
-from lfrt.runtime.devices.base import Device, Job, phase
+from lfrt.runtime.devices.base import Device, FrameJob, phase
 from lfrt.runtime.fallbacks import KernelError, is_out_of_memory
 from lfrt.runtime.output.base import TileTargets
 from lfrt.runtime.request import Request
@@ -32,14 +33,16 @@ class ViewsKernel:
     ) -> None:
         stage = manifest.stages[-1]
         self._phase = f"stage {len(manifest.stages) - 1}"
-        by_source = {stage.whole.get(name, name): array for name, array in inputs.items()}
-        self._geometry = Geometry(*(by_source[name] for name in Geometry._fields))
+        by_source = {
+            stage.whole_frame_tensors.get(name, name): array for name, array in inputs.items()
+        }
+        self._view_maps = ViewMaps(*(by_source[name] for name in ViewMaps._fields))
         self._device = device
-        self._packed_for: Callable[[], Job | None] = lambda: None
-        height, width = self._geometry.surface.shape[2:]
+        self._packed_for: Callable[[], FrameJob | None] = lambda: None
+        height, width = self._view_maps.surface.shape[2:]
         self._renderer: Renderer
         if device.gpu:
-            self._renderer = GpuRenderer((height, width), allocate, device.ops)
+            self._renderer = GpuRenderer((height, width), allocate, cast(Launcher, device.ops))
         else:
             with _failures_as_kernel_errors():
                 from lfrt.kernels.views_cpu import CpuRenderer  # Numba is slow to import
@@ -53,13 +56,14 @@ class ViewsKernel:
     def view_groups(self, request: Request) -> list[slice]:
         return [slice(0, len(request.selection.positions))]
 
-    def write(self, request: Request, job: Job, views: slice, targets: TileTargets) -> None:
+    def write(self, request: Request, job: FrameJob, views: slice, targets: TileTargets) -> None:
         (_, pictures), *others = targets.outputs
         maps = others[0][1] if others else None
-        frame, box = targets.frame, targets.interior
+        frame = targets.frame
+        box = targets.interior
         with phase(job, self._phase), _failures_as_kernel_errors():
             if self._packed_for() is not job:
-                self._renderer.pack(self._geometry, frame)
+                self._renderer.pack(self._view_maps, frame)
                 self._packed_for = weakref.ref(job)
             for slots, picture, disparity in _paired(pictures, maps):
                 aims = aims_at(request.selection.positions[slots["source"]])

@@ -16,6 +16,7 @@ from lfrt.core.errors import Error
 from lfrt.core.units import format_bytes
 from lfrt.model import POSITIONS
 from lfrt.runtime.bundle.manifest import Manifest, Stage
+from lfrt.runtime.tiling.box import Box
 from lfrt.runtime.tiling.patches import patch_spans
 
 RESERVED_BYTES = 150_000_000  # for Python, the libraries and the weights
@@ -25,30 +26,6 @@ NO_LIMIT = (2**31, 2**31)
 MIN_INTERIOR = 8
 MAX_GROUP = 15  # views that a per-view stage makes in one run
 CHROMA_REACH = 2  # of the bicubic that enlarges it
-
-
-class Box(NamedTuple):
-    rows: slice
-    columns: slice
-
-    def within(self, outer: "Box") -> "Box":
-        return Box(
-            *(slice(a.start - b.start, a.stop - b.start) for a, b in zip(self, outer, strict=True))
-        )
-
-    def scaled(self, factor: int) -> "Box":
-        return Box(*(slice(axis.start * factor, axis.stop * factor) for axis in self))
-
-    def reduced(self, factor: int) -> "Box":
-        return Box(*(slice(axis.start // factor, -(-axis.stop // factor)) for axis in self))
-
-    def clipped(self, height: int, width: int) -> "Box":
-        ends = zip(self, (height, width), strict=True)
-        return Box(*(slice(min(axis.start, end), min(axis.stop, end)) for axis, end in ends))
-
-    @property
-    def size(self) -> tuple[int, int]:
-        return self.rows.stop - self.rows.start, self.columns.stop - self.columns.start
 
 
 class Tile(NamedTuple):
@@ -114,39 +91,40 @@ def largest_group(manifest: Manifest) -> int:
     return MAX_GROUP if any(s.per_view and not s.pair_values for s in manifest.stages) else 1
 
 
-def _layouts(manifest: Manifest, workload: Workload) -> list["_Layout"]:
-    views, busy = (
-        workload.views,
-        max(1, workload.group_pixels // (workload.height * workload.width)),
-    )
+def _schedules(manifest: Manifest, workload: Workload) -> list["_Schedule"]:
+    views = workload.views
+    busy = max(1, workload.group_pixels // (workload.height * workload.width))
     sizes = range(1, min(largest_group(manifest), busy) + 1)
     groups = {math.ceil(views / math.ceil(views / size)) for size in sizes}  # as even as can be
-    passes = range(len(_own_passes(manifest)))
-    if any(stage.reach is None or stage.whole for stage in manifest.stages):
+    passes = range(len(_stage_runs(manifest)))
+    if any(stage.reach is None or stage.whole_frame_tensors for stage in manifest.stages):
         passes = passes[-1:]
-    return [_Layout(manifest, workload, stored, group) for stored in passes for group in groups]
+    return [_Schedule(manifest, workload, stored, group) for stored in passes for group in groups]
 
 
-def _own_passes(manifest: Manifest) -> list[range]:
+def _stage_runs(manifest: Manifest) -> list[range]:
     """A last stage that takes positions runs on the tile of the stage before it, where it can."""
-    last, count = manifest.stages[-1], len(manifest.stages)
-    joined = POSITIONS in last.inputs and not last.whole and count > 1
+    last = manifest.stages[-1]
+    count = len(manifest.stages)
+    joined = POSITIONS in last.inputs and not last.whole_frame_tensors and count > 1
     return [range(i, i + 1) for i in range(count - 1 - joined)] + [range(count - 1 - joined, count)]
 
 
-def _least_work(layouts: list["_Layout"], budget: float) -> Plan | None:
-    options = [(layout, window) for layout in layouts for window in layout.windows(budget)]
+def _least_work(schedules: list["_Schedule"], budget: float) -> Plan | None:
+    options = [(schedule, window) for schedule in schedules for window in schedule.windows(budget)]
     if not options:
         return None
-    layout, window = min(options, key=lambda option: option[0].work(option[1]))
-    return layout.plan(window)
+    schedule, window = min(options, key=lambda option: option[0].work(option[1]))
+    return schedule.plan(window)
 
 
 def smaller_plan(manifest: Manifest, workload: Workload, failed: Plan) -> Plan | None:
     """What to try after memory ran out, down to the smallest plan that there is."""
-    layouts = _layouts(manifest, workload)
-    least = min(layout.memory(layout.smallest()) for layout in layouts)
-    return _least_work(layouts, max(least, failed.memory / 2)) if least < failed.memory else None
+    schedules = _schedules(manifest, workload)
+    minimum = min(schedule.memory(schedule.smallest()) for schedule in schedules)
+    return (
+        _least_work(schedules, max(minimum, failed.memory / 2)) if minimum < failed.memory else None
+    )
 
 
 def _budget(memory_limit: int) -> float:
@@ -162,14 +140,16 @@ def still_serves(plan: Plan, planned: Workload, wanted: Workload, memory_limit: 
 
 def plan_tiles(manifest: Manifest, workload: Workload, memory_limit: int) -> Plan:
     """The plan that does the least work within the limit."""
-    layouts = _layouts(manifest, workload)
-    if plan := _least_work(layouts, _budget(memory_limit)):
+    schedules = _schedules(manifest, workload)
+    if plan := _least_work(schedules, _budget(memory_limit)):
         return plan
     frame = f"{workload.width}x{workload.height} views"
-    needed = min(layout.memory(layout.smallest()) for layout in layouts) / (1 - RESERVED_SHARE)
+    needed = min(schedule.memory(schedule.smallest()) for schedule in schedules) / (
+        1 - RESERVED_SHARE
+    )
     needed += min(needed, RESERVED_BYTES)
-    if all(layout.obstacle(layout.smallest()) for layout in layouts):
-        obstacle = layouts[0].obstacle(layouts[0].smallest())
+    if all(schedule.obstacle(schedule.smallest()) for schedule in schedules):
+        obstacle = schedules[0].obstacle(schedules[0].smallest())
         remedy = "Use a smaller tile." if workload.tile else "Use smaller frames."
         raise Error(
             f"This back end cannot take {frame} of {manifest.name} in one piece: {obstacle}. "
@@ -184,7 +164,7 @@ def plan_tiles(manifest: Manifest, workload: Workload, memory_limit: int) -> Pla
 
 
 def inexact_remedy(manifest: Manifest) -> str:
-    if any(stage.each and stage.reach is None for stage in manifest.stages):
+    if any(stage.per_view_tensors and stage.reach is None for stage in manifest.stages):
         return "One of its parts takes the whole frame. If that is a search, build with --search 2."
     if manifest.tileable or manifest.size:
         return ""
@@ -195,47 +175,64 @@ def inexact_remedy(manifest: Manifest) -> str:
     )
 
 
-class _Layout:
+class _Schedule:
     """One choice of how many stages' outputs are stored, and of how many views make a group."""
 
     def __init__(self, manifest: Manifest, workload: Workload, stored: int, group: int) -> None:
-        self.manifest, self.workload, self.stride = manifest, workload, manifest.stride
-        stages, description = manifest.stages, manifest.description
-        self.frame = description.padded(workload.height), description.padded(workload.width)
+        self.manifest = manifest
+        self.workload = workload
+        self.group = group
+        self.stride = manifest.stride
+        padded = manifest.description.padded
+        self.frame = padded(workload.height), padded(workload.width)
         self.in_patches = manifest.size not in (None, list(self.frame))
-        self.group, self.own = group, _own_passes(manifest)
-        self.chains = {
-            own.start: range(min(stored, own.start), own.stop)
-            for own in self.own
-            if own.start < stored
-            or own.stop == len(stages)
-            or any(manifest.tensors[name].kind == "mean" for name in stages[own.start].outputs)
-        }
-        least = CHROMA_REACH if description.scale > 1 else 0
-        self.margins = {
-            target: self._aligned(max(least, sum(stages[i].reach or 0 for i in chain)))
-            for target, chain in self.chains.items()
-        }
-        self.margin = max(self.margins.values())
         self.tile = workload.tile and self._aligned(workload.tile)
-        unused = [] if workload.kernel_bytes is None else stages[-1].outputs
-        planar = {
-            n: t for n, t in manifest.tensors.items() if t.kind == "planar" and n not in unused
-        }
-        sizes = {
-            name: (t.batch or group)
-            * t.channels
-            * (2 if t.half and workload.half else 4)
-            / t.reduction**2
-            for name, t in planar.items()
-        }
-        made = [name for stage in stages[:stored] for name in stage.writes]
-        made += [name for stage in stages for name in stage.whole.values()]
-        made += [n for s in stages[1:-1] if s.reach is None for n in (*s.reads, *s.each)]
-        results = {manifest.result, *(port.name for port in description.outputs)}
-        self.stored = [n for n in dict.fromkeys(made) if n in planar and n not in results]
-        self.stored_bytes = sum(sizes[name] for name in self.stored) * math.prod(self.frame)
-        self.pixel_bytes = sum(sizes.values()) + workload.staging
+
+        self.chains = self._chains(stored)
+        self.margins = {target: self._margin(chain) for target, chain in self.chains.items()}
+        self.margin = max(self.margins.values())
+
+        pixel_bytes = self._bytes_a_pixel()
+        self.stored = [name for name in self._kept_between_passes(stored) if name in pixel_bytes]
+        self.stored_bytes = sum(pixel_bytes[name] for name in self.stored) * math.prod(self.frame)
+        self.pixel_bytes = sum(pixel_bytes.values()) + workload.staging
+
+    def _chains(self, stored: int) -> dict[int, range]:
+        """For each stage that needs a pass over the tiles, the stages that the pass runs."""
+        stages = self.manifest.stages
+        tensors = self.manifest.tensors
+        chains = {}
+        for run in _stage_runs(self.manifest):
+            makes_means = any(tensors[name].kind == "mean" for name in stages[run.start].outputs)
+            if run.start < stored or makes_means or run.stop == len(stages):
+                chains[run.start] = range(min(stored, run.start), run.stop)
+        return chains
+
+    def _margin(self, chain: range) -> int:
+        reach = sum(self.manifest.stages[index].reach or 0 for index in chain)
+        minimum = CHROMA_REACH if self.manifest.description.scale > 1 else 0
+        return self._aligned(max(minimum, reach))
+
+    def _bytes_a_pixel(self) -> dict[str, float]:
+        """Of each planar tensor that gets a buffer."""
+        has_kernel = self.workload.kernel_bytes is not None
+        unused = self.manifest.stages[-1].outputs if has_kernel else []
+        sizes = {}
+        for name, tensor in self.manifest.tensors.items():
+            if tensor.kind == "planar" and name not in unused:
+                values = (tensor.batch or self.group) * tensor.channels / tensor.reduction**2
+                sizes[name] = values * (2 if tensor.half and self.workload.half else 4)
+        return sizes
+
+    def _kept_between_passes(self, stored: int) -> list[str]:
+        stages = self.manifest.stages
+        names = [name for stage in stages[:stored] for name in stage.writes]
+        names += [name for stage in stages for name in stage.whole_frame_tensors.values()]
+        for stage in stages[1:-1]:
+            if stage.reach is None:
+                names += [*stage.reads, *stage.per_view_tensors]
+        results = {self.manifest.result, *(p.name for p in self.manifest.description.outputs)}
+        return [name for name in dict.fromkeys(names) if name not in results]
 
     def _aligned(self, length: int) -> int:
         return -(-length // self.stride) * self.stride
@@ -253,9 +250,10 @@ class _Layout:
             return [size]
         if self.tile:
             return [self._side(size, self.tile + 2 * self.margin)]
-        inner, least = size - 2 * self.margin, self._aligned(MIN_INTERIOR)
-        counts = range(1, max(1, inner // least) + 1)
-        interiors = {max(least, self._aligned(-(-inner // count))) for count in counts}
+        inner = size - 2 * self.margin
+        smallest = self._aligned(MIN_INTERIOR)
+        counts = range(1, max(1, inner // smallest) + 1)
+        interiors = {max(smallest, self._aligned(-(-inner // count))) for count in counts}
         return sorted({self._side(size, interior + 2 * self.margin) for interior in interiors})
 
     def smallest(self) -> tuple[int, int]:
@@ -316,7 +314,8 @@ class _Layout:
 
     def work(self, window: tuple[int, int]) -> tuple[float, int, int]:
         """What to minimise: the arithmetic, then the number of runs, then the memory."""
-        manifest, views = self.manifest, self.workload.views
+        manifest = self.manifest
+        views = self.workload.views
         costs = [
             1 + s.multiply_adds * manifest.views_factor(i, views)
             for i, s in enumerate(manifest.stages)
@@ -339,7 +338,10 @@ class _Layout:
 
         # With one tile, partial means are final, so nothing needs separate storage.
         if window == self.frame:
-            passes = [Pass(own, tiles(own.start), own.start) for own in self.own]
+            passes = [
+                Pass(stages, tiles(stages.start), stages.start)
+                for stages in _stage_runs(self.manifest)
+            ]
             return Plan(self.frame, window, self.group, passes, [], self.memory(window))
         passes = [Pass(chain, tiles(target), target) for target, chain in self.chains.items()]
         return Plan(self.frame, window, self.group, passes, self.stored, self.memory(window))

@@ -4,27 +4,28 @@ import itertools
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
-from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
+from lfrt.core.arrays import Array
 from lfrt.kernels.pixels import Frame, colour_for
 from lfrt.model import POSITIONS, VIEWS
 from lfrt.runtime.backends.stages import StageBackends
 from lfrt.runtime.bundle.manifest import SHARE, Manifest
-from lfrt.runtime.devices.base import Job, phase
+from lfrt.runtime.devices.base import FrameJob, phase
 from lfrt.runtime.output.base import LastStage, TileTargets
 from lfrt.runtime.output.scatter import ScatteredGraph
 from lfrt.runtime.request import Request
+from lfrt.runtime.tiling.box import Box
 from lfrt.runtime.tiling.patches import mirrored_runs
-from lfrt.runtime.tiling.planner import Box, Plan, Tile
+from lfrt.runtime.tiling.planner import Plan, Tile
 
 
 def channels_last_tensors(manifest: Manifest) -> set[str]:
     """The features between stages, for a back end that convolves in channels-last."""
     # Keep NCHW around a patch search or a whole-frame warp, which are slower in channels-last.
-    if any(stage.each or stage.whole for stage in manifest.stages):
+    if any(stage.per_view_tensors or stage.whole_frame_tensors for stage in manifest.stages):
         return set()
     read = {name for stage in manifest.stages for name in stage.inputs} - {VIEWS, SHARE}
     return {name for name in read if manifest.tensors[name].kind == "planar"}
@@ -41,9 +42,9 @@ class Workspace:
         self._last = len(manifest.stages) - 1
         self._in_patches = bool(manifest.size) and not self._one_tile
         # Of the frame under way, on the device.
-        self._positions: Any = None
-        self._maps: list[Any] = []
-        self._cameras: list[Any] = []  # only for patches; other frames cross tile by tile
+        self._positions: Array
+        self._maps: list[Array] = []
+        self._cameras: list[Array] = []  # only for patches; other frames cross tile by tile
         self.runs = [1] * len(manifest.stages)  # of each stage, in the last frame
         with ExitStack() as self._resources:
             unused = manifest.stages[-1].outputs if backends.kernel else []
@@ -64,7 +65,7 @@ class Workspace:
             self._last_stage = self._make_last_stage()
             graphs = range(self._last if backends.kernel else self._last + 1)
             self.stage_tensors = [self._tensors(index) for index in graphs]
-            self._programs = self._resources.enter_context(backends.bound(self.stage_tensors))
+            self._runners = self._resources.enter_context(backends.bound(self.stage_tensors))
             self._resources.callback(device.wait)
             self._resources = self._resources.pop_all()
 
@@ -72,12 +73,12 @@ class Workspace:
         self._resources.close()
         del self._last_stage  # it refers back to this, which would keep the buffers alive
 
-    def _allocate(self, shape: list[int], dtype: DTypeLike = np.float32) -> Any:
+    def _allocate(self, shape: list[int], dtype: DTypeLike = np.float32) -> Array:
         array = self._device.empty(shape, dtype)
         self._resources.callback(self._device.free, array)
         return array
 
-    def _buffer(self, name: str, size: tuple[int, int]) -> Any:
+    def _buffer(self, name: str, size: tuple[int, int]) -> Array:
         tensor = self.manifest.tensors[name]
         shape = tensor.shape(self.plan.group, size)
         dtype = np.float16 if tensor.half and self._backends.half else np.float32
@@ -98,23 +99,29 @@ class Workspace:
             self.manifest.stages[-1], self.buffers, self._device, groups, run_graph
         )
 
-    def _arrays(self, stage: int) -> dict[str, Any]:
+    def _arrays(self, stage: int) -> dict[str, Array]:
         """A stage that takes the whole frame works on the stored tensors themselves."""
         untiled = self.manifest.takes_whole_frame(stage) and not self._one_tile
         return self._stored | self.totals if untiled else self.buffers
 
-    def _inputs(self, index: int) -> dict[str, Any]:
-        stage, whole = self.manifest.stages[index], self.buffers | self._stored
-        arrays = self._arrays(index) | self.totals | {n: whole[s] for n, s in stage.whole.items()}
+    def _inputs(self, index: int) -> dict[str, Array]:
+        stage = self.manifest.stages[index]
+        largest = self.buffers | self._stored
+        arrays = (
+            self._arrays(index)
+            | self.totals
+            | {n: largest[s] for n, s in stage.whole_frame_tensors.items()}
+        )
         return {name: arrays[name] for name in stage.inputs}
 
-    def _tensors(self, index: int) -> dict[str, Any]:
+    def _tensors(self, index: int) -> dict[str, Array]:
         outputs = self.manifest.stages[index].outputs
         return self._inputs(index) | {name: self._arrays(index)[name] for name in outputs}
 
     def _view_groups(self, stage: int, request: Request) -> list[slice]:
         """The views of each run of a stage. The last group slides back, so that all are full."""
-        described, size = self.manifest.stages[stage], self.plan.group
+        described = self.manifest.stages[stage]
+        size = self.plan.group
         if not described.per_view:
             return [slice(0, self.manifest.description.grid.view_count)]
         wanted = POSITIONS in described.inputs
@@ -126,22 +133,23 @@ class Workspace:
         starts = (max(0, min(start, count - size)) for start in range(0, count, size))
         return [slice(start, start + size) for start in starts]
 
-    def run(self, request: Request, job: Job, progress: Callable[[float], object]) -> None:
+    def run(self, request: Request, job: FrameJob, progress: Callable[[float], object]) -> None:
         groups = [self._view_groups(stage, request) for stage in range(self._last)]
         groups.append(self._last_stage.view_groups(request))
         self.runs = [
             sum(len(p.tiles) for p in self.plan.passes if stage in p.stages) * len(stage_groups)
             for stage, stage_groups in enumerate(groups)
         ]
-        total, done = sum(self.runs), itertools.count(1)
+        total = sum(self.runs)
+        done = itertools.count(1)
         # A plan that was made for more views still gets a full group.
         positions = request.selection.positions
         self._positions = job.readable(
             np.resize(positions, (max(len(positions), self.plan.group), 2))
         )
-        self._maps = [job.on_device(f"map {n}", each) for n, each in enumerate(request.maps)]
-        whole = request.cameras if self._in_patches else []
-        self._cameras = [job.on_device(f"camera {n}", each) for n, each in enumerate(whole)]
+        self._maps = [job.on_device(f"map {n}", plane) for n, plane in enumerate(request.maps)]
+        uploaded = request.cameras if self._in_patches else []
+        self._cameras = [job.on_device(f"camera {n}", camera) for n, camera in enumerate(uploaded)]
         for number, (stages, tiles, target) in enumerate(self.plan.passes):
             tiled = self._arrays(target) is self.buffers
             for index, tile in enumerate(tiles):
@@ -149,7 +157,7 @@ class Workspace:
                     with phase(job, "in"):
                         self._load(stages, tile, request, job, first=number == 0)
                 for stage in stages:
-                    run = self._runner(stage, request, job, tile)
+                    run = self._stage_function(stage, request, job, tile)
                     for views in groups[stage]:
                         run(views)
                         progress(next(done) / total)
@@ -158,8 +166,8 @@ class Workspace:
                         self._store(target, tile, first=index == 0)
         job.watch({w.name: self.totals[w.name] for w in self.manifest.description.watches})
 
-    def _runner(
-        self, stage: int, request: Request, job: Job, tile: Tile
+    def _stage_function(
+        self, stage: int, request: Request, job: FrameJob, tile: Tile
     ) -> Callable[[slice], None]:
         """A function that runs the stage on this tile, for a group of views."""
         if stage < self._last:
@@ -177,29 +185,31 @@ class Workspace:
         )
         return lambda views: self._last_stage.write(request, job, views, targets)
 
-    def _frame(self, request: Request, job: Job, window: Box, origin: Box) -> Frame:
+    def _frame(self, request: Request, job: FrameJob, window: Box, origin: Box) -> Frame:
         if self._in_patches:  # a mirrored window reads pixels from outside itself
             place = origin.rows.start, origin.columns.start
             return Frame(self._cameras, request.colour, *place, request.scale)
         return job.frame(window, origin)._replace(scale=request.scale)
 
-    def _run_group(self, stage: int, job: Job, views: slice) -> None:
-        described, arrays = self.manifest.stages[stage], self._arrays(stage)
+    def _run_group(self, stage: int, job: FrameJob, views: slice) -> None:
+        described = self.manifest.stages[stage]
+        arrays = self._arrays(stage)
         with phase(job, f"stage {stage}"):
             if POSITIONS in described.inputs:
                 self._ops.copy(self._positions[views], arrays[POSITIONS])
-            for name in described.each.keys() & described.inputs:
-                self._ops.copy(arrays[described.each[name]][views], arrays[name])
-            self._programs[stage]()
-            for name in described.each.keys() & described.outputs:
-                self._ops.copy(arrays[name], arrays[described.each[name]][views])
+            for name in described.per_view_tensors.keys() & described.inputs:
+                self._ops.copy(arrays[described.per_view_tensors[name]][views], arrays[name])
+            self._runners[stage]()
+            for name in described.per_view_tensors.keys() & described.outputs:
+                self._ops.copy(arrays[name], arrays[described.per_view_tensors[name]][views])
 
-    def _part(self, arrays: dict[str, Any], name: str, box: Box) -> Any:
+    def _part(self, arrays: dict[str, Array], name: str, box: Box) -> Array:
         return arrays[name][:, :, *box.reduced(self.manifest.tensors[name].reduction)]
 
-    def _gather(self, window: Box, request: Request, job: Job) -> None:
+    def _gather(self, window: Box, request: Request, job: FrameJob) -> None:
         """The cameras and then any maps, as planes."""
-        planes, count = self.buffers[VIEWS], len(request.cameras)
+        planes = self.buffers[VIEWS]
+        count = len(request.cameras)
         sources = [(self._frame(request, job, window, window), planes[:count])]
         if request.maps:
             colour = colour_for("luma", np.dtype(np.float32))
@@ -211,14 +221,16 @@ class Workspace:
             else:
                 self._ops.gather(frame, target, job.bad_input)
 
-    def _gather_mirrored(self, frame: Frame, window: Box, planes: Any, job: Job) -> None:
+    def _gather_mirrored(self, frame: Frame, window: Box, planes: Array, job: FrameJob) -> None:
         runs = map(mirrored_runs, window, frame.cameras[0].shape)
         for (top, rows, down), (left, columns, across) in itertools.product(*runs):
             cameras = [camera[rows, columns][::down, ::across] for camera in frame.cameras]
             piece = frame._replace(cameras=cameras, top=0, left=0)
             self._ops.gather(piece, planes[:, :, top, left], job.bad_input)
 
-    def _load(self, stages: range, tile: Tile, request: Request, job: Job, first: bool) -> None:
+    def _load(
+        self, stages: range, tile: Tile, request: Request, job: FrameJob, first: bool
+    ) -> None:
         needed = {name for stage in stages for name in self.manifest.stages[stage].reads}
         if VIEWS in needed or first:
             self._gather(tile.window, request, job)
@@ -227,7 +239,8 @@ class Workspace:
         for name in needed & self._stored.keys() - {VIEWS}:
             self._ops.copy(self._part(self._stored, name, tile.window), self.buffers[name])
         if SHARE in needed:
-            share, (height, width) = self.buffers[SHARE], self.plan.frame
+            share = self.buffers[SHARE]
+            (height, width) = self.plan.frame
             self._ops.fill(share, 0)
             self._ops.fill(share[:, :, *tile.interior.within(tile.window)], 1 / (height * width))
 

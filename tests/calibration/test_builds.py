@@ -95,7 +95,7 @@ def test_a_cpu_that_gets_a_precision_wrong_does_not_use_it(monkeypatch):
     def run(backend, request):
         request.infer()
         for tensor in request.output_tensors:
-            tensor.data[...] *= 1.01 if backend.precision == "bf16" else 1
+            tensor.data[...] *= 1.01 if backend.precision.name == "bf16" else 1
 
     monkeypatch.setattr(OpenVino, "_run", run)
     with lfrt.load("vslfafe-small", device="cpu") as engine:

@@ -7,7 +7,7 @@ from torch import nn
 
 from lfrt.calibration import ranges, search
 from lfrt.calibration.fine_tuning import fine_tune
-from lfrt.calibration.layers import Layer
+from lfrt.calibration.layers import QuantisableConv
 from lfrt.calibration.qdq import with_qdq
 from lfrt.calibration.rounding import correct_biases, round_with_feedback
 from lfrt.calibration.sensitivity import Sample, harms, relative_error
@@ -81,7 +81,7 @@ def test_rounding_with_feedback(setup):
         levels, steps = layer.integers()
         return layer.convolve(x * layer.log_gains.exp()[:, None, None], levels * steps, layer.bias)
 
-    exact = simulator.run(frames[0], Layer.in_float)
+    exact = simulator.run(frames[0], QuantisableConv.in_float)
     nearest = (simulator.run(frames[0], only_weights) - exact).square().mean()
     for layer in simulator.layers:
         round_with_feedback(layer, statistics.moments[layer])

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from playwright.sync_api import sync_playwright
 
 import lfrt
@@ -15,6 +16,7 @@ from lfrt.core import disparity
 from lfrt.core.scenes.generator import generate
 from lfrt.core.scenes.textures import noise
 from tests.support.commands import run_lfrt
+from tests.support.networks import Lambda
 
 MARKUP = "<img src=x onerror=\"document.title='taken'\">&amp; $js <!--<script>"
 OFFLINE = "--disable-gpu --disable-quic --disable-background-networking --disable-component-update"
@@ -153,3 +155,18 @@ def test_the_disparity_of_a_plane():
 def test_a_real_scene_of_512x512_is_under_15_mb(opened, shared, tmp_path):
     opened(shared / "data/test/bicycle")
     assert (tmp_path / "report.html").stat().st_size < 15e6
+
+
+def test_a_row(opened, tmp_path):
+    def forward(x):
+        along = torch.linspace(0, 1, 5).view(5, 1, 1)
+        return x[:, :1] * (1 - along) + x[:, 1:] * along
+
+    lfrt.build(Lambda(forward), tmp_path / "b", views="1x2:1x5", layout="stack", precision="fp32")
+    lfrt.write(tmp_path / "row", generate(0, 60, 70, (1, 5)))
+    page = opened(tmp_path / "row", "--model", tmp_path / "b")
+    cells = page.locator("#grid button").all_inner_texts()
+    assert [cell == "cam" for cell in cells] == [True, False, False, False, True]
+    assert page.locator("#inputs figcaption").all_inner_texts() == ["Left camera", "Right camera"]
+    page.locator("#grid button").nth(3).press("ArrowDown")
+    assert page.inner_text("#error-title").startswith("View 0, ")

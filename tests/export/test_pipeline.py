@@ -15,7 +15,7 @@ from lfrt.runtime.backends import tensorrt_builder as builder
 from lfrt.runtime.backends.table import ON_CPU
 from lfrt.runtime.bundle.folder import open_bundle
 from lfrt.runtime.tiling.planner import Workload, plan_tiles
-from tests.support.networks import Made, lively, luma, pixels
+from tests.support.networks import Result, lively, luma, pixels
 
 
 @pytest.fixture(scope="module")
@@ -26,7 +26,7 @@ def slim(tmp_path_factory):
     with torch.no_grad():  # or the result would be all clipped
         source.network.ttsr.MainNet.merge_tail.conv_tail2.weight *= 0.02
     path = tmp_path_factory.mktemp("slim") / "bundle"
-    return Made(path, source, build_source(source, path, Options("fp16")))
+    return Result(path, source, build_source(source, path, Options("fp16")))
 
 
 def operators(path, stage):
@@ -35,7 +35,12 @@ def operators(path, stage):
 
 def test_the_reference_is_encoded_once_and_the_search_is_in_chunks(slim):
     manifest = slim.built.manifest
-    assert [bool(stage.each) for stage in manifest.stages] == [False, False, True, False]
+    assert [bool(stage.per_view_tensors) for stage in manifest.stages] == [
+        False,
+        False,
+        True,
+        False,
+    ]
     assert [operators(slim.path, i).count("MaxPool") for i in (1, 2)] == [4, 2]
     assert 9 * 32 in [manifest.tensors[name].channels for name in manifest.stages[1].outputs]
     assert operators(slim.path, 2).count("MatMul") == CHUNKS

@@ -125,6 +125,15 @@ def test_a_row_builds_tiles_runs_and_is_scored(capsys, tmp_path):
     mean = json.loads(run_lfrt(capsys, "eval", scene, "--json", *model).out)["mean"]
     assert mean["psnr"] == pytest.approx(mean["blend_psnr"], abs=2)
 
+    # A stereo calibration, in which the right camera reads two rows lower, and its file.
+    x, y = np.indices((60, 70), np.float32)[::-1]
+    lfrt.Rig.from_maps([(x, y), (x, y + 2)], grid=(1, 2)).save(tmp_path / "rig.json")
+    crooked = np.stack([row[0, 0], np.roll(row[0, 4], 2, 0)])[None]
+    with lfrt.load(tmp_path / "b", rig=tmp_path / "rig.json") as engine:
+        assert np.abs(engine(crooked).astype(int) - made)[:, :, 4:-8].max() <= 1
+    with pytest.raises(lfrt.Error, match="rig is for 1x2 cameras, but live takes 2x2"):
+        lfrt.load(rig=tmp_path / "rig.json")
+
 
 class Guided(nn.Module):
     def forward(self, views, depth, guide, gains):

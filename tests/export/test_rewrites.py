@@ -259,7 +259,7 @@ def test_the_frames_size_is_never_baked_in():
 
 def test_a_probe_for_shapes_holds_no_picture():
     converted = rewritten(tiny_vslfafe())
-    values = converted.outline(9, 14, 2)
+    values = converted.infer_shapes(9, 14, 2)
     convolved = [values[n.outputs[0]] for n in converted.graph if n.op_type == "Conv"]
     assert {value.shape[2:] for value in convolved} == {(9, 14), (1, 1)}
     assert not any(any(value.strides) for value in convolved)

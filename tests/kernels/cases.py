@@ -9,7 +9,7 @@ from lfrt.core.conversion import Curve
 from lfrt.core.rig import TERMS, Rig
 from lfrt.kernels import layouts, twins
 from lfrt.kernels.pixels import OCTAVES, SLOT, Frame, adapting_colour, colour_for
-from lfrt.kernels.view_jobs import Drawing, Geometry, aims_at
+from lfrt.kernels.view_jobs import Drawing, ViewMaps, aims_at
 from lfrt.kernels.views_gpu import CONSTANT_VALUES, MAP_VALUES, GpuRenderer
 from tests.kernels import view_cases
 
@@ -168,7 +168,7 @@ def views(run):
     scratch.append(np.zeros(CONSTANT_VALUES, "f4"))
 
     def draw(ops, picture, disparity, flag, *arrays):
-        planes, spare = Geometry(*arrays[:5]), iter(arrays[5:])
+        planes, spare = ViewMaps(*arrays[:5]), iter(arrays[5:])
         cameras = frame._replace(cameras=[picture[0]] * 4)
         renderer = GpuRenderer(planes.surface.shape[2:], lambda shape: next(spare), ops)
         renderer.pack(planes, cameras)

@@ -4,7 +4,7 @@ import numpy as np
 
 from lfrt.kernels import views
 from lfrt.kernels.primitives import Scene, axes_of
-from lfrt.kernels.view_jobs import DISPARITY_SCALE, Geometry, aims_at
+from lfrt.kernels.view_jobs import DISPARITY_SCALE, ViewMaps, aims_at
 
 POSITIONS = np.float32([(2.5, 3), (6, 1.25)])
 HEIGHT, WIDTH, ASPECT = 9, 40, 0.8
@@ -17,7 +17,7 @@ def geometry():
     )
     surface[:, 0] *= 9
     seeds[:, 1, :, :18] = seeds[:, 0, :, :18]
-    return Geometry(
+    return ViewMaps(
         surface, seeds, fine, np.float32([2 / WIDTH, 2 * ASPECT / HEIGHT]), np.ones(1, "f4")
     )
 

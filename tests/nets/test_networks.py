@@ -65,7 +65,7 @@ def test_generated_scenes_repeat_and_have_true_parallax():
     assert np.array_equal(scenes.generate(3, 40, 56), scenes.generate(3, 40, 56))
     assert not np.array_equal(scenes.generate(3, 40, 56), scenes.generate(4, 40, 56))
     noise = np.random.default_rng(0).random((40, 40, 3), np.float32)
-    layer = scenes.Layer(noise, noise[..., 0], np.eye(3), np.array([0, 0, 2.0]), None, 0)
+    layer = scenes.SceneLayer(noise, noise[..., 0], np.eye(3), np.array([0, 0, 2.0]), None, 0)
     centre, moved = (scenes.render([layer], *offset, 40, 40) for offset in ((0, 0), (1, -3)))
     np.testing.assert_allclose(moved[2:, :-6], centre[:-2, 6:], atol=1e-5)
 

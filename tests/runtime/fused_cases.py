@@ -15,7 +15,7 @@ def stage_tensors(manifest, stage, size, device="cpu", fill=True):
     described = manifest.stages[stage]
     tensors = {}
     for name in (*described.inputs, *described.outputs):
-        tensor = manifest.tensors[described.whole.get(name, name)]
+        tensor = manifest.tensors[described.whole_frame_tensors.get(name, name)]
         dtype = torch.half if tensor.half else torch.float
         tensors[name] = torch.empty(tensor.shape(1, size), dtype=dtype, device=device)
         if fill:

@@ -10,6 +10,7 @@ import tempfile
 
 import pytest
 
+from lfrt.core.precisions import FP16
 from lfrt.runtime.backends import tensorrt_builder
 from lfrt.runtime.backends.stages import StageBackends
 from lfrt.runtime.backends.tensorrt import TensorRT
@@ -81,6 +82,6 @@ with pytest.MonkeyPatch.context() as patch, tempfile.TemporaryDirectory() as fol
     bundle, device = open_bundle("vslfafe-small"), Cuda(0)
     with device.current():
         plan = plan_tiles(bundle.manifest, Workload(8, 8, 49), 10**9)
-        Workspace(StageBackends(bundle, [TensorRT] * 5, "fp16", device, False), plan).close()
+        Workspace(StageBackends(bundle, [TensorRT] * 5, FP16, device, False), plan).close()
 assert checked > {"build_serialized_network", "set_device_memory", "execute_async_v3"}
 assert all(hasattr(real.ParserError, name) for name in ("node_operator", "node_name", "desc"))

@@ -117,7 +117,7 @@ def test_each_kernel_is_chosen_on_its_own_and_the_choice_is_cached(tiny, monkeyp
     counts = []
     for _ in range(2):
         with torch.no_grad():
-            best, _ = tuning.fastest_program(model, plain, "GPU", seconds, Fallbacks())
+            best, _ = tuning.fastest_runner(model, plain, "GPU", seconds, Fallbacks())
         assert best.operators & {"ViewChain", "Conv3x3"} == {"ViewChain"}
         counts.append(len(timed))
     assert counts[0] == counts[1] > 0

@@ -50,7 +50,7 @@ def test_a_damaged_bundle(tiny, tmp_path, damage, message):
 def test_a_bundle_of_format_2_still_opens_whole():
     """A tiny 4x pipeline with a per-view stage. It must never be rebuilt."""
     bundle = open_bundle(Path(__file__).parent / "format2")
-    assert bundle.manifest.stages[2].each == {"view": "views", "draft": "drafts"}
+    assert bundle.manifest.stages[2].per_view_tensors == {"view": "views", "draft": "drafts"}
     with lfrt.load(bundle.path, tile=2) as engine:
         assert [check.passed for check in reference_checks(engine, bundle)] == [True] * 3
 

@@ -16,7 +16,7 @@ from lfrt.nets.vslfafe.network import VSLFAFE, Config
 TINY = Config(channels=4, blocks=2, spatial_layers=1, angular_layers=2, residual_layers=1)
 
 
-class Made(NamedTuple):
+class Result(NamedTuple):
     path: Path
     source: Source
     built: Built
@@ -56,7 +56,7 @@ def built(network, path, options=Options(max_loss=3), **geometry):  # noqa: B008
     source = source_of(network, **geometry)
     result = build_source(source, path, options)
     description = result.manifest.description.of_the_module
-    return Made(path, replace(source, description=description), result)
+    return Result(path, replace(source, description=description), result)
 
 
 def luma(height, width, side=2, seed=0):

@@ -33,7 +33,7 @@ class SimulatedDriver:
         self.calls = Counter()
         self.copied_bytes = self.peak = 0
         self.kernels = {}  # symbol: (source, kernel), filled in as NVRTC compiles
-        self.memory, self._freed = {}, deque(maxlen=64)
+        self.memory, self._make_size_dynamic = {}, deque(maxlen=64)
         self.streams, self.events, self.graphs = {LEGACY_STREAM: deque()}, {}, {}
         self.capturing = {}
         self.refuses = lambda call, arguments: False  # for tests of what follows a failure
@@ -76,7 +76,7 @@ class SimulatedDriver:
 
     def enqueue(self, stream, work, pointers=()):
         def checked():
-            for pointer, (block, size, _) in self._freed:
+            for pointer, (block, size, _) in self._make_size_dynamic:
                 assert not any(pointer <= p < pointer + size for p in pointers), "use after free"
                 assert block is not None  # held so that its address is not reused
             work()
@@ -105,7 +105,7 @@ class SimulatedDriver:
 
     def _free(self, pointer, pinned):
         assert self.memory[pointer][2] == pinned
-        self._freed.append((pointer, self.memory.pop(pointer)))
+        self._make_size_dynamic.append((pointer, self.memory.pop(pointer)))
 
     def _copy(self, target, source, size, stream, upward):
         assert self._within(source, size, pinned=upward)

@@ -6,15 +6,15 @@ onnxscript cannot translate, PyTorch has one.
 
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._decomp import decomposition_table
+from torch._ops import OpOverload
 from torch.nn import functional
-from torch.overrides import TorchFunctionMode
 
 from lfrt.export.frontend.tracing import forms, resampling
 from lfrt.export.frontend.tracing.tape import Tape, UnsupportedError
@@ -27,8 +27,8 @@ FOLD = "fold → shifted cells and a shuffle"
 Decomposition = Callable[..., Any]  # it may return NotImplemented, to keep the operator
 
 
-def _split(tape: Tape, x: Tensor, sizes: Any, dim: int = 0) -> list[Tensor]:
-    if isinstance(sizes, list | tuple):
+def _split(tape: Tape, x: Tensor, sizes: int | Sequence[int], dim: int = 0) -> list[Tensor]:
+    if isinstance(sizes, Sequence):
         ends = [0, *itertools.accumulate(sizes)]
         return [aten.slice(x, dim, *pair) for pair in itertools.pairwise(ends)]
     with tape.looping((x.shape[dim] + sizes - 1) // sizes) as count:
@@ -40,14 +40,21 @@ def _unbind(tape: Tape, x: Tensor, dim: int = 0) -> list[Tensor]:
         return [x.select(dim, index) for index in range(count)]
 
 
-def _marked(tape: Tape, result: Tensor, name: str, *arguments: Any) -> Tensor:
+def _marked(tape: Tape, result: Tensor, name: str, *arguments: object) -> Tensor:
     """Note what the result was in the module's own words, for `patterns`."""
     node: Any = tape.operand(result)
     node.meta["was"] = name, [tape.operand(a) if torch.is_tensor(a) else a for a in arguments]
     return result
 
 
-def _unfold(tape: Tape, x: Tensor, kernel: Any, dilation: Any, padding: Any, stride: Any) -> Tensor:
+def _unfold(
+    tape: Tape,
+    x: Tensor,
+    kernel: Sequence[int],
+    dilation: Sequence[int],
+    padding: Sequence[int],
+    stride: Sequence[int],
+) -> Tensor:
     padded = functional.pad(x, [padding[1]] * 2 + [padding[0]] * 2) if any(padding) else x
 
     def taps(axis: int) -> list[slice]:
@@ -61,7 +68,13 @@ def _unfold(tape: Tape, x: Tensor, kernel: Any, dilation: Any, padding: Any, str
 
 
 def _fold(
-    tape: Tape, x: Tensor, size: Any, kernel: Any, dilation: Any, padding: Any, stride: Any
+    tape: Tape,
+    x: Tensor,
+    size: Sequence[int],
+    kernel: Sequence[int],
+    dilation: Sequence[int],
+    padding: Sequence[int],
+    stride: Sequence[int],
 ) -> Any:
     if x.ndim == 2:
         return aten.col2im(x[None], size, kernel, dilation, padding, stride)[0]
@@ -79,9 +92,9 @@ def _fold(
     channels = x.shape[1] // taps
     weight = torch.eye(taps).view(taps, 1, *kernel).repeat(channels, 1, 1, 1)
     cells = x.reshape(*x.shape[:2], *counts)
-    whole = functional.conv_transpose2d(cells, weight, None, stride, 0, 0, channels, dilation)
-    whole = functional.pad(whole, (0, stride[1], 0, stride[0]))
-    return whole[..., padding[0] : padding[0] + size[0], padding[1] : padding[1] + size[1]]
+    folded = functional.conv_transpose2d(cells, weight, None, stride, 0, 0, channels, dilation)
+    folded = functional.pad(folded, (0, stride[1], 0, stride[0]))
+    return folded[..., padding[0] : padding[0] + size[0], padding[1] : padding[1] + size[1]]
 
 
 def _attention(
@@ -107,19 +120,29 @@ def _attention(
     return result.transpose(1, 2).contiguous().transpose(1, 2), query.new_empty(query.shape[:-1])
 
 
-def _safe_softmax(x: Tensor, dim: int, dtype: Any = None) -> Tensor:
+def _safe_softmax(x: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:
     sees_a_key = x.amax(dim, keepdim=True) > -math.inf
     return torch.where(sees_a_key, x, 0).softmax(dim) * sees_a_key
 
 
-def _mean(x: Tensor, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Any:
+def _mean(
+    x: Tensor,
+    dim: Sequence[int] | None = None,
+    keepdim: bool = False,
+    *,
+    dtype: torch.dtype | None = None,
+) -> Any:
     """A mean over the frame can be summed over tiles only if it keeps its axes."""
     axes = sorted(axis % x.ndim for axis in dim or range(x.ndim))
     return NotImplemented if keepdim else x.mean(axes, keepdim=True).squeeze(axes)
 
 
 def _variance(
-    x: Tensor, dim: Any = None, *, correction: float | None = None, keepdim: bool = False
+    x: Tensor,
+    dim: Sequence[int] | None = None,
+    *,
+    correction: float | None = None,
+    keepdim: bool = False,
 ) -> Tensor:
     axes = list(dim or range(x.ndim))
     squares = (x - x.mean(axes, keepdim=True)).square().mean(axes, keepdim=keepdim)
@@ -129,10 +152,10 @@ def _variance(
 
 def _batch_norm(
     x: Tensor,
-    weight: Any,
-    bias: Any,
-    mean: Any,
-    variance: Any,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    mean: Tensor | None,
+    variance: Tensor | None,
     training: bool,
     momentum: float,
     eps: float,
@@ -142,23 +165,36 @@ def _batch_norm(
     if training:  # also how PyTorch spells an instance norm
         axes = [0, *range(2, x.ndim)] if x.shape[0] != 1 else list(range(2, x.ndim))
         x = x - x.mean(axes, keepdim=True)
-        mean, variance = torch.zeros(()), x.square().mean(axes, keepdim=True)
+        mean = torch.zeros(())
+        variance = x.square().mean(axes, keepdim=True)
     else:
-        mean, variance = mean.view(spread), variance.view(spread)
+        assert mean is not None and variance is not None
+        mean = mean.view(spread)
+        variance = variance.view(spread)
     scale = (variance + eps).rsqrt() * (1 if weight is None else weight.view(spread))
     return x * scale + ((0 if bias is None else bias.view(spread)) - scale * mean), mean, variance
 
 
-def _batch_norm_with_any_statistics(x: Tensor, weight: Any, bias: Any, *others: Any) -> Any:
+def _batch_norm_with_any_statistics(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, *others: Any
+) -> Any:
     *running, training, momentum, eps = others
     mean, variance = running or (None, None)
     return _batch_norm(x, weight, bias, mean, variance, training, momentum, eps)
 
 
 def _group_norm(
-    x: Tensor, weight: Any, bias: Any, batch: int, channels: int, _: int, groups: int, eps: float
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    batch: int,
+    channels: int,
+    _: int,
+    groups: int,
+    eps: float,
 ) -> Any:
-    split, spread = x.unflatten(1, (groups, -1)), (channels, *[1] * (x.ndim - 2))
+    split = x.unflatten(1, (groups, -1))
+    spread = (channels, *[1] * (x.ndim - 2))
     mean = split.mean(list(range(2, split.ndim)), keepdim=True)
     inverse = ((split - mean).square().mean(list(range(2, split.ndim)), keepdim=True) + eps).rsqrt()
     result = ((split - mean) * inverse).flatten(1, 2)
@@ -166,7 +202,7 @@ def _group_norm(
     return result if bias is None else result + bias.view(spread), mean, inverse
 
 
-def _arange(*ends: Any, dtype: Any = None, **placing: Any) -> Any:
+def _arange(*ends: float, dtype: torch.dtype | None = None, **placing: object) -> Any:
     """ONNX's range adds its step again and again, which drifts in floats."""
     start, stop, step = (0, ends[0], 1) if len(ends) == 1 else (*ends, 1)[:3]
     if all(isinstance(end, int | torch.SymInt) for end in ends):
@@ -175,7 +211,9 @@ def _arange(*ends: Any, dtype: Any = None, **placing: Any) -> Any:
     return values.to(dtype or torch.float32)
 
 
-def _linspace(start: Any, end: Any, steps: Any, *, dtype: Any = None, **placing: Any) -> Any:
+def linspace(
+    start: float, end: float, steps: int, *, dtype: torch.dtype | None = None, **placing: object
+) -> Any:
     if not any(isinstance(n, torch.SymInt | torch.SymFloat) for n in (start, end, steps)):
         return NotImplemented
     step = (end - start) / torch.sym_max(steps - 1, 1)
@@ -183,7 +221,7 @@ def _linspace(start: Any, end: Any, steps: Any, *, dtype: Any = None, **placing:
     return values.to(dtype or torch.float32)
 
 
-def _affine_grid(theta: Tensor, size: Any, align_corners: bool | None = None) -> Tensor:
+def affine_grid(theta: Tensor, size: Sequence[int], align_corners: bool | None = None) -> Tensor:
     """As a sum of one term for each axis, none of which is as large as the grid."""
     sides = size[2:]
     grid = theta[:, :, -1].view(-1, *[1] * len(sides), len(sides))
@@ -195,7 +233,7 @@ def _affine_grid(theta: Tensor, size: Any, align_corners: bool | None = None) ->
     return grid
 
 
-def _roll(x: Tensor, shifts: Any, dims: Any = ()) -> Tensor:
+def _roll(x: Tensor, shifts: Sequence[int], dims: Sequence[int] = ()) -> Tensor:
     if not dims:
         return x.flatten().roll(shifts, 0).view(x.shape)
     for shift, axis in zip(shifts, dims, strict=True):
@@ -233,23 +271,25 @@ def _put_where(x: Tensor, indices: Any, values: Tensor, accumulate: bool = False
 def _on_four_axes(function: Callable[[Tensor, int], Tensor], x: Tensor, factor: int) -> Any:
     if x.ndim == 4:
         return NotImplemented
-    made = function(x.reshape(-1, *x.shape[-3:]), factor)
-    return made.view(*x.shape[:-3], *made.shape[1:])
+    result = function(x.reshape(-1, *x.shape[-3:]), factor)
+    return result.view(*x.shape[:-3], *result.shape[1:])
 
 
-def _product_and_sum(bias: Tensor, a: Tensor, b: Tensor, beta: Any = 1, alpha: Any = 1) -> Tensor:
+def _product_and_sum(
+    bias: Tensor, a: Tensor, b: Tensor, beta: float = 1, alpha: float = 1
+) -> Tensor:
     return a @ b + bias if beta == alpha == 1 else alpha * (a @ b) + beta * bias
 
 
-def _filled(value: Any, *, like: bool) -> Decomposition:
+def _filled(value: float | None, *, like: bool) -> Decomposition:
     """A scalar that is expanded, whatever PyTorch's spelling."""
 
-    def fill(*args: Any, dtype: Any = None, **placing: Any) -> Tensor:
+    def fill(*args: Any, dtype: torch.dtype | None = None, **placing: object) -> Tensor:
         model, rest = (args[0], args[1:]) if torch.is_tensor(args[0]) else (None, args)
         shape = model.shape if like and model is not None else rest[0]
         content = rest[-1] if value is None else value
-        is_whole = value is None and isinstance(content, int | torch.SymInt)
-        usual = torch.int64 if is_whole else torch.float32
+        is_integer = value is None and isinstance(content, int | torch.SymInt)
+        usual = torch.int64 if is_integer else torch.float32
         dtype = dtype or (usual if model is None else model.dtype)
         scalar: Tensor = torch.zeros((), dtype=dtype) + content
         return scalar.to(dtype).expand(shape).clone()
@@ -276,14 +316,14 @@ PLAIN: dict[str, Decomposition] = {
     "_safe_softmax": _safe_softmax,
     "_scaled_dot_product_flash_attention_for_cpu": _attention,
     "addmm": _product_and_sum,
-    "affine_grid_generator": _affine_grid,
+    "affine_grid_generator": affine_grid,
     "arange": _arange,
     "baddbmm": _product_and_sum,
     "expm1": lambda x: x.exp() - 1,
     "index": _index,
     "index_put": _put_where,
     "isnan": lambda x: x != x,
-    "linspace": _linspace,
+    "linspace": linspace,
     "max_pool2d_with_indices": resampling.max_pool,
     "mean": _mean,
     "nansum": lambda x, dim=None, keepdim=False: torch.where(x != x, 0, x).sum(dim, keepdim),
@@ -303,68 +343,21 @@ for _name, _value in (("empty", 0), ("zeros", 0), ("ones", 1), ("full", None)):
     PLAIN[f"{_name}_like"] = _filled(_value, like=True)
 
 
-def decomposition(tape: Tape, func: Any) -> Decomposition | None:
+def decomposition(tape: Tape, func: OpOverload) -> Decomposition | None:
     if func.namespace == "aten" and func._opname in WITH_THE_TAPE:
         return partial(WITH_THE_TAPE[func._opname], tape)
     return _without_the_tape(func)
 
 
 @cache
-def _without_the_tape(func: Any) -> Decomposition | None:
+def _without_the_tape(func: OpOverload) -> Decomposition | None:
     if func.namespace == "aten" and func._opname in PLAIN:
         return PLAIN[func._opname]
     # Inside a decomposition, PyTorch no longer takes its composite operators apart by itself.
     if func._can_decompose():
-        return func.decompose  # type: ignore[no-any-return]
+        return func.decompose
     if can_translate(func):
         return None
     if func not in decomposition_table:
         raise UnsupportedError(f"the operator {func._opname}")
     return decomposition_table[func]
-
-
-class SymbolicFunctions(TorchFunctionMode):
-    """PyTorch's functions that would turn a side into a plain number before the tape saw it."""
-
-    def __init__(self, tape: Tape) -> None:
-        super().__init__()
-        self._tape = tape
-        self._own: dict[Any, Decomposition] = {
-            functional.affine_grid: _affine_grid,
-            functional.avg_pool2d: partial(resampling.pooled_whole, torch.mean),
-            functional.interpolate: partial(resampling.interpolate, tape),
-            functional.max_pool2d: partial(resampling.pooled_whole, torch.amax),
-            torch.linspace: _linspace,
-            torch.as_tensor: _literal,
-            torch.tensor: _literal,
-            Tensor.new_tensor: lambda x, numbers, **kind: _literal(
-                numbers, **{"dtype": x.dtype} | kind
-            ),
-        }
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if func in self._own:
-            leaves = torch.utils._pytree.arg_tree_leaves(*args, **kwargs)
-            flat = [
-                n for leaf in leaves for n in (leaf if isinstance(leaf, torch.Size) else [leaf])
-            ]
-            if any(map(self._tape.varies, flat)):
-                result = self._own[func](*args, **kwargs)
-                if result is not NotImplemented:
-                    return result
-        return func(*args, **kwargs)
-
-
-def _literal(numbers: Any, dtype: Any = None, **placing: Any) -> Any:
-    """`torch.tensor`, of numbers that follow the sides."""
-    if torch.is_tensor(numbers):
-        return NotImplemented
-
-    def stacked(each: Any) -> Tensor:
-        if isinstance(each, list | tuple):
-            return torch.stack(list(map(stacked, each)))
-        is_whole = isinstance(each, int | torch.SymInt)
-        return torch.add(torch.zeros((), dtype=torch.int64 if is_whole else torch.float32), each)
-
-    return stacked(numbers).to(dtype) if dtype else stacked(numbers)

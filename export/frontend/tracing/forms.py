@@ -2,14 +2,17 @@
 
 import itertools
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from lfrt.core.cubic import TORCH_SHARPNESS
+from lfrt.core.resizing import enlarging_taps
+
 CHUNKS = 32
-TORCH_CUBIC = -0.75
-LEAST_ENERGY = 1e-24  # the square of `normalize`'s floor
+MIN_ENERGY = 1e-24  # the square of `normalize`'s floor
 
 
 def _shuffled(cells: Tensor, stride: int) -> Tensor:
@@ -17,15 +20,17 @@ def _shuffled(cells: Tensor, stride: int) -> Tensor:
 
 
 def _unit_patches(x: Tensor) -> Tensor:
-    (height, width), padded = x.shape[2:], functional.pad(x, [1] * 4)
+    (height, width) = x.shape[2:]
+    padded = functional.pad(x, [1] * 4)
     offsets = itertools.product(range(3), repeat=2)
     patches = torch.cat([padded[..., i : i + height, j : j + width] for i, j in offsets], 1)
-    return patches * (patches * patches).sum(1, keepdim=True).clamp(min=LEAST_ENERGY).rsqrt()
+    return patches * (patches * patches).sum(1, keepdim=True).clamp(min=MIN_ENERGY).rsqrt()
 
 
 def chunked_search(query: Tensor, key: Tensor) -> tuple[Tensor, Tensor]:
     """Each 3x3 query patch's best cosine and key. A chunk of the queries meets all the keys."""
-    keys, queries = _unit_patches(key).flatten(2), _unit_patches(query).flatten(2)
+    keys = _unit_patches(key).flatten(2)
+    queries = _unit_patches(query).flatten(2)
     count = queries.shape[2]
     length = (count + CHUNKS - 1) // CHUNKS
     queries = functional.pad(queries, (0, length * CHUNKS - count)).transpose(1, 2)
@@ -55,7 +60,9 @@ def gathered_transfer(value: Tensor, match: Tensor, size: list[int], stride: int
     return _shuffled(sum(terms[1:], terms[0]).permute(0, 3, 1, 2), stride)
 
 
-def shifted_fold(patches: Tensor, size: list[int], kernel: int, pad: int, stride: int) -> Tensor:
+def shifted_fold(
+    patches: Tensor, size: Sequence[int], kernel: int, pad: int, stride: int
+) -> Tensor:
     """Overlap-add as a sum of shifted cells, for a kernel that is a multiple of the stride."""
     span = kernel // stride
     rows, columns = ((side + 2 * pad - kernel) // stride + 1 for side in size)
@@ -73,16 +80,8 @@ def shifted_fold(patches: Tensor, size: list[int], kernel: int, pad: int, stride
     return padded[..., pad : pad + size[0], pad : pad + size[1]].contiguous()
 
 
-def _cubic(t: float, a: float = TORCH_CUBIC) -> float:
-    near, far = ((a + 2) * t - a - 3) * t * t + 1, a * (((t - 5) * t + 8) * t - 4)
-    return near if t <= 1 else far if t < 2 else 0
-
-
 def fixed_bicubic(x: Tensor, factor: int) -> Tensor:
-    phases = [
-        [_cubic(abs((phase + 0.5) / factor - 0.5 - tap)) for tap in range(-2, 3)]
-        for phase in range(factor)
-    ]
+    phases = enlarging_taps(factor, TORCH_SHARPNESS).tolist()
     kernels = [[[[a * b for b in across] for a in down]] for down in phases for across in phases]
     weight = torch.tensor(kernels * x.shape[1], dtype=x.dtype)
     padded = functional.pad(x, [2] * 4, "replicate")

@@ -19,9 +19,16 @@ from lfrt.export.frontend.tracing.sides import Formula, IrregularError, Sides
 from lfrt.export.graph import Builder
 
 # By the names of sympy's classes and PyTorch's. Sides are never negative, so Div rounds down.
-WHOLE = {"Add": "Add", "Mul": "Mul", "Max": "Max", "Min": "Min", "Mod": "Mod", "PythonMod": "Mod"}
+INTEGER_OPERATORS = {
+    "Add": "Add",
+    "Mul": "Mul",
+    "Max": "Max",
+    "Min": "Min",
+    "Mod": "Mod",
+    "PythonMod": "Mod",
+}
 QUOTIENTS = ("FloorDiv", "CleanDiv")
-FRACTIONAL = {
+FLOAT_OPERATORS = {
     **{name: name for name in ("Add", "Mul", "Max", "Min", "Pow")},
     "FloatPow": "Pow",
     "FloatTrueDiv": "Div",
@@ -38,32 +45,35 @@ class FormulaWriter:
     def __init__(self, builder: Builder, sides: Sides) -> None:
         self._builder = builder
         self._sides = sides
-        self._made: Callable[[sympy.Basic], ir.Value] = functools.cache(self._write)
+        self._cached: Callable[[sympy.Basic], ir.Value] = functools.cache(self._write)
 
     def __call__(self, formula: Formula) -> ir.Value:
-        return self._made(formula.expression)
+        return self._cached(formula.expression)
 
-    def _write(self, expression: Any) -> ir.Value:
+    def _write(self, expression: sympy.Expr) -> ir.Value:
         value = self._nodes(expression)
         value.dtype = ir.DataType.INT64 if expression.is_integer else ir.DataType.FLOAT
         value.shape = ir.Shape([])
         return value
 
-    def _nodes(self, expression: Any) -> ir.Value:
-        builder, kind = self._builder, type(expression).__name__
+    def _nodes(self, expression: sympy.Expr) -> ir.Value:
+        builder = self._builder
+        kind = type(expression).__name__
         if expression.is_number:
-            is_whole = expression.is_integer
+            is_integer = expression.is_integer
             return (
                 builder.constant(int(expression))
-                if is_whole
+                if is_integer
                 else builder.constant(float(expression), "f4")
             )
         if expression.is_Symbol:
             return self._side(expression)
-        if all(each.is_integer for each in (expression, *expression.args)):
-            operands = list(map(self._made, expression.args))
-            if kind in WHOLE:
-                return functools.reduce(functools.partial(builder.add, WHOLE[kind]), operands)
+        if all(term.is_integer for term in (expression, *expression.args)):
+            operands = list(map(self._cached, expression.args))
+            if kind in INTEGER_OPERATORS:
+                return functools.reduce(
+                    functools.partial(builder.add, INTEGER_OPERATORS[kind]), operands
+                )
             if kind in QUOTIENTS:
                 dividend, divisor = operands
                 return self._floor_division(dividend, divisor, expression.args[0].is_nonnegative)
@@ -75,7 +85,8 @@ class FormulaWriter:
         return self._in_floats(expression, kind)
 
     def _side(self, symbol: sympy.Symbol) -> ir.Value:
-        builder, place = self._builder, self._sides.places[symbol]
+        builder = self._builder
+        place = self._sides.places[symbol]
         source = builder.graph.inputs[place.input]
         length = builder.add("Shape", source, start=place.axis, end=place.axis + 1)
         length = builder.add("Squeeze", length, builder.constant([0]))
@@ -89,10 +100,11 @@ class FormulaWriter:
         return add("Div", dividend, divisor)
 
     def _of_one_side(self, formula: Formula) -> ir.Value:
-        builder, [symbol] = self._builder, formula.symbols
+        builder = self._builder
+        [symbol] = formula.symbols
         sides = range(MAX_SIDE // self._sides.places[symbol].side.factor + 1)
         table = np.array([_value_or_zero(formula, side) for side in sides])
-        side = self._made(symbol)
+        side = self._cached(symbol)
         if not formula.expression.is_integer:
             return self._as_one_operation(table, side) or builder.add(
                 "Gather", builder.constant(table, np.float32), side
@@ -105,7 +117,8 @@ class FormulaWriter:
 
     def _as_one_operation(self, table: NDArray[Any], side: ir.Value) -> ir.Value | None:
         """A multiple of the side, or a number over it, if float32 gives that just as the table."""
-        sides, wanted = np.arange(1, len(table), dtype="f4"), table[1:].astype("f4")
+        sides = np.arange(1, len(table), dtype="f4")
+        wanted = table[1:].astype("f4")
         for operator, function in (("Mul", np.multiply), ("Div", np.divide)):
             if np.array_equal(function(wanted[0], sides), wanted):
                 as_float = self._builder.add("Cast", side, to=ir.DataType.FLOAT)
@@ -114,15 +127,17 @@ class FormulaWriter:
                 )
         return None
 
-    def _in_floats(self, expression: Any, kind: str) -> ir.Value:
+    def _in_floats(self, expression: sympy.Expr, kind: str) -> ir.Value:
         """For a formula of both sides, which no table holds."""
-        if kind not in FRACTIONAL or expression.is_integer:
+        if kind not in FLOAT_OPERATORS or expression.is_integer:
             raise IrregularError(f"it rounds a fraction of both sides, {Formula(expression).text}")
         add = self._builder.add
-        first, *others = (add("Cast", self._made(a), to=ir.DataType.FLOAT) for a in expression.args)
+        first, *others = (
+            add("Cast", self._cached(a), to=ir.DataType.FLOAT) for a in expression.args
+        )
         if not others:
-            return add(FRACTIONAL[kind], first)
-        return functools.reduce(functools.partial(add, FRACTIONAL[kind]), others, first)
+            return add(FLOAT_OPERATORS[kind], first)
+        return functools.reduce(functools.partial(add, FLOAT_OPERATORS[kind]), others, first)
 
 
 def _value_or_zero(formula: Formula, side: int) -> Any:

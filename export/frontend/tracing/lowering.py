@@ -35,11 +35,13 @@ def lower(tape: Tape) -> None:
 def _holds(proposal: Proposal, node: fx.Node, replay: Replay) -> bool:
     with _disable_current_modes():
         try:
-            ours, theirs = proposal.function(*replay.value(proposal.arguments)), replay.value(node)
+            ours = proposal.function(*replay.value(proposal.arguments))
+            theirs = replay.value(node)
         except (RuntimeError, ValueError, IndexError):  # the shapes are not the pattern's
             return False
         if not isinstance(theirs, Tensor):  # a search: its scores, since its picks may be near-ties
-            ours, theirs = ours[0], theirs[0]
+            ours = ours[0]
+            theirs = theirs[0]
         limit = 1e-5 * theirs.abs().max()
         return bool(ours.shape == theirs.shape and (ours - theirs).abs().max() <= limit)
 
@@ -47,14 +49,14 @@ def _holds(proposal: Proposal, node: fx.Node, replay: Replay) -> bool:
 def _replace(tape: Tape, node: fx.Node, proposal: Proposal) -> None:
     tape.modules.append(node.meta["module"])
     with tape.graph.inserting_before(node):
-        made = proposal.function(
+        result = proposal.function(
             *pytree.tree_map_only(fx.Node, tape.tensor_for, proposal.arguments)
         )
     tape.modules.pop()
-    if isinstance(made, Tensor):
-        new: Any = tape.operand(made)
+    if isinstance(result, Tensor):
+        new: Any = tape.operand(result)
         new.meta["was"] = proposal.function.__name__, proposal.arguments
         node.replace_all_uses_with(new)
         return
     for item in list(node.users):
-        item.replace_all_uses_with(tape.operand(made[item.args[1]]))  # type: ignore[arg-type]
+        item.replace_all_uses_with(tape.operand(result[item.args[1]]))  # type: ignore[arg-type]

@@ -18,7 +18,7 @@ class Proposal(NamedTuple):
     arguments: tuple[Any, ...]
 
 
-def _name(node: Any) -> str:
+def _name(node: object) -> str:
     """`aten.max.dim` is "max". An unfold or a fold is known by what it was."""
     if not isinstance(node, Node):
         return ""
@@ -35,7 +35,7 @@ def _behind(node: Any, passing: set[str]) -> Any:
     return node
 
 
-def _shape(node: Any) -> list[int]:
+def _shape(node: object) -> list[int]:
     return list(map(example_of, node.meta["val"].shape)) if isinstance(node, Node) else []
 
 

@@ -31,9 +31,9 @@ class _StandIn(type):
             return cls.convert(args[0])
         return cls.__mro__[1](*args, **kwargs)
 
-    def __instancecheck__(cls, thing: object) -> bool:
+    def __instancecheck__(cls, instance: object) -> bool:
         symbolic = torch.SymInt if cls.__mro__[1] is int else torch.SymFloat
-        return isinstance(thing, (cls.__mro__[1], symbolic))
+        return isinstance(instance, (cls.__mro__[1], symbolic))
 
     def __eq__(cls, other: object) -> bool:
         return other is cls or other is cls.__mro__[1]
@@ -62,14 +62,16 @@ def _extreme(plain: Callable[..., Any], symbolic: Callable[[Any, Any], Any]) -> 
     return extreme
 
 
-def _length(thing: Any) -> int:
-    return thing.shape[0] if isinstance(thing, Tensor) and thing.ndim else len(thing)
+def _length(container: Any) -> int:
+    return (
+        container.shape[0] if isinstance(container, Tensor) and container.ndim else len(container)
+    )
 
 
 class _Range:
     """A range that ends at a symbol."""
 
-    def __init__(self, looping: Looping, start: int, stop: Any, step: int) -> None:
+    def __init__(self, looping: Looping, start: int, stop: int, step: int) -> None:
         self._looping = looping
         self._start = start
         self._step = step
@@ -89,11 +91,11 @@ class _Range:
     def __len__(self) -> int:
         return int(self._count)
 
-    def __getitem__(self, index: Any) -> Any:
+    def __getitem__(self, index: int) -> Any:
         return self._numbers(len(self))[index]
 
 
-def _range(looping: Looping, *ends: Any) -> Any:
+def _range(looping: Looping, *ends: int) -> Any:
     if not any(isinstance(end, torch.SymInt) for end in ends):
         return range(*ends)
     start, stop, step = (0, ends[0], 1) if len(ends) == 1 else (*ends, 1)[:3]
@@ -106,14 +108,14 @@ def _range(looping: Looping, *ends: Any) -> Any:
 
 def _users_globals(network: nn.Module) -> list[dict[str, Any]]:
     """Of the network's classes, and of every loaded file that is not an installed package's."""
-    own = {type(module).__module__ for module in network.modules()}
+    network_modules = {type(module).__module__ for module in network.modules()}
     found = []
     for name, module in list(sys.modules.items()):
         file = getattr(module, "__dict__", {}).get("__file__")
         if not isinstance(file, str) or not is_users(file):
             continue
         is_lfrts = name.split(".")[0] == "lfrt" and not name.startswith("lfrt.nets")
-        if name in own or not (is_lfrts or "-packages" in file):
+        if name in network_modules or not (is_lfrts or "-packages" in file):
             found.append(vars(module))
     return found
 

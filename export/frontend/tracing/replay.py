@@ -17,22 +17,22 @@ class Replay:
         self._symbols = sides.values_in([tensor.shape for tensor in inputs])
         self._values = dict(zip(graph.find_nodes(op="placeholder"), inputs, strict=True))
 
-    def value(self, thing: Any) -> Any:
+    def value(self, arguments: object) -> Any:
         """Of a node, or of a node's arguments."""
-        return pytree.tree_map(self._leaf, thing)
+        return pytree.tree_map(self._leaf, arguments)
 
-    def _leaf(self, thing: Any) -> Any:
-        if isinstance(thing, fx.Node):
-            pending = [] if thing in self._values else [thing]
+    def _leaf(self, argument: object) -> Any:
+        if isinstance(argument, fx.Node):
+            pending = [] if argument in self._values else [argument]
             while pending:  # not by recursion, since a chain of nodes may be thousands long
                 missing = [n for n in pending[-1].all_input_nodes if n not in self._values]
                 if missing:
                     pending += missing
                 else:
                     self._run(pending.pop())
-            return self._values[thing]
-        formula = Formula(thing.node.expr) if isinstance(thing, SYMBOLIC) else thing
-        return formula.at(self._symbols) if isinstance(formula, Formula) else thing
+            return self._values[argument]
+        formula = Formula(argument.node.expr) if isinstance(argument, SYMBOLIC) else argument
+        return formula.at(self._symbols) if isinstance(formula, Formula) else argument
 
     def _run(self, node: Any) -> None:
         if node not in self._values:

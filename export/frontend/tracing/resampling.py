@@ -5,7 +5,7 @@ Otherwise the pixels to read, and their weights, are worked out in the graph as 
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.nn import functional
 
+from lfrt.core.cubic import MATLAB_SHARPNESS, TORCH_SHARPNESS, cubic_weight
 from lfrt.export.frontend.tracing import forms
 from lfrt.export.frontend.tracing.sides import example_of
 from lfrt.export.frontend.tracing.tape import Tape, UnsupportedError
@@ -22,24 +23,25 @@ aten = torch.ops.aten
 BICUBIC = "bicubic resize → fixed convolution"
 SLIDING_MEAN = "sliding mean → fixed convolution"
 LARGEST_BOX = 15
-ANTIALIASING_CUBIC = -0.5
 
 
 def interpolate(
     tape: Tape,
     input: Tensor,
-    size: Any = None,
-    scale_factor: Any = None,
+    size: int | Sequence[int] | None = None,
+    scale_factor: float | Sequence[float] | None = None,
     mode: str = "nearest",
     align_corners: bool | None = None,
     recompute_scale_factor: bool | None = None,
     antialias: bool = False,
 ) -> Tensor:
     """`functional.interpolate`, under its own names for the arguments."""
-    x, corners, sides = input, bool(align_corners), input.shape[2:]
-    scales = None if scale_factor is None else _each(scale_factor, len(sides))
+    x = input
+    corners = bool(align_corners)
+    sides = input.shape[2:]
+    scales = None if scale_factor is None else _per_axis(scale_factor, len(sides))
     if scales is None:
-        lengths = _each(size, len(sides))
+        lengths = _per_axis(size, len(sides))
     else:
         lengths = [_scaled(side, scale) for side, scale in zip(sides, scales, strict=True)]
     if scales is None or recompute_scale_factor or corners or mode == "area":
@@ -56,8 +58,10 @@ def interpolate(
         resize = getattr(aten, f"upsample_{mode}{len(sides)}d").vec
         sizing = [None, list(map(float, scales))] if scales else [lengths, None]
         arguments = sizing if is_nearest else [sizing[0], corners, sizing[1]]
-        made: Tensor = tape.record(resize, x, *arguments, val=tape.blank([*x.shape[:2], *lengths]))
-        return made
+        resized: Tensor = tape.record(
+            resize, x, *arguments, val=tape.blank([*x.shape[:2], *lengths])
+        )
+        return resized
     if corners:
         raise UnsupportedError("antialiasing with align_corners")
     for axis, length in enumerate(lengths, 2):
@@ -67,16 +71,16 @@ def interpolate(
     return x
 
 
-def _each(setting: Any, axes: int) -> list[Any]:
-    given = list(setting) if isinstance(setting, Sequence) else [setting]
-    return given * (axes // len(given))
+def _per_axis(setting: object, axes: int) -> list[Any]:
+    values = list(setting) if isinstance(setting, Sequence) else [setting]
+    return values * (axes // len(values))
 
 
-def _is_exact(scale: Any) -> bool:
+def _is_exact(scale: float) -> bool:
     return isinstance(scale, int | float) and (scale % 1 == 0 or math.log2(scale) % 1 == 0)
 
 
-def _scaled(side: Any, scale: Any) -> Any:
+def _scaled(side: int, scale: float) -> Any:
     if not _is_exact(scale):
         return math.floor(side * scale)
     return side * int(scale) if scale >= 1 else side // round(1 / scale)
@@ -95,28 +99,25 @@ def _along(weights: Tensor, axis: int, x: Tensor) -> Tensor:
     return weights.view(-1, *[1] * (x.ndim - 1 - axis))
 
 
-def _nearest(x: Tensor, axis: int, length: Any, ratio: Any, mode: str) -> Tensor:
+def _nearest(x: Tensor, axis: int, length: int, ratio: float, mode: str) -> Tensor:
     places = torch.arange(length).float()
     places = (places if mode == "nearest" else places + 0.5) * ratio
     return x.index_select(axis, places.floor().long().clamp(max=x.shape[axis] - 1))
 
 
 def _weight(distance: Tensor, mode: str, sharpness: float) -> Tensor:
-    t = distance.abs()
-    if mode != "bicubic":
-        return (1 - t).clamp(min=0)
-    near = ((sharpness + 2) * t - sharpness - 3) * t * t + 1
-    far = sharpness * (((t - 5) * t + 8) * t - 4)
-    return torch.where(t <= 1, near, far * (t < 2))
+    if mode == "bicubic":
+        return cubic_weight(distance, sharpness)
+    return (1 - distance.abs()).clamp(min=0)
 
 
-def _interpolated(x: Tensor, axis: int, length: Any, ratio: Any, mode: str) -> Tensor:
+def _interpolated(x: Tensor, axis: int, length: int, ratio: float, mode: str) -> Tensor:
     places = (torch.arange(length).float() + 0.5) * ratio - 0.5
     terms = []
     for tap in range(-1, 3) if mode == "bicubic" else range(2):
         source = places.floor() + tap
         taken = x.index_select(axis, source.long().clamp(0, x.shape[axis] - 1))
-        terms.append(taken * _along(_weight(source - places, mode, forms.TORCH_CUBIC), axis, x))
+        terms.append(taken * _along(_weight(source - places, mode, TORCH_SHARPNESS), axis, x))
     return sum(terms[1:], terms[0])
 
 
@@ -125,10 +126,10 @@ def _mixed(x: Tensor, axis: int, weights: Tensor) -> Tensor:
     return (x.transpose(axis, -1) @ (weights / weights.sum(0, keepdim=True))).transpose(axis, -1)
 
 
-def _antialiased(x: Tensor, axis: int, length: Any, ratio: Any, mode: str) -> Tensor:
+def _antialiased(x: Tensor, axis: int, length: int, ratio: float, mode: str) -> Tensor:
     centres = (torch.arange(length).float() + 0.5) * ratio
     distances = (torch.arange(x.shape[axis]).float() + 0.5)[:, None] - centres
-    return _mixed(x, axis, _weight(distances / torch.sym_max(ratio, 1), mode, ANTIALIASING_CUBIC))
+    return _mixed(x, axis, _weight(distances / torch.sym_max(ratio, 1), mode, MATLAB_SHARPNESS))
 
 
 def adaptive_mean(x: Tensor, lengths: Sequence[Any]) -> Tensor:
@@ -140,7 +141,8 @@ def adaptive_mean(x: Tensor, lengths: Sequence[Any]) -> Tensor:
         elif statically_known_true(side == length * window):
             x = x.unflatten(axis, (length, window)).mean(axis + 1)
         else:
-            results, sources = torch.arange(length), torch.arange(side)[:, None]
+            results = torch.arange(length)
+            sources = torch.arange(side)[:, None]
             is_inside = (results * side < (sources + 1) * length) & (
                 sources * length < (results + 1) * side
             )
@@ -148,15 +150,21 @@ def adaptive_mean(x: Tensor, lengths: Sequence[Any]) -> Tensor:
     return x
 
 
-def pooled_whole(reduce: Any, x: Tensor, kernel_size: Any, *more: Any, **named: Any) -> Any:
+def pooled_whole(
+    reduce: Callable[..., Tensor],
+    x: Tensor,
+    kernel_size: int | Sequence[int],
+    *more: Any,
+    **named: Any,
+) -> Any:
     """A 2-D pool whose window is a whole side, which PyTorch would take as a plain number."""
-    window = _each(kernel_size, 2)
+    window = _per_axis(kernel_size, 2)
     padding = named.get("padding", more[1] if more[1:] else 0)
-    if not any(isinstance(n, torch.SymInt) for n in window) or any(_each(padding, 2)):
+    if not any(isinstance(n, torch.SymInt) for n in window) or any(_per_axis(padding, 2)):
         return NotImplemented
     axes = [axis for axis in (-2, -1) if statically_known_true(window[axis] == x.shape[axis])]
     stride = named.get("stride", more[0] if more else None) or window
-    others = ((window[a], _each(stride, 2)[a]) for a in (-2, -1) if a not in axes)
+    others = ((window[a], _per_axis(stride, 2)[a]) for a in (-2, -1) if a not in axes)
     if not all(statically_known_true(n == 1) for pair in others for n in pair):
         return NotImplemented
     return reduce(x, axes, keepdim=True)
@@ -165,9 +173,9 @@ def pooled_whole(reduce: Any, x: Tensor, kernel_size: Any, *more: Any, **named: 
 def average_pool(
     tape: Tape,
     x: Tensor,
-    kernel: Any,
-    stride: Any = (),
-    padding: Any = (0,),
+    kernel: Sequence[int],
+    stride: Sequence[int] = (),
+    padding: Sequence[int] = (0,),
     ceil_mode: bool = False,
     count_include_pad: bool = True,
     divisor: int | None = None,
@@ -175,16 +183,18 @@ def average_pool(
     if x.ndim == 3:
         settings = kernel, stride, padding, ceil_mode, count_include_pad, divisor
         return aten.avg_pool2d(x[None], *settings)[0]
-    kernel, stride, padding = (_each(each, 2) for each in (kernel, stride or kernel, padding))
+    kernel, stride, padding = (
+        _per_axis(setting, 2) for setting in (kernel, stride or kernel, padding)
+    )
     if ceil_mode or divisor:
         padded, pads = _padded_for_a_pool(x, kernel, stride, padding, ceil_mode, 0)
         sums = functional.avg_pool2d(padded, kernel, stride)
         if divisor:
             return sums * (math.prod(kernel) / divisor)
         inside = torch.ones(1, 1, *x.shape[2:])
-        own = [padding[1]] * 2 + [padding[0]] * 2
-        inside = functional.pad(inside, own, value=int(count_include_pad))
-        inside = functional.pad(inside, [a - b for a, b in zip(pads, own, strict=True)])
+        stated_pads = [padding[1]] * 2 + [padding[0]] * 2
+        inside = functional.pad(inside, stated_pads, value=int(count_include_pad))
+        inside = functional.pad(inside, [a - b for a, b in zip(pads, stated_pads, strict=True)])
         return sums / functional.avg_pool2d(inside, kernel, stride)
     side = kernel[0]
     is_sliding = (kernel, stride, padding) == ([side] * 2, [1, 1], [side // 2] * 2)
@@ -196,16 +206,16 @@ def average_pool(
 
 def max_pool(
     x: Tensor,
-    kernel: Any,
-    stride: Any = (),
-    padding: Any = (0,),
-    dilation: Any = (1,),
+    kernel: Sequence[int],
+    stride: Sequence[int] = (),
+    padding: Sequence[int] = (0,),
+    dilation: Sequence[int] = (1,),
     ceil_mode: bool = False,
 ) -> Any:
     if not ceil_mode:
         return NotImplemented
     kernel, stride, padding, dilation = (
-        _each(each, 2) for each in (kernel, stride or kernel, padding, dilation)
+        _per_axis(setting, 2) for setting in (kernel, stride or kernel, padding, dilation)
     )
     spans = [gap * (taps - 1) + 1 for taps, gap in zip(kernel, dilation, strict=True)]
     padded, _ = _padded_for_a_pool(x, spans, stride, padding, True, -math.inf)
@@ -213,7 +223,12 @@ def max_pool(
 
 
 def _padded_for_a_pool(
-    x: Tensor, spans: Any, stride: Any, padding: Any, ceil_mode: bool, value: float
+    x: Tensor,
+    spans: Sequence[int],
+    stride: Sequence[int],
+    padding: Sequence[int],
+    ceil_mode: bool,
+    value: float,
 ) -> tuple[Tensor, list[int]]:
     """So that a pool which rounds down has PyTorch's windows. None of those starts in padding."""
     pads = []

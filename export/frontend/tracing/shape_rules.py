@@ -28,7 +28,7 @@ def _convolution(
     lengths = []
     for axis, (length, kernel) in enumerate(zip(x.shape[2:], weight.shape[2:], strict=True)):
         step, pad, gap, more = (
-            each[axis % len(each)] for each in (stride, padding, dilation, extra)
+            setting[axis % len(setting)] for setting in (stride, padding, dilation, extra)
         )
         span = gap * (kernel - 1) + 1 - 2 * pad
         lengths.append(
@@ -46,25 +46,29 @@ def _view(x: Tensor, shape: Sequence[Any]) -> Any:
         return aten.view.default(x.new_empty(x.shape), shape)
 
 
-def _slice(x: Tensor, axis: int = 0, start: Any = None, stop: Any = None, step: Any = 1) -> Any:
+def _slice(
+    x: Tensor, axis: int = 0, start: int | None = None, stop: int | None = None, step: int = 1
+) -> Any:
     """PyTorch's own gives up on the length wherever it cannot prove an end's sign."""
     length = x.shape[axis]
     if not any(isinstance(number, torch.SymInt) for number in (length, start, stop, step)):
         return aten.slice.Tensor(x, axis, start, stop, step)
-    shape, strides = list(x.shape), list(x.stride())
+    shape = list(x.shape)
+    strides = list(x.stride())
     taken = -smaller(within(start, 0, length) - within(stop, length, length), 0)
-    shape[axis], strides[axis] = (taken + step - 1) // step, strides[axis] * step
+    shape[axis] = (taken + step - 1) // step
+    strides[axis] = strides[axis] * step
     return x.new_empty_strided(shape, strides)
 
 
-def within(end: Any, default: Any, length: Any) -> Any:
+def within(end: int | None, default: int, length: int) -> Any:
     """One end of a slice, counted from the start of its axis."""
     if end is None or example_of(end) >= 2**62:
         return default
     return -smaller(-end - length, 0) if end < 0 else smaller(end, length)
 
 
-def _grid_sample(x: Tensor, grid: Tensor, *settings: Any) -> Tensor:
+def _grid_sample(x: Tensor, grid: Tensor, *settings: object) -> Tensor:
     return x.new_empty([*x.shape[:2], *grid.shape[1:-1]])
 
 

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import sympy
 import torch
 from torch._dynamo.source import ConstantSource
+from torch._guards import ShapeGuard
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from torch.utils._sympy.printers import PythonPrinter
 
@@ -19,8 +20,8 @@ from lfrt.runtime.bundle.sizes import FUNCTIONS
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 # Conditions are judged from this side up. Smaller frames are compared with the module itself.
-LEAST_SIDE = 8
-SOME_SIDES = (*range(LEAST_SIDE, 41), 63, 64, 100, 255, 256, 541, 720, 1080, 1920, 4099, MAX_SIDE)
+MIN_SIDE = 8
+SOME_SIDES = (*range(MIN_SIDE, 41), 63, 64, 100, 255, 256, 541, 720, 1080, 1920, 4099, MAX_SIDE)
 
 
 class IrregularError(Exception):
@@ -35,10 +36,10 @@ class Side(NamedTuple):
     factor: int = 1
 
 
-Shape = Sequence[int | Side]
+SymbolicShape = Sequence[int | Side]
 
 
-def example_of(number: Any) -> Any:
+def example_of(number: object) -> Any:
     """A symbolic number's value at the traced size. Asking assumes nothing."""
     return number.node.hint if isinstance(number, SYMBOLIC) else number
 
@@ -73,14 +74,14 @@ def _compiled(source: str) -> Callable[..., Any]:
     return function
 
 
-def smaller(first: Any, second: Any) -> Any:
+def smaller(first: int, second: int) -> Any:
     """If one of them is the smaller at every usual size, that is assumed. A minimum would stay in
     every later length, and a few dozen of those take sympy minutes."""
     difference = first - second
     if not isinstance(difference, torch.SymInt):
         return first if difference <= 0 else second
     formula = Formula(difference.node.expr)
-    corners = itertools.product((LEAST_SIDE, MAX_SIDE), repeat=len(formula.symbols))
+    corners = itertools.product((MIN_SIDE, MAX_SIDE), repeat=len(formula.symbols))
     differences = [example_of(difference), *itertools.starmap(formula.function, corners)]
     if max(differences) <= 0 and first <= second:
         return first
@@ -110,7 +111,7 @@ class _Guards(list[Any]):
         self.assumptions: list[Assumption] = []
         self._line = line
 
-    def append(self, guard: Any) -> None:
+    def append(self, guard: ShapeGuard) -> None:
         super().append(guard)
         self.assumptions.append(Assumption(Formula(guard.expr), self._line()))
 
@@ -118,7 +119,7 @@ class _Guards(list[Any]):
 class Sides:
     """The symbols of one trace."""
 
-    def __init__(self, shapes: Sequence[Shape], line: Callable[[], str]) -> None:
+    def __init__(self, shapes: Sequence[SymbolicShape], line: Callable[[], str]) -> None:
         self.environment = ShapeEnv(duck_shape=False, specialize_zero_one=False)
         self.environment.guards = self._guards = _Guards(line)
         self.places: dict[sympy.Symbol, Place] = {}
@@ -133,7 +134,8 @@ class Sides:
         if isinstance(side, int):
             return side
         if side.name not in self._numbers:
-            value, source = side.example // side.factor, ConstantSource(side.name)
+            value = side.example // side.factor
+            source = ConstantSource(side.name)
             symbol: Any = self.environment.create_symbol(value, source, DimDynamic.DYNAMIC)
             self.environment.constrain_symbol_range(symbol, 1, MAX_SIDE)
             self._numbers[side.name] = self.environment.create_symintnode(symbol, hint=value)
@@ -148,11 +150,11 @@ class Sides:
     def values_in(self, shapes: Sequence[Sequence[int]]) -> dict[sympy.Symbol, int]:
         return {s: shapes[p.input][p.axis] // p.side.factor for s, p in self.places.items()}
 
-    def is_a_whole_side(self, count: Any) -> bool:
+    def grows_with_every_pixel(self, count: int) -> bool:
         """Whether a count grows with every pixel, as that of a loop over rows does."""
         if not isinstance(count, torch.SymInt) or not (formula := Formula(count.node.expr)).symbols:
             return False
-        counts = [formula.function(*[n] * len(formula.symbols)) for n in range(LEAST_SIDE, 64)]
+        counts = [formula.function(*[n] * len(formula.symbols)) for n in range(MIN_SIDE, 64)]
         return all(a < b for a, b in itertools.pairwise(counts))
 
     def symbolic(self, shape: Sequence[int]) -> list[Any] | None:
@@ -171,19 +173,25 @@ class Sides:
 
     def assumptions(self) -> list[Assumption]:
         """Those that some frame would break, apart from the very smallest."""
-        distinct = {each.formula: each for each in reversed(self._guards.assumptions)}
-        return [each for each in reversed(distinct.values()) if not all(self._outcomes(each))]
+        distinct = {
+            assumption.formula: assumption for assumption in reversed(self._guards.assumptions)
+        }
+        return [
+            assumption
+            for assumption in reversed(distinct.values())
+            if not all(self._outcomes(assumption))
+        ]
 
     def _outcomes(self, assumption: Assumption) -> list[bool]:
         """At every side for one symbol. For more, at some, and around each number in it."""
         formula = assumption.formula
         near = {int(n) + step for n in re.findall(r"\b\d+\b", formula.text) for step in (-1, 0, 1)}
-        sides = sorted({*SOME_SIDES, *(n for n in near if LEAST_SIDE <= n <= MAX_SIDE)})
+        sides = sorted({*SOME_SIDES, *(n for n in near if MIN_SIDE <= n <= MAX_SIDE)})
         lines = []
         for symbol in formula.symbols:
             factor = self.places[symbol].side.factor
-            each = range(LEAST_SIDE, MAX_SIDE + 1) if len(formula.symbols) == 1 else sides
-            lines.append(sorted({max(2, -(-side // factor)) for side in each}))
+            tried_sides = range(MIN_SIDE, MAX_SIDE + 1) if len(formula.symbols) == 1 else sides
+            lines.append(sorted({max(2, -(-side // factor)) for side in tried_sides}))
         if len(lines) > 2:
             lines = [line[::5] for line in lines]
         return [_holds(formula, values) for values in itertools.product(*lines)]

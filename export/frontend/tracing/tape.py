@@ -16,6 +16,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
+from torch._ops import OpOverload
 from torch._subclasses import FakeTensor, FakeTensorMode
 from torch.utils import _pytree as pytree
 from torch.utils._mode_utils import no_dispatch
@@ -23,12 +24,12 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 
 from lfrt.export.frontend.sites import current_line
 from lfrt.export.frontend.tracing.shape_rules import SHAPE_RULES
-from lfrt.export.frontend.tracing.sides import SYMBOLIC, Formula, Shape, Sides, example_of
+from lfrt.export.frontend.tracing.sides import SYMBOLIC, Formula, Sides, SymbolicShape, example_of
 from lfrt.export.frontend.tracing.writes import Writes
 
 aten = torch.ops.aten
 
-MOST_OPERATIONS = 100_000
+MAX_OPERATIONS = 100_000
 # No engine computes in these. Widening a float changes nothing that a gate could see.
 WIDENED = {
     **dict.fromkeys((torch.float64, torch.float16, torch.bfloat16), torch.float32),
@@ -64,7 +65,9 @@ class Slot:
 
 
 class Tape(TorchDispatchMode):
-    def __init__(self, shapes: Sequence[Shape], decompose: Callable[["Tape", Any], Any]) -> None:
+    def __init__(
+        self, shapes: Sequence[SymbolicShape], decompose: Callable[["Tape", OpOverload], Any]
+    ) -> None:
         """`decompose` gives a function that states an operator through others, or None."""
         super().__init__()  # type: ignore[no-untyped-call]
         self._outermost = sys._getframe(1)
@@ -93,9 +96,9 @@ class Tape(TorchDispatchMode):
             return torch.empty(shape, dtype=dtype)
 
     @contextmanager
-    def looping(self, count: Any) -> Iterator[int]:
+    def looping(self, count: int) -> Iterator[int]:
         """A loop over pixels is unrolled at the traced size, and the rewrites must remove it."""
-        if not self.sides.is_a_whole_side(count):
+        if not self.sides.grows_with_every_pixel(count):
             yield int(count)
             return
         self._loops.append(self.line())
@@ -143,19 +146,25 @@ class Tape(TorchDispatchMode):
                 self._constants[key] = plain.to(WIDENED.get(plain.dtype, plain.dtype), copy=True)
         return self._constants[key]
 
-    def varies(self, thing: Any) -> bool:
+    def varies(self, argument: object) -> bool:
         """Whether it depends on the picture or on the size."""
-        if isinstance(thing, Tensor):
-            return self.slot(thing).base.value is not None
-        return isinstance(thing, SYMBOLIC)
+        if isinstance(argument, Tensor):
+            return self.slot(argument).base.value is not None
+        return isinstance(argument, SYMBOLIC)
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self,
+        func: OpOverload,
+        types: object,
+        args: Sequence[Any] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
         kwargs = kwargs or {}
         if func.namespace == "prim" or func._opname.startswith(("sym_", "is_")):
             return func(*args, **kwargs)  # a question about a tensor's device or shape
         self._operations += 1
-        if self._operations > MOST_OPERATIONS:
-            raise UnsupportedError(f"over {MOST_OPERATIONS:,} tensor operations in Python")
+        if self._operations > MAX_OPERATIONS:
+            raise UnsupportedError(f"over {MAX_OPERATIONS:,} tensor operations in Python")
         if torch.Tag.nondeterministic_seeded in func.tags and "attention" not in func._opname:
             raise UnsupportedError(f"randomness ({func._opname})")
         if not any(map(self.varies, pytree.arg_tree_leaves(*args, **kwargs))):
@@ -177,14 +186,14 @@ class Tape(TorchDispatchMode):
                 return result
         return self.record(func, *args, **kwargs)
 
-    def _needs_values(self, func: Any, args: Any) -> bool:
+    def _needs_values(self, func: OpOverload, args: Sequence[Any]) -> bool:
         if func is aten.index.Tensor:
             return any(map(_is_mask, filter(self.varies, args[1])))
         return not {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}.isdisjoint(
             func.tags
         )
 
-    def _on_constants(self, func: Any, args: Any, kwargs: Any) -> Any:
+    def _on_constants(self, func: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         result = func(*args, **kwargs)
         if _is_in_place(func):
             self.slot(args[0]).base.version += 1
@@ -195,7 +204,7 @@ class Tape(TorchDispatchMode):
                 return self._decompose(self, func)(*args, **kwargs)
         return result
 
-    def _in_place(self, func: Any, args: Any, kwargs: Any) -> Tensor:
+    def _in_place(self, func: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor:
         target: Tensor = args[0]
         if torch.Tag.inplace_view in func.tags:  # such as unsqueeze_
             slot = self.slot(target)
@@ -213,7 +222,7 @@ class Tape(TorchDispatchMode):
         self._writes.write(self.slot(target), self.operand(new))
         return target
 
-    def record(self, func: Any, *args: Any, val: Tensor | None = None, **kwargs: Any) -> Any:
+    def record(self, func: OpOverload, *args: Any, val: Tensor | None = None, **kwargs: Any) -> Any:
         """Write an operator down as it is. `val` stands in for its result, if it is known."""
         slots = [
             self.slot(t) for t in pytree.arg_tree_leaves(*args, **kwargs) if torch.is_tensor(t)
@@ -229,15 +238,15 @@ class Tape(TorchDispatchMode):
             view = {"parent": parent, "view": func, "arguments": args[1:]}
             return self.tensor_for(node, version=parent.base.version, **view)
         results = []
-        for index, each in enumerate(node.meta["val"]):
+        for index, result in enumerate(node.meta["val"]):
             item = self.graph.call_function(operator.getitem, (node, index))
-            item.meta = node.meta | {"val": each}
-            results.append(each if each is None else self.tensor_for(item))
+            item.meta = node.meta | {"val": result}
+            results.append(result if result is None else self.tensor_for(item))
         return tuple(results)
 
     def emit(
         self,
-        func: Any,
+        func: OpOverload,
         *args: Any,
         val: Tensor | None = None,
         unrolled: str | None = None,
@@ -259,13 +268,15 @@ class Tape(TorchDispatchMode):
             node.meta["unrolled"] = unrolled
         return node
 
-    def _result(self, func: Any, args: Any, kwargs: Any, is_plain: bool) -> Any:
+    def _result(
+        self, func: OpOverload, args: Sequence[Any], kwargs: dict[str, Any], is_plain: bool
+    ) -> Any:
         """With no pixels. If `is_plain`, its sides are the numbers of the traced size."""
 
-        def faked(thing: Any) -> Any:
-            tensor = value_of(thing) if isinstance(thing, Operand) else None
+        def faked(argument: object) -> Any:
+            tensor = value_of(argument) if isinstance(argument, Operand) else None
             if tensor is None:
-                return example_of(thing) if is_plain else thing
+                return example_of(argument) if is_plain else argument
             if isinstance(tensor, FakeTensor) and not (is_plain and _has_symbols(tensor)):
                 return tensor
             shape, strides = (list(map(example_of, n)) for n in (tensor.shape, tensor.stride()))
@@ -281,7 +292,7 @@ def value_of(operand: Operand) -> Any:
     return operand.meta["val"] if isinstance(operand, fx.Node) else operand
 
 
-def _as_formula(number: Any) -> Any:
+def _as_formula(number: torch.SymInt | torch.SymFloat) -> Any:
     expression = number.node.expr
     return Formula(expression) if expression.free_symbols else example_of(number)
 
@@ -294,12 +305,12 @@ def _is_mask(index: Tensor) -> bool:
     return index.dtype == torch.bool
 
 
-def _is_in_place(func: Any) -> bool:
+def _is_in_place(func: OpOverload) -> bool:
     first = func._schema.arguments[0].alias_info if func._schema.arguments else None
     return bool(first and first.is_write)
 
 
 @cache
-def _twin(func: Any) -> Any:
+def _twin(func: OpOverload) -> Any:
     """The operator that returns what an in-place one writes."""
     return getattr(aten, func._opname.removesuffix("_"))

@@ -5,7 +5,6 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import Any
 
 import onnx_ir as ir
 import torch
@@ -14,11 +13,12 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch.fx.experimental import _config as shape_settings
 
 from lfrt.export.frontend.borrowing import attributes_restored
-from lfrt.export.frontend.tracing.decompositions import SymbolicFunctions, decomposition
+from lfrt.export.frontend.tracing.decompositions import decomposition
 from lfrt.export.frontend.tracing.lowering import lower
 from lfrt.export.frontend.tracing.python_numbers import symbolic_builtins
 from lfrt.export.frontend.tracing.replay import Replay
-from lfrt.export.frontend.tracing.sides import Shape, Sides
+from lfrt.export.frontend.tracing.sides import Sides, SymbolicShape
+from lfrt.export.frontend.tracing.symbolic_functions import SymbolicFunctions
 from lfrt.export.frontend.tracing.tape import Tape
 from lfrt.export.frontend.tracing.translation import translated
 
@@ -42,7 +42,7 @@ class Trace:
         return Replay(self.operators, self.sides, inputs).results()
 
 
-def trace(function: Function, network: nn.Module, shapes: Sequence[Shape]) -> Trace:
+def trace(function: Function, network: nn.Module, shapes: Sequence[SymbolicShape]) -> Trace:
     """`function` takes float tensors of these shapes, and runs the user's own `network`."""
     try:
         return _trace(function, network, shapes, symbolic_types=True)
@@ -51,7 +51,7 @@ def trace(function: Function, network: nn.Module, shapes: Sequence[Shape]) -> Tr
 
 
 def _trace(
-    function: Function, network: nn.Module, shapes: Sequence[Shape], symbolic_types: bool
+    function: Function, network: nn.Module, shapes: Sequence[SymbolicShape], symbolic_types: bool
 ) -> Trace:
     with ExitStack() as running:
         # Otherwise the trace would assume that no side is 1, and that no slice is cut short.
@@ -76,12 +76,14 @@ def _trace(
 
 @contextmanager
 def _modules_named(network: nn.Module, running: list[str]) -> Iterator[None]:
-    def leave(*_: Any) -> None:
+    def leave(*_: object) -> None:
         running.pop()
 
     with ExitStack() as hooks:
         for name, module in network.named_modules():
-            enter = module.register_forward_pre_hook(lambda *_, own=name: running.append(own))
+            enter = module.register_forward_pre_hook(
+                lambda *_, module_name=name: running.append(module_name)
+            )
             hooks.enter_context(enter)
             hooks.enter_context(module.register_forward_hook(leave))
         yield

@@ -10,6 +10,7 @@ import onnx_ir as ir
 import onnxscript
 import torch
 from torch import Tensor, fx
+from torch._ops import OpOverload
 from torch.onnx._internal.exporter import _building, _registration
 from torch.onnx._internal.exporter._core import torch_dtype_to_onnx_dtype
 from torch.onnx._internal.exporter._tensors import SymbolicTensor
@@ -41,12 +42,12 @@ def _library() -> _registration.ONNXRegistry:
     return _registration.ONNXRegistry.from_torchlib(OPSET)
 
 
-def _translator(func: Any) -> Any:
-    known = [each for each in _library().get_decomps(func) if not each.is_complex]
+def _translator(func: OpOverload) -> Any:
+    known = [overload for overload in _library().get_decomps(func) if not overload.is_complex]
     return known[0].onnx_function if known else None
 
 
-def can_translate(func: Any) -> bool:
+def can_translate(func: OpOverload) -> bool:
     return _translator(func) is not None
 
 
@@ -103,28 +104,30 @@ class _Translation:
             self._constants[id(tensor)] = self._operand(value, tensor)
         return self._constants[id(tensor)]
 
-    def argument(self, thing: Any, dtype: torch.dtype | None = None) -> Any:
+    def argument(self, operand: object, dtype: torch.dtype | None = None) -> Any:
         """As the library takes it. With a `dtype`, tensors and formulas are cast to that."""
-        if isinstance(thing, list | tuple):
-            return [self.argument(each, dtype) for each in thing]
-        if isinstance(thing, torch.dtype):
-            return torch_dtype_to_onnx_dtype(thing)
-        if isinstance(thing, torch.device | torch.memory_format | torch.layout):
-            return str(thing)
-        if isinstance(thing, Formula):
-            number = self._formulas(thing)
+        if isinstance(operand, list | tuple):
+            return [self.argument(step, dtype) for step in operand]
+        if isinstance(operand, torch.dtype):
+            return torch_dtype_to_onnx_dtype(operand)
+        if isinstance(operand, torch.device | torch.memory_format | torch.layout):
+            return str(operand)
+        if isinstance(operand, Formula):
+            number = self._formulas(operand)
             value = self._operand(number, number)
-        elif isinstance(thing, fx.Node | Tensor):
-            value = self._values[thing] if isinstance(thing, fx.Node) else self._constant(thing)
-        elif isinstance(thing, int | float) and dtype:
-            return float(thing) if dtype.is_floating_point else thing
+        elif isinstance(operand, fx.Node | Tensor):
+            value = (
+                self._values[operand] if isinstance(operand, fx.Node) else self._constant(operand)
+            )
+        elif isinstance(operand, int | float) and dtype:
+            return float(operand) if dtype.is_floating_point else operand
         else:
-            return thing
+            return operand
         if dtype is None or value.dtype == (wanted := torch_dtype_to_onnx_dtype(dtype)):
             return value
         cast = self._operand(self.builder.add("Cast", value, to=wanted), value)
-        for each in (cast, cast.producer().inputs[0]):  # type: ignore[union-attr]
-            each.dtype = wanted  # type: ignore[union-attr]
+        for item in (cast, cast.producer().inputs[0]):  # type: ignore[union-attr]
+            item.dtype = wanted  # type: ignore[union-attr]
         return cast
 
     def add(self, node: fx.Node) -> None:
@@ -132,52 +135,57 @@ class _Translation:
         self.builder.origin = {k: v for k, v in node.meta.items() if k not in ("val", "was")}
         if func is operator.getitem:
             source, index = node.args
-            made = self._values[source][index]  # type: ignore[index]
+            result = self._values[source][index]  # type: ignore[index]
         else:
-            made = self._call(node, func)
+            result = self._call(node, func)
         like = node.meta.get("val")
-        if not isinstance(made, ir.Value):
-            self._values[node] = made
+        if not isinstance(result, ir.Value):
+            self._values[node] = result
         elif isinstance(like, Tensor):
-            self._values[node] = self._operand(made, like)
+            self._values[node] = self._operand(result, like)
         else:
             # The library leaves out the further results that only a gradient needs.
-            self._values[node] = [self._operand(made, node.meta["val"][0])]
+            self._values[node] = [self._operand(result, node.meta["val"][0])]
 
-    def _call(self, node: fx.Node, func: Any) -> Any:
-        dtype, name = _operand_type(node), func._opname
+    def _call(self, node: fx.Node, func: OpOverload) -> Any:
+        dtype = _operand_type(node)
+        name = func._opname
         is_pointwise = torch.Tag.pointwise in func.tags or name in (*CONDITIONS, "floor_divide")
         args = [
-            self.argument(each, dtype if is_pointwise or index == 0 else None)
+            self.argument(new_node, dtype if is_pointwise or index == 0 else None)
             if CONDITIONS.get(name) != index
-            else self.argument(each)
-            for index, each in enumerate(node.args)
+            else self.argument(new_node)
+            for index, new_node in enumerate(node.args)
         ]
-        kwargs = {key: self.argument(each) for key, each in node.kwargs.items() if each is not None}
+        kwargs = {
+            key: self.argument(operand)
+            for key, operand in node.kwargs.items()
+            if operand is not None
+        }
         recorder = _building.OpRecorder(OPERATORS, self._numbers)  # type: ignore[abstract]
         try:
             with onnxscript.evaluator.default_as(recorder):
-                made = _translator(func)(*args, **kwargs)
+                result = _translator(func)(*args, **kwargs)
         except Exception as error:  # the library raises many kinds
             cause = brief(error.__cause__ or error, 120)
             raise UnsupportedError(
                 f"this form of {name}{at(node.meta['line'])} ({cause})"
             ) from error
-        for each in recorder.nodes:
-            each.meta.update(self.builder.origin)
-            _mend(each)
+        for operand in recorder.nodes:
+            operand.meta.update(self.builder.origin)
+            _mend(operand)
         self.builder.graph.extend(recorder.nodes)
         for key, function in recorder.functions.items():
             if key not in self.functions:
                 self.functions[key] = _as_function(function)
-        return made
+        return result
 
 
 def _operand_type(node: fx.Node) -> torch.dtype | None:
     """ONNX wants all operands of one type, where PyTorch promotes them."""
     func: Any = node.target
     if func._opname in COMPARISONS:
-        operands = [_like(each) for each in node.args[:2]]
+        operands = [_like(operand) for operand in node.args[:2]]
         return torch.result_type(*operands)
     is_pointwise = torch.Tag.pointwise in func.tags or func._opname in CONDITIONS
     result = node.meta["val"]
@@ -186,7 +194,7 @@ def _operand_type(node: fx.Node) -> torch.dtype | None:
     return None if result.dtype == torch.bool else result.dtype
 
 
-def _like(operand: Any) -> Any:
+def _like(operand: object) -> Any:
     if isinstance(operand, Formula):
         return 1 if operand.expression.is_integer else 1.0
     if isinstance(operand, fx.Node | Tensor):

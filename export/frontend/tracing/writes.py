@@ -34,10 +34,13 @@ class Writes:
             slot.version += 1
             return
         self.write(slot.parent, self._into_parent(slot, slot.parent, new))
-        slot.value, slot.version = new, slot.base.version
+        slot.value = new
+        slot.version = slot.base.version
 
     def _into_parent(self, slot: "Slot", parent: "Slot", new: "Operand") -> "Operand":
-        tape, name, like = self._tape, slot.view._opname, parent.tensor
+        tape = self._tape
+        name = slot.view._opname
+        like = parent.tensor
         val = tape.blank(like.shape, like.dtype)
         if name in OWN_INVERSES:
             return tape.emit(slot.view, new, *slot.arguments, val=val)
@@ -67,13 +70,15 @@ class Writes:
         """Successive writes along one axis make one concatenation, which every back end is
         quick at. A scatter would copy the whole tensor for each."""
         start, stop, _ = piece
-        original, pieces = old, [piece]
+        original = old
+        pieces = [piece]
         is_plain = isinstance(start, int) and isinstance(stop, int)
         if is_plain and isinstance(old, fx.Node) and self._spliced.get(old, [None])[0] == axis:
             _, first, earlier = self._spliced[old]
-            apart = [each for each in earlier if each[1] <= start or each[0] >= stop]
-            if len(apart) + sum(each[:2] == (start, stop) for each in earlier) == len(earlier):
-                original, pieces = first, sorted([*apart, piece], key=lambda each: each[0])
+            apart = [other for other in earlier if other[1] <= start or other[0] >= stop]
+            if len(apart) + sum(other[:2] == (start, stop) for other in earlier) == len(earlier):
+                original = first
+                pieces = sorted([*apart, piece], key=lambda other: other[0])
         parts: list[Operand] = []
         reached: Any = 0
         for begins, ends, value in [*pieces, (val.shape[axis], None, None)]:
@@ -87,7 +92,7 @@ class Writes:
         return node
 
     def _stretch(
-        self, source: "Operand", like: torch.Tensor, axis: int, start: Any, stop: Any
+        self, source: "Operand", like: torch.Tensor, axis: int, start: int, stop: int
     ) -> fx.Node:
         shape = list(like.shape)
         shape[axis] = stop - start

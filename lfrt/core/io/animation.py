@@ -14,7 +14,8 @@ from lfrt.core.io.video import video_writer
 
 VIDEOS = (".mp4", ".m4v", ".mov", ".mkv")
 SUFFIXES = (".gif", *VIDEOS)
-STEPS, RATE = 16, 15
+STEPS = 16
+RATE = 15
 VIDEO_LOOPS = 3  # a player does not repeat a video by itself
 
 

@@ -12,7 +12,8 @@ from filelock import FileLock
 from lfrt.core.errors import Error
 
 SCRATCH = ".lfrt-scratch-"  # starts the name of a folder in which an output is being made
-LOCK, MADE = "lock", "made"
+LOCK = "lock"
+MADE = "made"
 
 
 def refuse_existing(path: Path) -> None:

@@ -17,9 +17,8 @@ from lfrt.core import limits
 from lfrt.core.crops import luma_of
 from lfrt.core.encoding import Encoding
 from lfrt.core.errors import Error
+from lfrt.core.grid import GridShape
 from lfrt.core.layouts import from_views, to_views
-
-Grid = tuple[int, int]
 
 SUFFIXES = (".npy", ".npz", ".mat", ".h5", ".hdf5")
 USUAL_NAMES = ("LF", "label", "Lr_SAI_y")  # BasicLFSR's Hr_SAI_y may be a mere enlargement
@@ -28,7 +27,7 @@ CLASSIC_MAT_BYTES = 2**31
 MAT_HEADER = b"MATLAB 7.3 MAT-file".ljust(124) + b"\x00\x02IM"
 
 
-def open_container(path: Path, grid: Grid | None, key: str | None) -> NDArray[Any]:
+def open_container(path: Path, grid: GridShape | None, key: str | None) -> NDArray[Any]:
     if path.suffix.lower() == ".npy":
         views: NDArray[Any] = _on_grid(np.lib.format.open_memmap(path, "r"), grid)
         _check_shape(path, views.shape, views.itemsize)
@@ -53,7 +52,7 @@ def _check_shape(path: Path, shape: Sequence[int], itemsize: int) -> None:
     limits.check_field(path, shape, itemsize)
 
 
-def _on_grid(views: NDArray[Any], grid: Grid | None) -> NDArray[Any]:
+def _on_grid(views: NDArray[Any], grid: GridShape | None) -> NDArray[Any]:
     """A stack (U·V, H, W[, C]) is laid on the grid that the user gave."""
     is_stack = views.ndim == 3 or (views.ndim == 4 and views.shape[3] in (1, 3, 4))
     return (
@@ -63,7 +62,7 @@ def _on_grid(views: NDArray[Any], grid: Grid | None) -> NDArray[Any]:
     )
 
 
-def _open_npz(path: Path, grid: Grid | None, key: str | None) -> NDArray[Any]:
+def _open_npz(path: Path, grid: GridShape | None, key: str | None) -> NDArray[Any]:
     with np.load(path) as file:
         limits.check_bytes(path, sum(member.file_size for member in file.zip.infolist()))
         arrays = {name: _on_grid(file[name], grid) for name in file if key in (None, name)}
@@ -89,7 +88,7 @@ def _open_classic_mat(path: Path, key: str | None) -> NDArray[Any]:
     return np.asarray(io.loadmat(path, variable_names=[name], mat_dtype=True)[name])
 
 
-def _open_hdf5(path: Path, grid: Grid | None, key: str | None) -> NDArray[Any]:
+def _open_hdf5(path: Path, grid: GridShape | None, key: str | None) -> NDArray[Any]:
     import h5py
 
     with h5py.File(path, "r", locking=False) as file:
@@ -106,7 +105,7 @@ def _open_hdf5(path: Path, grid: Grid | None, key: str | None) -> NDArray[Any]:
             grid = grid or _mosaic_grid(path, name, arrays)
             sides = array.shape[1] // grid[0], array.shape[0] // grid[1]
             _check_shape(path, (*grid, *sides), array.dtype.itemsize)
-            return to_views(array[()].T, "mosaic", grid)
+            return np.asarray(to_views(array[()].T, "mosaic", grid))
         backward = path.suffix.lower() == ".mat" or _is_backward(array)
         _check_shape(path, array.shape[:: -1 if backward else 1], array.dtype.itemsize)
         return np.asarray(array[()].T if backward else array[()])
@@ -114,7 +113,8 @@ def _open_hdf5(path: Path, grid: Grid | None, key: str | None) -> NDArray[Any]:
 
 def _is_backward(array: Any) -> bool:
     """MATLAB and Python both write .h5 files. The end with the two view axes tells which."""
-    shape, colours = array.shape, (1, 3, 4)
+    shape = array.shape
+    colours = (1, 3, 4)
     if array.attrs.get("axes") == AXES:
         return False
     if len(shape) == 5 and (shape[0] in colours) != (shape[-1] in colours):
@@ -122,7 +122,7 @@ def _is_backward(array: Any) -> bool:
     return math.prod(shape[-2:]) < math.prod(shape[:2])
 
 
-def _mosaic_grid(path: Path, name: str, arrays: Mapping[str, Any]) -> Grid:
+def _mosaic_grid(path: Path, name: str, arrays: Mapping[str, Any]) -> GridShape:
     if name in ("data", "label") and {"data", "label"} <= arrays.keys():  # 2x2 beside the rest
         side = 2 * arrays[name].shape[0] // arrays["data"].shape[0]
         return side, side

@@ -233,7 +233,8 @@ def _describe(image: NDArray[Any]) -> str:
 
 def _open_image(path: Path, layout: str | None, grid: tuple[int, int] | None) -> NDArray[Any]:
     if is_eslf(path):
-        layout, grid = layout or "macpi", grid or ESLF_GRID
+        layout = layout or "macpi"
+        grid = grid or ESLF_GRID
     if layout not in ("mosaic", "macpi") or grid is None:
         raise Error(
             f"{path} is a single image. Give its layout (mosaic or macpi) and its grid, "

@@ -58,7 +58,8 @@ def read_image(path: Path) -> NDArray[Any]:
     finally:
         cv2.utils.logging.setLogLevel(level)
     if header := PNM_HEADER.match(data):
-        white, full = int(header[2]), white_level(image.dtype)
+        white = int(header[2])
+        full = white_level(image.dtype)
         # OpenCV applies the stated white only to 8-bit text files.
         if white != full and (header[1] in b"56" or full > 255):
             image = from_unit(image / np.float32(white), image.dtype)
@@ -91,7 +92,8 @@ def write_image(path: Path, image: NDArray[Any], encoding: Encoding = Encoding()
         raise Error(f"{path.name} holds NaN or infinity, which an image cannot. Write a .npy.")
     profile = encoding.profile
     if profile and suffix not in TAKE_A_PROFILE:
-        image, profile = encoding.as_srgb_bytes(image), None
+        image = encoding.as_srgb_bytes(image)
+        profile = None
     elif image.dtype.kind == "f":
         image = from_unit(encoding.to_unit(image), deepest)
     if image.itemsize > deepest.itemsize:

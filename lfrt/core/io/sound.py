@@ -37,7 +37,8 @@ class SoundTrack:
 
 def _stretch(av: Any, source: Any, sound: Sound) -> Iterator[Any]:
     """Frames whose times start at 0. Silence fills what the source lacks at the start."""
-    stream, end = source.streams.audio[0], sound.start + sound.length
+    stream = source.streams.audio[0]
+    end = sound.start + sound.length
     graph = av.filter.Graph()
     graph.link_nodes(
         graph.add_abuffer(template=stream),

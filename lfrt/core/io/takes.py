@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from lfrt.core.encoding import FileFacts
 from lfrt.core.errors import Error
-from lfrt.core.grid import Shape, shape_text
+from lfrt.core.grid import GridShape, shape_text
 from lfrt.core.io import video
 from lfrt.core.io.sound import Sound
 from lfrt.core.layouts import to_views
@@ -23,7 +23,7 @@ MISSING = -1
 
 
 class Take:
-    def __init__(self, paths: Sequence[Path], cameras: Shape, layout: Any = None) -> None:
+    def __init__(self, paths: Sequence[Path], cameras: GridShape, layout: Any = None) -> None:
         """One video for each camera, row by row, or a single one whose frames have this
         `layout`."""
         self.paths = paths
@@ -47,7 +47,8 @@ class Take:
         if max(each[0] for each in times) > min(each[-1] for each in times):
             times = [each - each[0] for each in times]  # each camera has a clock of its own
         lead = max(range(len(paths)), key=lambda camera: len(times[camera]))
-        self.rate, self.seconds = indices[lead].rate, times[lead]
+        self.rate = indices[lead].rate
+        self.seconds = times[lead]
         for each in times:  # a moment that the leading camera lacks
             lacking = each[_nearest(self.seconds, each, self._reach) == MISSING]
             self.seconds = np.sort([*self.seconds, *lacking])

@@ -24,7 +24,8 @@ def read_tiff(path: Path, data: bytes) -> NDArray[Any]:
             if series.size > 4 * MAX_IMAGE_PIXELS:
                 raise Error(f"{path} is past the limit of {MAX_IMAGE_PIXELS:,} pixels. Crop it.")
             pixels = _channels_last(path, series.asarray(), series.axes)
-            kind, turn = page.photometric.name, page.tags.valueof("Orientation", 1)
+            kind = page.photometric.name
+            turn = page.tags.valueof("Orientation", 1)
             if kind == "PALETTE":
                 pixels = (page.colormap.T[pixels[..., 0]] >> 8).astype(np.uint8)
             else:

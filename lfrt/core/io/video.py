@@ -33,7 +33,8 @@ CONTAINERS = {
     "format_whitelist": "avi,h264,hevc,matroska,mov,mpegts,mxf",
     "protocol_whitelist": "file",
 }
-BT709, UNTAGGED = 1, 2
+BT709 = 1
+UNTAGGED = 2
 LARGEST_SD = (576, 1279)  # height and width. Players take a larger untagged video for BT.709.
 QUALITY = {"crf": "16", "preset": "veryfast"}
 TICK = Fraction(1, 90_000)
@@ -78,7 +79,8 @@ def index_of(path: Path) -> Index:
             if p.size
         ]
         rate = stream.guessed_rate or stream.average_rate or Fraction(25)
-        unit, kind = stream.time_base, container.format.name
+        unit = stream.time_base
+        kind = container.format.name
         depth = stream.format.components[0].bits if stream.format else 8
         has_sound = bool(container.streams.audio)
     shown = [packet for packet in packets if not packet.is_discarded]
@@ -176,7 +178,9 @@ def _rgb(frame: Any, aspect: Fraction) -> NDArray[Any]:
     # A display shows (x, y) at (a·x + c·y, b·x + d·y).
     (a, b), (c, d) = np.frombuffer(bytes(matrix), np.int32).reshape(3, 3)[:2, :2].tolist()
     if abs(b) > abs(a):
-        pixels, a, d = pixels.swapaxes(0, 1), c, b
+        pixels = pixels.swapaxes(0, 1)
+        a = c
+        d = b
     return pixels[:: -1 if d < 0 else 1, :: -1 if a < 0 else 1]
 
 
@@ -192,13 +196,15 @@ def video_writer(
         if not stream.codec_context.is_open:
             stream.height, stream.width = height, width
             stream.pix_fmt = "yuv444p" if height % 2 or width % 2 else "yuv420p"
-            stream.codec_context.colorspace, stream.codec_context.time_base = BT709, TICK
+            stream.codec_context.colorspace = BT709
+            stream.codec_context.time_base = TICK
         rgb = np.broadcast_to(np.atleast_3d(pixels), (height, width, 3))
         frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(rgb), "rgb24")
         converted = frame.reformat(
             format=stream.pix_fmt, dst_colorspace="ITU709", dst_color_range="MPEG"
         )
-        converted.pts, converted.time_base = round(second / TICK), TICK
+        converted.pts = round(second / TICK)
+        converted.time_base = TICK
         mux(stream.encode(converted))
         if track:
             track.write_until(second)

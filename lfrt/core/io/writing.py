@@ -40,7 +40,8 @@ def write(
     An animation keeps still what lies at the disparity `focus`, by default the scene's middle.
     `bits` is the pixels' depth, where their type does not give it. By default it is found.
     """
-    path, views = as_path(path), np.asarray(views)
+    path = as_path(path)
+    views = np.asarray(views)
     if views.shape[4:] not in ((), (1,), (3,)) or views.ndim < 4 or not views.size:
         raise Error(f"Cannot write shape {views.shape}. Pass (U, V, H, W, C) or (U, V, H, W).")
     if views.ndim == 4 and views.shape[3] == 3:

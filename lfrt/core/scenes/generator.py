@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lfrt.core.colour import from_unit
-from lfrt.core.grid import Shape, as_shape
+from lfrt.core.grid import GridShape, as_shape
 from lfrt.core.scenes.textures import Image, highlights, noise, photograph, texture
 
 MAX_DISPARITY = 3.0  # pixels between neighbouring views
@@ -20,7 +20,7 @@ PHOTO_SHARE = 0.6  # of the layers, when there are photographs
 
 
 @dataclass(frozen=True)
-class Layer:
+class SceneLayer:
     colour: Image
     opacity: Image
     # Both act on (x, y, 1) in the central view: 3x3 to texture coordinates, 3 to disparity.
@@ -31,7 +31,7 @@ class Layer:
     gloss_disparity: float
 
 
-class Cameras:
+class CameraFaults:
     """What a capture adds to a perfect picture: vignetting, unequal gains and noise."""
 
     def __init__(self, rng: np.random.Generator, height: int, width: int) -> None:
@@ -60,16 +60,17 @@ def generate(
     seed: int | tuple[int, ...],
     height: int = 128,
     width: int = 128,
-    views: int | Shape = 7,
+    views: int | GridShape = 7,
     max_disparity: float = MAX_DISPARITY,
 ) -> NDArray[np.uint8]:
     """One RGB scene, (U, V, height, width, 3). The seed decides all of it."""
     rng = np.random.default_rng(seed)
     layers = random_layers(rng, height, width, max_disparity)
     # Data sets disagree on which way the grid runs; reversing both axes negates disparity.
-    direction, shape = rng.choice([-1, 1]), as_shape(views)
+    direction = rng.choice([-1, 1])
+    shape = as_shape(views)
     down, right = ((np.arange(count) - (count - 1) / 2) * direction for count in shape)
-    cameras = Cameras(rng, height, width)
+    cameras = CameraFaults(rng, height, width)
     scene = np.empty((*shape, height, width, 3), np.uint8)
     for u, v in np.ndindex(shape):
         view = render(layers, down[u], right[v], height, width)
@@ -88,7 +89,7 @@ def generate_fine(seed: tuple[int, ...], side: int, views: int) -> NDArray[np.ui
 
 def random_layers(
     rng: np.random.Generator, height: int, width: int, limit: float, photos: Sequence[Image] = ()
-) -> list[Layer]:
+) -> list[SceneLayer]:
     """From the backdrop to the nearest object."""
     side = max(height, width)
     count = 1 + int(rng.integers(0, 7) * max(1, side / 128))
@@ -110,7 +111,7 @@ def random_layers(
         lag = rng.normal(0, 0.25)
         from_photo = photos and rng.random() < PHOTO_SHARE
         colour = photograph(rng, size, photos) if from_photo else texture(rng, size)
-        layers.append(Layer(colour, opacity, placement, plane, gloss, lag))
+        layers.append(SceneLayer(colour, opacity, placement, plane, gloss, lag))
     return layers
 
 
@@ -147,11 +148,11 @@ def _silhouette(rng: np.random.Generator, size: int) -> Image:
     return cv2.GaussianBlur(mask.astype(np.float32) / 255, (0, 0), 0.5)
 
 
-def _to_central(layer: Layer, down: float, right: float) -> NDArray[Any]:
+def _to_central(layer: SceneLayer, down: float, right: float) -> NDArray[Any]:
     return np.linalg.inv(np.eye(3) + np.outer([right, down, 0], layer.disparity))
 
 
-def true_disparity(layers: list[Layer], down: float, right: float, size: int) -> Image:
+def true_disparity(layers: list[SceneLayer], down: float, right: float, size: int) -> Image:
     """Of the nearest surface at each pixel of that square view."""
     rows, columns = np.ogrid[:size, :size]
     result = np.zeros((size, size), np.float32)
@@ -165,7 +166,7 @@ def true_disparity(layers: list[Layer], down: float, right: float, size: int) ->
     return result
 
 
-def render(layers: list[Layer], down: float, right: float, height: int, width: int) -> Image:
+def render(layers: list[SceneLayer], down: float, right: float, height: int, width: int) -> Image:
     """The view that lies `down` and `right` of the central one, in view steps."""
 
     def warp(image: Image, matrix: NDArray[Any], flags: int, border: int) -> Image:

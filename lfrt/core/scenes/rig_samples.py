@@ -8,7 +8,13 @@ import cv2
 import numpy as np
 
 from lfrt.core.colour import from_unit, to_unit, ycbcr
-from lfrt.core.scenes.generator import MAX_DISPARITY, Cameras, random_layers, render, true_disparity
+from lfrt.core.scenes.generator import (
+    MAX_DISPARITY,
+    CameraFaults,
+    random_layers,
+    render,
+    true_disparity,
+)
 from lfrt.core.scenes.textures import Image
 from lfrt.core.view_weights import LAST
 
@@ -35,8 +41,10 @@ def rig_sample(
     layers = random_layers(rng, drawn, drawn, limit, photos)
     near = rng.choice([-1, 1])  # data sets disagree on it
     layers = [replace(layer, disparity=near * layer.disparity) for layer in layers]
-    sensors, cheap = Cameras(rng, side, side), rng.random() < CHEAP_SHARE
-    quality, misalignment = int(rng.integers(70, 98)), rng.uniform(0, 0.5)
+    sensors = CameraFaults(rng, side, side)
+    cheap = rng.random() < CHEAP_SHARE
+    quality = int(rng.integers(70, 98))
+    misalignment = rng.uniform(0, 0.5)
 
     def picture(place: Sequence[float], is_camera: bool) -> Image:
         down, right = np.subtract(place, LAST / 2)

@@ -33,7 +33,8 @@ def _leaves(rng: np.random.Generator, size: int) -> Image:
     smallest = rng.uniform(1.5, 10)
     count = int(min(size * size / smallest**2 / 10, size * 4)) + 2
     radii = np.minimum(smallest / np.sqrt(rng.uniform(0.002, 1, count)), size / 3).astype(int)
-    centres, shades = rng.integers(0, size, (count, 2)), rng.integers(0, 256, count)
+    centres = rng.integers(0, size, (count, 2))
+    shades = rng.integers(0, 256, count)
     boxes = rng.random(count) < rng.random()
     for (x, y), r, shade, box in zip(
         centres.tolist(), radii.tolist(), shades.tolist(), boxes, strict=True
@@ -86,7 +87,8 @@ def photograph(rng: np.random.Generator, size: int, photos: Sequence[Image]) -> 
     part = cv2.resize(
         photo[top : top + side, left : left + side], (size, size), interpolation=cv2.INTER_AREA
     )
-    contrast, lift = rng.uniform(0.3, 1.1), rng.random()
+    contrast = rng.uniform(0.3, 1.1)
+    lift = rng.random()
     return np.asarray(part * (contrast / 255) + lift * (1 - contrast), np.float32).clip(0, 1)
 
 

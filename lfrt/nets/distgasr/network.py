@@ -110,7 +110,9 @@ class DistgASR(nn.Module):
 
     def __init__(self, config: Config = Config()) -> None:
         super().__init__()
-        self.config, c, out = config, config.channels, config.views_out
+        self.config = config
+        c = config.channels
+        out = config.views_out
         self.description = views_in_a_mosaic(A, out)
         self.init_conv = within_views(1, c)
         self.DistgGroup = Groups(config)

@@ -105,7 +105,8 @@ class Volume(nn.Module):
 
     def __init__(self, config: Config) -> None:
         super().__init__()
-        each, joint = config.plane_channels, config.context_channels
+        each = config.plane_channels
+        joint = config.context_channels
         self.plane = Trunk(conv(SHIFTS_PER_PLANE * len(PAIRS) + 1, each, gain=1.4), [1])
         dilations = [(2, 4, 1)[index % 3] for index in range(config.context_layers)]
         self.context = Trunk(conv(PLANES * each, joint, 1, gain=1.4), dilations)
@@ -131,7 +132,8 @@ class Guess(nn.Module):
 
     def __init__(self, config: Config) -> None:
         super().__init__()
-        width, inputs = config.guess_channels, PLANES * config.volume_channels + len(CORNERS)
+        width = config.guess_channels
+        inputs = PLANES * config.volume_channels + len(CORNERS)
         dilations = [1 + index % 2 for index in range(config.guess_layers)]
         self.trunk = Trunk(conv(inputs, width, 1, gain=1.4), dilations)
         self.scores = conv(width, 2 * len(SHIFTS), 1, gain=0.3)
@@ -143,7 +145,8 @@ class Guess(nn.Module):
         )
 
     def forward(self, volume: Tensor, positions: Tensor, nearness: Tensor) -> Tensor:
-        scenes, size = positions.shape[0], volume.shape[2:]
+        scenes = positions.shape[0]
+        size = volume.shape[2:]
         planes = self.disparities[1::SHIFTS_PER_PLANE, None, None].repeat(scenes, 1, 1, 1, 1) / 2
         offsets = (positions - LAST / 2)[:, None, :, :, None, None].expand(
             -1, PLANES, -1, -1, -1, -1
@@ -174,8 +177,11 @@ class Guided(nn.Module):
 
     def __init__(self, config: Config = Config()) -> None:
         super().__init__()
-        self.config, width, count = config, config.pixel_channels, len(CORNERS)
-        self.volume, self.guess = Volume(config), Guess(config)
+        self.config = config
+        width = config.pixel_channels
+        count = len(CORNERS)
+        self.volume = Volume(config)
+        self.guess = Guess(config)
         seen = 4 * count + 2 + config.hint_channels + 1
         dilations = [1 + index % 2 for index in range(config.choice_layers)]
         self.choice = Trunk(conv(seen, width, gain=1.4), dilations)
@@ -231,7 +237,9 @@ class Guided(nn.Module):
     @staticmethod
     def _warp(luma: Tensor, disparity: Tensor, offsets: Tensor, mode: str) -> tuple[Tensor, Tensor]:
         """The corners moved by each of (B, G, H, W) disparities, (B, G, 4, H, W), and the grids."""
-        scenes, guesses, size = luma.shape[0], disparity.shape[1], luma.shape[2:]
+        scenes = luma.shape[0]
+        guesses = disparity.shape[1]
+        size = luma.shape[2:]
         images = luma.flatten(0, 1)[:, None]
         # The clamp bounds how far a pixel can move, which is what lets the frame be tiled.
         bounded = disparity.clamp(-MAX_DISPARITY, MAX_DISPARITY)

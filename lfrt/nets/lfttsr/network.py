@@ -46,7 +46,8 @@ class Config:
 class LFTTSR(nn.Module):
     def __init__(self, config: Config) -> None:
         super().__init__()
-        self.config, (first, second, third) = config, config.channels
+        self.config = config
+        (first, second, third) = config.channels
         self.ahqrg = (PackedAHQRG if config.packed else AHQRG)(first, config.filters[0])
         self.ttsr = (
             PackedTTSR(second, config.blocks[0], config.radius)
@@ -71,7 +72,8 @@ class LFTTSR(nn.Module):
     @property
     def description(self) -> Description:
         """A search's indices hide its reach from the graph, so each part states its own."""
-        radius, patches = self.config.radius, RESIZE_REACH + self.ttsr.feature_reach + 1
+        radius = self.config.radius
+        patches = RESIZE_REACH + self.ttsr.feature_reach + 1
         own = None if radius is None else max(patches, radius) + 1 + self.ttsr.body_reach
         shared = RESIZE_REACH + patches + (radius or 0)
         parts = (
@@ -101,7 +103,8 @@ class LFTTSR(nn.Module):
     def draft(self, views: Tensor, reference: Tensor) -> Tensor:
         """Any of the views, as TTSR alone enlarges them."""
         if not self.config.packed:
-            views, reference = 2 * _to_rgb(views) - 1, 2 * _to_rgb(reference).clamp(0, 1) - 1
+            views = 2 * _to_rgb(views) - 1
+            reference = 2 * _to_rgb(reference).clamp(0, 1) - 1
         key = self.bicubic.enlarge(self.bicubic.shrink(reference))
         drafts: Tensor = self.ttsr(views, self.bicubic.enlarge(views), key, reference)
         return drafts if self.config.packed else _from_rgb((drafts + 1) / 2)

@@ -40,7 +40,8 @@ class ResidualFilter(nn.Module):
 
     def __init__(self, channels: int) -> None:
         super().__init__()
-        self.spaconv, self.angconv = _conv(channels, channels), _conv(channels, channels)
+        self.spaconv = _conv(channels, channels)
+        self.angconv = _conv(channels, channels)
 
     def forward(self, x: Tensor) -> Tensor:
         return x + across_views(self.angconv, self.spaconv(x).relu())
@@ -61,8 +62,10 @@ class Filters(nn.Sequential):
 class PackedAHQRG(nn.Module):
     def __init__(self, channels: int, filters: int) -> None:
         super().__init__()
-        self.shallow, self.filters = _conv(1, channels), Filters(channels, filters)
-        self.collapse, self.bicubic = Collapse(channels, CELL, bias=False), Bicubic(1)
+        self.shallow = _conv(1, channels)
+        self.filters = Filters(channels, filters)
+        self.collapse = Collapse(channels, CELL, bias=False)
+        self.bicubic = Bicubic(1)
         self.reach = 2 + filters + 3
 
     def forward(self, views: Tensor) -> Tensor:
@@ -76,11 +79,13 @@ class PackedTTSR(nn.Module):
     def __init__(self, channels: int, blocks: int, radius: int | None) -> None:
         super().__init__()
         self.radius = radius
-        self.extractor, self.shallow = _conv(CELL, MATCHED_CHANNELS), _conv(1, channels)
+        self.extractor = _conv(CELL, MATCHED_CHANNELS)
+        self.shallow = _conv(1, channels)
         self.fuse = _conv(2 * MATCHED_CHANNELS + CELL, channels)
         self.blocks = nn.Sequential(*(ResBlock(channels, bias=False) for _ in range(blocks)))
         self.head = _conv(channels, CELL)
-        self.feature_reach, self.body_reach = 2, 2 + 2 * blocks
+        self.feature_reach = 2
+        self.body_reach = 2 + 2 * blocks
 
     def forward(self, picture: Tensor, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         queries, keys = (self.extractor(_detail(_packed(each))) for each in (query, key))
@@ -96,7 +101,8 @@ class PackedLFREFINE(nn.Module):
 
     def __init__(self, channels: int, filters: int) -> None:
         super().__init__()
-        self.shallow, self.filters = _conv(CELL, channels), Filters(channels, filters)
+        self.shallow = _conv(CELL, channels)
+        self.filters = Filters(channels, filters)
         self.head = _conv(channels, CELL)
         self.reach = 2 + filters + 1
 

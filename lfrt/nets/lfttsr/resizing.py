@@ -18,7 +18,8 @@ def _mirrored(x: Tensor, steps: tuple[int, int]) -> Tensor:
         for step in steps:
             before = x.narrow(axis, 2 * done, step).flip(axis)
             after = x.narrow(axis, -2 * done - step, step).flip(axis)
-            x, done = torch.cat([before, x, after], axis), done + step
+            x = torch.cat([before, x, after], axis)
+            done = done + step
     return x
 
 
@@ -29,7 +30,8 @@ class Bicubic(nn.Module):
     def __init__(self, planes: int) -> None:
         super().__init__()
         self.planes = planes
-        phases, taps = enlarging_taps(SCALE), shrinking_taps(SCALE)
+        phases = enlarging_taps(SCALE)
+        taps = shrinking_taps(SCALE)
         kernels = {
             "up": np.einsum("ay,bx->abyx", phases, phases).reshape(-1, 1, 5, 5),
             "down": np.outer(taps, taps)[None, None],

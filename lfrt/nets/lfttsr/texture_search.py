@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from lfrt.nets.autocast import in_float32
 
-LEAST_ENERGY = 1e-12
+MIN_ENERGY = 1e-12
 
 
 def search_everywhere(query: Tensor, key: Tensor) -> tuple[Tensor, Tensor]:
@@ -26,7 +26,8 @@ def search_nearby(query: Tensor, key: Tensor, radius: int) -> tuple[Tensor, Tens
     side = 2 * radius + 1
 
     def around(x: Tensor) -> Tensor:
-        (rows, columns), padded = x.shape[2:], functional.pad(x, [radius] * 4)
+        (rows, columns) = x.shape[2:]
+        padded = functional.pad(x, [radius] * 4)
         shifts = [
             padded[..., i : i + rows, j : j + columns] for i in range(side) for j in range(side)
         ]
@@ -36,7 +37,7 @@ def search_nearby(query: Tensor, key: Tensor, radius: int) -> tuple[Tensor, Tens
         return functional.avg_pool2d(x, 3, 1, 1)
 
     def inverse_norm(x: Tensor) -> Tensor:
-        return over_patch((x * x).sum(1, keepdim=True)).clamp(min=LEAST_ENERGY).rsqrt()
+        return over_patch((x * x).sum(1, keepdim=True)).clamp(min=MIN_ENERGY).rsqrt()
 
     # Two patches' product is the sum of their nine pixels' products, and neighbours share those.
     products = (query.unsqueeze(1) * around(key).unflatten(1, (side * side, -1))).sum(2)
@@ -52,7 +53,8 @@ def search_nearby(query: Tensor, key: Tensor, radius: int) -> tuple[Tensor, Tens
 
 def search(query: Tensor, key: Tensor, radius: int | None) -> tuple[Tensor, Tensor]:
     with in_float32(query):
-        query, key = query.float(), key.float()
+        query = query.float()
+        key = key.float()
         return (
             search_everywhere(query, key) if radius is None else search_nearby(query, key, radius)
         )

@@ -12,7 +12,8 @@ from torch.nn import functional
 
 from lfrt.nets.lfttsr.texture_search import search, transfer
 
-IMAGENET_MEAN, IMAGENET_DEVIATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+IMAGENET_MEAN = (0.485, 0.456, 0.406)
+IMAGENET_DEVIATION = (0.229, 0.224, 0.225)
 
 
 def _conv(inputs: int, outputs: int, size: int = 3, stride: int = 1) -> nn.Conv2d:
@@ -42,7 +43,8 @@ class LTE(nn.Module):
             return nn.Sequential(OrderedDict((str(n), m) for n, m in enumerate(layers, first)))
 
         self.slice1 = nn.Sequential(_conv(3, width), nn.ReLU())
-        self.slice2, self.slice3 = deeper(2, width), deeper(7, 2 * width)
+        self.slice2 = deeper(2, width)
+        self.slice3 = deeper(7, 2 * width)
 
     def forward(self, picture: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         level1 = self.slice1(self.sub_mean((picture + 1) / 2))
@@ -67,7 +69,9 @@ def _blocks(c: int, count: int) -> nn.Sequential:
 class SFE(nn.Module):
     def __init__(self, c: int, blocks: int) -> None:
         super().__init__()
-        self.conv_head, self.RBs, self.conv_tail = _conv(3, c), _blocks(c, blocks), _conv(c, c)
+        self.conv_head = _conv(3, c)
+        self.RBs = _blocks(c, blocks)
+        self.conv_tail = _conv(c, c)
 
     def forward(self, picture: Tensor) -> Tensor:
         shallow = self.conv_head(picture).relu()
@@ -78,8 +82,10 @@ class SFE(nn.Module):
 class CSFI2(nn.Module):
     def __init__(self, c: int) -> None:
         super().__init__()
-        self.conv12, self.conv21 = _conv(c, c, 1), _conv(c, c, stride=2)
-        self.conv_merge1, self.conv_merge2 = _conv(2 * c, c), _conv(2 * c, c)
+        self.conv12 = _conv(c, c, 1)
+        self.conv21 = _conv(c, c, stride=2)
+        self.conv_merge1 = _conv(2 * c, c)
+        self.conv_merge2 = _conv(2 * c, c)
 
     def forward(self, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
         return (
@@ -111,8 +117,11 @@ class CSFI3(nn.Module):
 class MergeTail(nn.Module):
     def __init__(self, c: int) -> None:
         super().__init__()
-        self.conv13, self.conv23, self.conv_merge = _conv(c, c, 1), _conv(c, c, 1), _conv(3 * c, c)
-        self.conv_tail1, self.conv_tail2 = _conv(c, c // 2), _conv(c // 2, 3, 1)
+        self.conv13 = _conv(c, c, 1)
+        self.conv23 = _conv(c, c, 1)
+        self.conv_merge = _conv(3 * c, c)
+        self.conv_tail1 = _conv(c, c // 2)
+        self.conv_tail2 = _conv(c // 2, 3, 1)
 
     def forward(self, a: Tensor, b: Tensor, c: Tensor) -> Tensor:
         streams = _joined(c, self.conv13(_up(a, 4)).relu(), self.conv23(_up(b, 2)).relu())
@@ -124,15 +133,17 @@ class MainNet(nn.Module):
     def __init__(self, c: int, blocks: Sequence[int]) -> None:
         super().__init__()
         self.SFE = SFE(c, blocks[0])
-        self.conv11_head, self.RB11, self.conv11_tail = (
-            _conv(5 * c, c),
-            _blocks(c, blocks[1]),
-            _conv(c, c),
-        )
-        self.conv12, self.conv22_head, self.ex12 = _conv(c, 4 * c), _conv(3 * c, c), CSFI2(c)
+        self.conv11_head = _conv(5 * c, c)
+        self.RB11 = _blocks(c, blocks[1])
+        self.conv11_tail = _conv(c, c)
+        self.conv12 = _conv(c, 4 * c)
+        self.conv22_head = _conv(3 * c, c)
+        self.ex12 = CSFI2(c)
         self.RB21, self.RB22 = (_blocks(c, blocks[2]) for _ in range(2))
         self.conv21_tail, self.conv22_tail = (_conv(c, c) for _ in range(2))
-        self.conv23, self.conv33_head, self.ex123 = _conv(c, 4 * c), _conv(2 * c, c), CSFI3(c)
+        self.conv23 = _conv(c, 4 * c)
+        self.conv33_head = _conv(2 * c, c)
+        self.ex123 = CSFI3(c)
         self.RB31, self.RB32, self.RB33 = (_blocks(c, blocks[3]) for _ in range(3))
         self.conv31_tail, self.conv32_tail, self.conv33_tail = (_conv(c, c) for _ in range(3))
         self.merge_tail = MergeTail(c)
@@ -163,8 +174,12 @@ class TTSR(nn.Module):
         self, channels: int = 64, blocks: Sequence[int] = (16, 16, 8, 4), radius: int | None = None
     ) -> None:
         super().__init__()
-        self.MainNet, self.LTE, self.radius = MainNet(channels, blocks), LTE(channels), radius
-        self.feature_reach, self.body_reach = 3, 2 * sum(blocks) + 23  # at most, in small pixels
+        self.MainNet = MainNet(channels, blocks)
+        self.LTE = LTE(channels)
+        self.radius = radius
+        # At most, in small pixels.
+        self.feature_reach = 3
+        self.body_reach = 2 * sum(blocks) + 23
 
     def forward(self, picture: Tensor, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         """`query` is the picture enlarged, `value` the reference, and `key` that blurred."""

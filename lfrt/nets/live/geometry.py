@@ -25,7 +25,7 @@ HINTS = 4
 TRAITS = 3  # what the renderer's weights take from each pixel
 
 
-class Rig(NamedTuple):
+class SamplingGrid(NamedTuple):
     """What the pixels being worked on need in order to find themselves in the other cameras."""
 
     places: Tensor  # (1, 2, H, W): x and y, from -1 to 1 over the whole frame
@@ -48,21 +48,23 @@ def directions(like: Tensor) -> Tensor:
     return torch.tensor(steps * (like.shape[0] // CAMERAS), dtype=torch.float32, device=like.device)
 
 
-def seen_by_partners(images: Tensor, disparity: Tensor, rig: Rig) -> Tensor:
+def seen_by_partners(images: Tensor, disparity: Tensor, sampling: SamplingGrid) -> Tensor:
     """One plane (4·N, 1, ...) at each of K disparities (4·N, K, h, w): (4·N, 3, K, h, w)."""
-    count, (height, width) = disparity.shape[1], disparity.shape[2:]
-    steps = (directions(images) * rig.unit.view(1, 1, 2))[:, :, None, None, None]
-    grids = disparity[:, None, ..., None] * steps + rig.places.permute(0, 2, 3, 1)
+    count = disparity.shape[1]
+    (height, width) = disparity.shape[2:]
+    steps = (directions(images) * sampling.unit.view(1, 1, 2))[:, :, None, None, None]
+    grids = disparity[:, None, ..., None] * steps + sampling.places.permute(0, 2, 3, 1)
     flat = grids.reshape(-1, count * height, width, 2)
     seen = functional.grid_sample(partners(images), flat, "bilinear", "border", False)
     return seen.reshape(-1, PAIRS, count, height, width)
 
 
-def seen_on_planes(images: Tensor, base: Tensor, planes: Tensor, rig: Rig) -> Tensor:
+def seen_on_planes(images: Tensor, base: Tensor, planes: Tensor, sampling: SamplingGrid) -> Tensor:
     """`seen_by_partners` at `base` plus each of K `planes` (..., K, 1, 1), with less work."""
-    count, (height, width) = planes.shape[-3], base.shape[2:]
-    steps = (directions(images) * rig.unit.view(1, 1, 2))[:, :, None, None, None]
-    centres = base[:, None, ..., None] * steps + rig.places.permute(0, 2, 3, 1)
+    count = planes.shape[-3]
+    (height, width) = base.shape[2:]
+    steps = (directions(images) * sampling.unit.view(1, 1, 2))[:, :, None, None, None]
+    centres = base[:, None, ..., None] * steps + sampling.places.permute(0, 2, 3, 1)
     shifts = (planes[..., None] * steps).expand(-1, -1, -1, -1, width, -1)
     # A sum over whole rows vectorises on a CPU, and one over pairs of x and y does not.
     grids = centres.flatten(4) + shifts.flatten(4)
@@ -147,11 +149,11 @@ class Sweep(nn.Module):
         planes = (torch.arange(PLANES) - PLANES // 2) * PLANE_STEP
         self.register_buffer("planes", planes[:, None, None], persistent=False)
 
-    def forward(self, own: Tensor, smooth: Tensor, base: Tensor, rig: Rig) -> Swept:
+    def forward(self, own: Tensor, smooth: Tensor, base: Tensor, sampling: SamplingGrid) -> Swept:
         """`own` is the luma being worked on, and `smooth` the whole frame's after `smoothed`."""
-        places = rig.places.permute(0, 2, 3, 1).expand(own.shape[0], -1, -1, -1)
+        places = sampling.places.permute(0, 2, 3, 1).expand(own.shape[0], -1, -1, -1)
         centre = functional.grid_sample(smooth, places, "bilinear", "border", False)
-        errors = (seen_on_planes(smooth, base, self.planes, rig) - centre[:, None]).abs()
+        errors = (seen_on_planes(smooth, base, self.planes, sampling) - centre[:, None]).abs()
         a, b, c = errors.unbind(1)
         costs = (a + b + c) / PAIRS
         # The best partner still matches where the others are occluded.
@@ -203,19 +205,21 @@ class Refine(nn.Module):
         luma: Tensor,
         all_half: Tensor,
         near: Tensor,
-        rig: Rig,
+        sampling: SamplingGrid,
     ) -> Refined:
         """`views`, `half` and `hints` are being worked on. `luma` and `all_half` are whole."""
         own = views[:, :1]
         guesses = enlarged(torch.cat([half, *extremes(half, 5)], 1))
-        middle, fixed = guesses[:, :1], guesses.detach()
-        errors = seen_by_partners(luma, fixed, rig) - own[:, None]
-        theirs = seen_by_partners(all_half.detach(), fixed[:, :1], rig)[:, :, 0]
+        middle = guesses[:, :1]
+        fixed = guesses.detach()
+        errors = seen_by_partners(luma, fixed, sampling) - own[:, None]
+        theirs = seen_by_partners(all_half.detach(), fixed[:, :1], sampling)[:, :, 0]
         padded = functional.pad(own, [1] * 4, "replicate")
         across = (padded[:, :, 1:-1, 2:] - padded[:, :, 1:-1, :-2]) / 2
         down = (padded[:, :, 2:, 1:-1] - padded[:, :, :-2, 1:-1]) / 2
         steps = directions(own)[..., None, None]
-        slopes, misses = across * steps[:, :, 0] + down * steps[:, :, 1], errors[:, :, 0]
+        slopes = across * steps[:, :, 0] + down * steps[:, :, 1]
+        misses = errors[:, :, 0]
         apart = theirs - fixed[:, :1]
         weighted = slopes / (
             (1 + 4 * apart * apart) * (1e-4 + slopes * slopes + 4 * misses * misses)

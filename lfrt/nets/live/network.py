@@ -15,7 +15,7 @@ from lfrt.model import DENSE, POSITIONS, VIEWS, Description, Part
 from lfrt.nets.descriptions import VIEWS_AT_POSITIONS
 from lfrt.nets.layers import conv
 from lfrt.nets.live import survey
-from lfrt.nets.live.geometry import HINTS, Refine, Rig, Sweep, places_of, smoothed
+from lfrt.nets.live.geometry import HINTS, Refine, SamplingGrid, Sweep, places_of, smoothed
 from lfrt.nets.live.rendering import SEED_REACH, doubled, render, seeds_of
 
 
@@ -104,17 +104,17 @@ class Live(nn.Module):
     def match(
         self, luma: Tensor, base: Tensor, places: Tensor, unit: Tensor, smooth: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
-        swept = self.sweep(luma, smooth, base, Rig(places, unit))
+        swept = self.sweep(luma, smooth, base, SamplingGrid(places, unit))
         return (
             swept.disparity,
             self.hints(swept.features),
-            survey.misfit(smooth, swept.disparity, Rig(places, unit)),
+            survey.misfit(smooth, swept.disparity, SamplingGrid(places, unit)),
         )
 
     def judge(
         self, half: Tensor, misfit: Tensor, places: Tensor, unit: Tensor
     ) -> tuple[Tensor, Tensor]:
-        return survey.near_sign(half, Rig(places, unit)), survey.unmatched_share(misfit)
+        return survey.near_sign(half, SamplingGrid(places, unit)), survey.unmatched_share(misfit)
 
     def describe(
         self,
@@ -128,7 +128,9 @@ class Live(nn.Module):
         all_half: Tensor,
     ) -> tuple[Tensor, Tensor]:
         """Each camera's disparity, traits and chroma, and its luma at twice the size."""
-        refined = self.refine(views, half, hints, all_luma, all_half, near, Rig(places, unit))
+        refined = self.refine(
+            views, half, hints, all_luma, all_half, near, SamplingGrid(places, unit)
+        )
         surface = torch.cat([refined.disparity, refined.traits, views[:, 1:]], 1)
         return surface, doubled(views[:, :1], refined.luma_change)
 
@@ -145,4 +147,4 @@ class Live(nn.Module):
         fine: Tensor,
         positions: Tensor,
     ) -> tuple[Tensor, Tensor]:
-        return render(surface, seeds, fine, positions[None], near, Rig(places, unit))
+        return render(surface, seeds, fine, positions[None], near, SamplingGrid(places, unit))

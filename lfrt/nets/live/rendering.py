@@ -12,7 +12,7 @@ from lfrt.core.scenes.rig_samples import CORNERS
 from lfrt.core.view_weights import (
     FRONT_WEIGHT,
     LAST,
-    LEAST_NEARNESS,
+    MIN_NEARNESS,
     MISS_KNEE,
     MISS_WEIGHT,
     NEARNESS_POWER,
@@ -20,7 +20,7 @@ from lfrt.core.view_weights import (
     SCORE_LIMIT,
 )
 from lfrt.nets.autocast import in_float32
-from lfrt.nets.live.geometry import CAMERAS, Rig, as_channels, dilated, unit_of
+from lfrt.nets.live.geometry import CAMERAS, SamplingGrid, as_channels, dilated, unit_of
 
 SEED_WINDOW = 13
 SEED_REACH = 72  # of all the windows in `seeds` together
@@ -60,20 +60,26 @@ def doubled(luma: Tensor, change: Tensor) -> Tensor:
 
 
 def render(
-    maps: Tensor, seeds: Tensor, luma: Tensor, positions: Tensor, near: Tensor, rig: Rig
+    maps: Tensor,
+    seeds: Tensor,
+    luma: Tensor,
+    positions: Tensor,
+    near: Tensor,
+    sampling: SamplingGrid,
 ) -> tuple[Tensor, Tensor]:
     """YCbCr views (N·V, 3, H, W) at positions (N, V, 2), and their disparity for each step.
 
     `maps` (4·N, 6, ...) are disparity, three traits and chroma. `luma` is `doubled`.
     """
-    scenes, (height, width) = positions.shape[0], rig.places.shape[2:]
+    scenes = positions.shape[0]
+    (height, width) = sampling.places.shape[2:]
     corners = torch.tensor(CORNERS, dtype=torch.float32, device=maps.device)
     offsets = (positions[:, None] - corners[:, None]).flatten(0, 1) / LAST  # (4·N, V, 2)
     rows, columns = offsets[:, :, None, :1, None], offsets[:, :, None, 1:, None]
     nearness = (1 - rows.abs()) * (1 - columns.abs())
     distance = rows.abs().maximum(columns.abs())
     # x and y are planes until they are read. ONNX Runtime is slow on a last axis of two.
-    unit = rig.unit[0]
+    unit = sampling.unit[0]
     steps = torch.cat([columns, rows], 3)[..., None] * unit
 
     def read(image: Tensor, grids: Tensor, mode: str, padding: str = "border") -> Tensor:
@@ -83,10 +89,12 @@ def render(
         return seen.reshape(*image.shape[:2], -1, grids.shape[2], height, width)
 
     def towards(disparity: Tensor) -> Tensor:
-        return rig.places - disparity[:, :, :, None] * steps
+        return sampling.places - disparity[:, :, :, None] * steps
 
     own = maps[:, :1]
-    here = read(own.detach(), rig.places.expand(maps.shape[0], 1, 1, -1, -1, -1), "nearest")[:, 0]
+    here = read(own.detach(), sampling.places.expand(maps.shape[0], 1, 1, -1, -1, -1), "nearest")[
+        :, 0
+    ]
     starts = read(seeds, towards(here), "nearest")[:, :, :, 0].transpose(1, 2)
     disparity = read(own, towards(starts), "nearest")[:, 0]
     grids = towards(disparity)
@@ -99,7 +107,7 @@ def render(
     miss = ((found - disparity).abs() * distance).clamp(max=4)
     scores = 2 * (bias + falloff * distance) - MISS_WEIGHT * miss / (1 + MISS_KNEE * miss)
     scores = (scores - OUTSIDE_WEIGHT * outside).clamp(-SCORE_LIMIT, SCORE_LIMIT)
-    prior = (nearness + LEAST_NEARNESS) ** NEARNESS_POWER * scores.exp()
+    prior = (nearness + MIN_NEARNESS) ** NEARNESS_POWER * scores.exp()
 
     def total(x: Tensor) -> Tensor:
         return torch.unflatten(x, 0, (scenes, CAMERAS)).sum(1).sum(2, keepdim=True)

@@ -12,7 +12,7 @@ from torch.nn import functional
 from lfrt.nets.layers import relative_odds
 from lfrt.nets.live.geometry import (
     COST_FLOOR,
-    Rig,
+    SamplingGrid,
     Sweep,
     box,
     directions,
@@ -24,11 +24,12 @@ from lfrt.nets.live.geometry import (
 )
 
 WIDEST = 0.14  # of the frame's longer side: the largest disparity that is looked for
-LEAST_RANGE = 20.0  # pixels, however small the frame
+MIN_RANGE = 20.0  # pixels, however small the frame
 SEARCH_PLANES = 49
 CENTRED = 9.0  # pixels: an estimate this close to the scene's centre is replaced by the centre
 # The ratio of the vertical baseline to the horizontal is looked for within these factors of 1.
-COARSE_ASPECT, FINE_ASPECT = 2.0, 1.05
+COARSE_ASPECT = 2.0
+FINE_ASPECT = 1.05
 UNMATCHED_COST = 0.024  # of luma, over a patch
 
 
@@ -51,7 +52,9 @@ def _least(costs: Tensor, choices: Tensor, sharpness: float) -> Tensor:
 def _errors(image: Tensor, disparities: Tensor, unit: Tensor) -> Tensor:
     """(4, 3, K, h, w), for disparities in the frame's own pixels."""
     every = disparities + torch.zeros_like(image)
-    return (seen_by_partners(image, every, Rig(places_of(image), unit)) - image[:, None]).abs()
+    return (
+        seen_by_partners(image, every, SamplingGrid(places_of(image), unit)) - image[:, None]
+    ).abs()
 
 
 def _stretched(unit: Tensor, log_aspect: Tensor) -> Tensor:
@@ -90,12 +93,13 @@ def _finer_aspect(image: Tensor, estimate: Tensor, unit: Tensor) -> Tensor:
 
 def first_estimate(sweep: Sweep, luma: Tensor) -> tuple[Tensor, Tensor]:
     """The disparity around which the last sweep looks, at half size, and the rig's `unit`."""
-    unit, half = unit_of(luma), functional.avg_pool2d(luma, 2)
+    unit = unit_of(luma)
+    half = functional.avg_pool2d(luma, 2)
     quarter = functional.avg_pool2d(half, 2)
     eighth = smoothed(functional.avg_pool2d(quarter, 2))
     eighth = eighth - _local_mean(eighth, 9)  # cameras differ in brightness
     planes = _steps(SEARCH_PLANES, luma) * (2 * WIDEST / unit.amin(1, keepdim=True)).clamp(
-        min=LEAST_RANGE
+        min=MIN_RANGE
     )
     log_aspect, sure = _coarse_aspect(eighth, planes, unit)
 
@@ -105,24 +109,24 @@ def first_estimate(sweep: Sweep, luma: Tensor) -> tuple[Tensor, Tensor]:
     for factor, image in ((4, quarter), (2, half)):
         base = _rebased(_local_mean(estimate, 5), CENTRED * factor) / factor
         base = base if factor == 4 else enlarged(base)
-        rig = Rig(places_of(base), _stretched(unit, log_aspect) * factor)
-        estimate = sweep(image, smoothed(image), base, rig).disparity * factor
+        sampling = SamplingGrid(places_of(base), _stretched(unit, log_aspect) * factor)
+        estimate = sweep(image, smoothed(image), base, sampling).disparity * factor
         if factor == 4:
             log_aspect = log_aspect + sure * _finer_aspect(
-                smoothed(quarter), enlarged(estimate), rig.unit / factor
+                smoothed(quarter), enlarged(estimate), sampling.unit / factor
             )
     base = _rebased(_local_mean(functional.avg_pool2d(estimate, 2), 3), CENTRED)
     return enlarged(base, 4), _stretched(unit, log_aspect)
 
 
-def misfit(smooth: Tensor, disparity: Tensor, rig: Rig) -> Tensor:
+def misfit(smooth: Tensor, disparity: Tensor, sampling: SamplingGrid) -> Tensor:
     """The error against each partner, where the partners all have the point in their frames."""
-    places = rig.places.permute(0, 2, 3, 1).expand(smooth.shape[0], -1, -1, -1)
+    places = sampling.places.permute(0, 2, 3, 1).expand(smooth.shape[0], -1, -1, -1)
     own = functional.grid_sample(smooth, places, "bilinear", "border", False)
     # Noise cancels in the mean of a few pixels, and a wrong object does not.
-    errors = box(seen_by_partners(smooth, disparity, rig)[:, :, 0] - own, 3).abs()
-    diagonal = directions(own)[:, 2, :, None, None] * rig.unit
-    beyond = ((rig.places + disparity * diagonal).abs() - 1) / rig.unit
+    errors = box(seen_by_partners(smooth, disparity, sampling)[:, :, 0] - own, 3).abs()
+    diagonal = directions(own)[:, 2, :, None, None] * sampling.unit
+    beyond = ((sampling.places + disparity * diagonal).abs() - 1) / sampling.unit
     return errors.clamp(max=2.5 * UNMATCHED_COST) * (-beyond.amax(1, keepdim=True)).clamp(0, 1)
 
 
@@ -133,10 +137,10 @@ def unmatched_share(misfits: Tensor) -> Tensor:
     return lost.mean((2, 3), keepdim=True).amax(0, keepdim=True)
 
 
-def near_sign(half: Tensor, rig: Rig) -> Tensor:
+def near_sign(half: Tensor, sampling: SamplingGrid) -> Tensor:
     """The sign of the disparity toward the cameras. A pixel that a partner does not see lies behind
     what that partner sees there."""
-    ahead = seen_by_partners(half, half, rig)[:, :, 0] - half
+    ahead = seen_by_partners(half, half, sampling)[:, :, 0] - half
     votes = (ahead - ahead.clamp(-1, 1)).clamp(-2, 2)
     balance = _mean(votes.sum(1, keepdim=True)) / (_mean(votes.abs().sum(1, keepdim=True)) + 0.002)
     return (balance / 0.05).clamp(-1, 1)

@@ -18,7 +18,8 @@ from lfrt.nets.descriptions import views_in_a_mosaic
 
 ANGULAR_SLOPE = 0.1
 ATTENTION_REDUCTION = 4
-ROWS, COLUMNS = 2, 3
+ROWS = 2
+COLUMNS = 3
 
 
 @dataclass(frozen=True)
@@ -127,7 +128,8 @@ class SinglePattern(nn.Sequential):
     """Sin-LFAFE: one A x A convolution, whose smaller result is then upsampled."""
 
     def __init__(self, config: Config) -> None:
-        a, c = config.views_in, config.channels
+        a = config.views_in
+        c = config.channels
         super().__init__(
             nn.Conv2d(c, c, a, stride=a),
             nn.LeakyReLU(ANGULAR_SLOPE),
@@ -141,7 +143,8 @@ class AttentionResidual(nn.Module):
 
     def __init__(self, config: Config) -> None:
         super().__init__()
-        c, narrow = config.channels, max(1, config.channels // ATTENTION_REDUCTION)
+        c = config.channels
+        narrow = max(1, config.channels // ATTENTION_REDUCTION)
         self.layers = nn.ModuleList(SpatialExtractor(config) for _ in range(config.residual_layers))
         self.gate = nn.Sequential(
             nn.AdaptiveAvgPool2d(1),
@@ -190,7 +193,9 @@ class VSLFAFE(nn.Module):
         super().__init__()
         self.config = config
         self.description = views_in_a_mosaic(config.views_in, config.views_out)
-        a, out, c = config.views_in, config.views_out, config.channels
+        a = config.views_in
+        out = config.views_out
+        c = config.channels
         self.shallow = spatial_conv(1, config)
         self.body = Cascade([Block(config) for _ in range(config.blocks)], c)
         self.upsample = nn.Sequential(  # eq. 2
@@ -203,7 +208,8 @@ class VSLFAFE(nn.Module):
             )
 
     def forward(self, mosaic: Tensor) -> Tensor:
-        a, out = self.config.views_in, self.config.views_out
+        a = self.config.views_in
+        out = self.config.views_out
         macpi = mosaic_to_macpi(mosaic, a)
         dense = self.reconstruct(self.upsample(self.body(self.shallow(macpi))))
         if self.config.over_blend:

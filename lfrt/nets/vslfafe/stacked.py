@@ -26,7 +26,8 @@ class StackedForward:
         network = self.network
         shallow = self.run(network.shallow, views.flatten(0, 1).unsqueeze(1))
         features = self.run(network.body, shallow.contiguous(memory_format=torch.channels_last))
-        downsample, expand = network.upsample[0], network.upsample[1]
+        downsample = network.upsample[0]
+        expand = network.upsample[1]
         narrow = self._across_views(features, _tensor(downsample.weight), _tensor(downsample.bias))
         with torch.autocast(views.device.type, enabled=False):  # pixels need more than 8 bits
             fuse = network.reconstruct.weight.flatten()

@@ -11,21 +11,24 @@ from typing import Any
 import torch
 from torch.profiler import ProfilerActivity, profile
 
+from lfrt.core.arrays import Array
 from lfrt.core.cache import COMPILER_CACHES, library_caches
 from lfrt.core.errors import AbsentError, Error
+from lfrt.core.precisions import Precision
 from lfrt.kernels.driver import CAPTURE_LOCK
 from lfrt.runtime.backends.base import Backend, LayerTime, Tensors
 from lfrt.runtime.backends.pytorch import interpreter, tuning
 from lfrt.runtime.bundle.folder import Bundle
 from lfrt.runtime.devices.base import Device
 from lfrt.runtime.devices.cuda import Cuda
-from lfrt.runtime.fallbacks import CUDA_GRAPHS, Program
+from lfrt.runtime.fallbacks import CUDA_GRAPHS, Runner
 from lfrt.runtime.tiling.planner import MemoryUse
 
 log = logging.getLogger("lfrt")
 
 # Below these, compiling never repays its time.
-FEWEST_GPU_PIXELS, FEWEST_CPU_PIXELS = 64 * 64, 200 * 200
+MIN_GPU_PIXELS = 64 * 64
+MIN_CPU_PIXELS = 200 * 200
 TIMED_RUNS = 8
 
 
@@ -35,18 +38,18 @@ class OnCpu:
     kind = "cpu"
     gpu: str | None = None
 
-    def tensor(self, array: Any) -> torch.Tensor:
+    def tensor(self, array: Array) -> torch.Tensor:
         return torch.as_tensor(array)
 
     def current(self) -> AbstractContextManager[Any]:
         return nullcontext()
 
-    def run(self, program: Program) -> None:
+    def run(self, runner: Runner) -> None:
         """After all that is on the stream."""
-        program()
+        runner()
 
-    def captured(self, program: Program) -> Program:
-        return program
+    def captured(self, runner: Runner) -> Runner:
+        return runner
 
     def wait(self) -> None:
         """Nothing is ever in flight."""
@@ -68,25 +71,25 @@ class OnGpu(OnCpu):
         self._stream = torch.cuda.ExternalStream(device.stream, device.gpu.index)
         self._pool: Any = None
 
-    def tensor(self, array: Any) -> torch.Tensor:
+    def tensor(self, array: Array) -> torch.Tensor:
         return torch.as_tensor(array, device=self._stream.device)
 
     def current(self) -> AbstractContextManager[Any]:
         return torch.cuda.stream(self._stream)
 
-    def captured(self, program: Program) -> Program:
+    def captured(self, runner: Runner) -> Runner:
         """The stages share one pool, since they never run at once."""
-        program()  # cuDNN and cuBLAS set themselves up on a first call, which cannot be captured
+        runner()  # cuDNN and cuBLAS set themselves up on a first call, which cannot be captured
         graph = torch.cuda.CUDAGraph()
         # Not `torch.cuda.graph`, which synchronises the device while others may be capturing.
         graph.capture_begin(self._pool and self._pool.pool(), capture_error_mode="relaxed")
         try:
-            program()
+            runner()
         finally:
             graph.capture_end()
         self._pool = self._pool or graph
 
-        def replay(owner_of_the_weights: Program = program) -> None:
+        def replay(owner_of_the_weights: Runner = runner) -> None:
             graph.replay()
 
         return replay
@@ -106,13 +109,13 @@ class Torch(Backend):
     memory_use = MemoryUse(slack=2.5)
 
     def __init__(
-        self, bundle: Bundle, precision: str, device: Device, stages: Sequence[int]
+        self, bundle: Bundle, precision: Precision, device: Device, stages: Sequence[int]
     ) -> None:
         super().__init__(bundle, precision, device, stages)
         self._place = OnGpu(device) if isinstance(device, Cuda) else OnCpu()
         self._plain: list[interpreter.Specialised] = []
-        self._programs: list[Program] = []  # the best form of each bound stage
-        self._replays: list[Program] = []  # the same, captured
+        self._runners: list[Runner] = []  # the best form of each bound stage
+        self._replays: list[Runner] = []  # the same, captured
         self.for_each_stage(lambda _, model: interpreter.parse(model))
 
     @contextmanager
@@ -132,13 +135,13 @@ class Torch(Backend):
             yield
 
     @contextmanager
-    def bound(self, stages: Sequence[Tensors]) -> Iterator[list[Program]]:
+    def bound(self, stages: Sequence[Tensors]) -> Iterator[list[Runner]]:
         try:
             with self._settings():
                 for model, arrays in zip(self.models, stages, strict=True):
                     tensors = {name: self._place.tensor(array) for name, array in arrays.items()}
                     self._plain.append(interpreter.Specialised(interpreter.parse(model), tensors))
-            self._programs += self._plain
+            self._runners += self._plain
             self._replays += [partial(self._call, index) for index in range(len(stages))]
             yield [partial(self._run, index) for index in range(len(stages))]
         finally:
@@ -151,11 +154,11 @@ class Torch(Backend):
 
     def _call(self, index: int) -> None:
         with self._uncaptured():
-            self._place.run(self._programs[index])
+            self._place.run(self._runners[index])
 
     def _repays_compiling(self, plain: interpreter.Specialised) -> bool:
         pixels = max(tensor.shape[2:].numel() for tensor in plain.tensors.values())
-        return pixels >= (FEWEST_GPU_PIXELS if self._place.gpu else FEWEST_CPU_PIXELS)
+        return pixels >= (MIN_GPU_PIXELS if self._place.gpu else MIN_CPU_PIXELS)
 
     def would_compile(self) -> bool:
         return any(map(self._repays_compiling, self._plain))
@@ -168,9 +171,9 @@ class Torch(Backend):
                 with library_caches(COMPILER_CACHES):
                     self._compile()
                 self._place.release()  # what the trials allocated
-            for index, program in enumerate(self._programs if self._place.gpu else ()):
+            for index, runner in enumerate(self._runners if self._place.gpu else ()):
                 with self.fallbacks.attempt(CUDA_GRAPHS):
-                    replay = self._place.captured(program)
+                    replay = self._place.captured(runner)
                     direct = partial(self._call, index)
                     self._replays[index] = self.fallbacks.guarded(CUDA_GRAPHS, replay, direct)
 
@@ -181,27 +184,28 @@ class Torch(Backend):
             self.bundle.manifest.name,
         )
         for index, (model, plain) in enumerate(zip(self.models, self._plain, strict=True)):
-            started, form = time.perf_counter(), "interpreted"
+            started = time.perf_counter()
+            form = "interpreted"
             if self._repays_compiling(plain):
                 ports = self.bundle.manifest.description.outputs[1:]
                 maps = [port.name for port in ports if port.colour == "map"]
-                fastest, form = tuning.fastest_program(
+                fastest, form = tuning.fastest_runner(
                     model, plain, self._place.gpu, self._seconds, self.fallbacks, maps
                 )
-                self._programs[index] = self.fallbacks.guarded(tuning.COMPILER, fastest, plain)
+                self._runners[index] = self.fallbacks.guarded(tuning.COMPILER, fastest, plain)
             seconds = time.perf_counter() - started
             log.info("Stage %d runs %s, after %.1f s.", self.stages[index], form, seconds)
 
-    def _seconds(self, program: Program) -> float:
+    def _seconds(self, runner: Runner) -> float:
         """For one run, at best."""
 
         def once() -> None:
             replay()
             self._place.wait()
 
-        replay = program
+        replay = runner
         with self.fallbacks.attempt(CUDA_GRAPHS):
-            replay = self._place.captured(program)
+            replay = self._place.captured(runner)
         return min(timeit.repeat(once, number=1, repeat=TIMED_RUNS))
 
     def layer_times(self, index: int, tensors: Tensors) -> list[LayerTime]:
@@ -219,7 +223,7 @@ class Torch(Backend):
         ]
 
     def close(self) -> None:
-        for forms in (self._plain, self._programs, self._replays):
+        for forms in (self._plain, self._runners, self._replays):
             forms.clear()
 
 

@@ -9,7 +9,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from lfrt.core.cache import COMPILER_CACHES, without_caches
 from lfrt.runtime.backends.pytorch.interpreter import Specialised
-from lfrt.runtime.fallbacks import Program, is_out_of_memory
+from lfrt.runtime.fallbacks import Runner, is_out_of_memory
 
 OPTIONS: dict[str, Any] = {
     # A sampling grid is cheap to compute again and large to store, but Inductor would store it.
@@ -23,32 +23,32 @@ OPTIONS: dict[str, Any] = {
 UNCLAMPED_INDICES = {"GatherND", "ScatterND"}
 
 
-def options_for(program: Specialised) -> dict[str, Any]:
-    return OPTIONS | {"assert_indirect_indexing": bool(program.operators & UNCLAMPED_INDICES)}
+def options_for(runner: Specialised) -> dict[str, Any]:
+    return OPTIONS | {"assert_indirect_indexing": bool(runner.operators & UNCLAMPED_INDICES)}
 
 
-def traced(program: Specialised) -> GraphModule:
+def traced(runner: Specialised) -> GraphModule:
     """Its ATen calls, as a function of its tensors and weights."""
 
     def stage(*arguments: torch.Tensor) -> tuple[()]:
-        program.run(arguments)
+        runner.run(arguments)
         return ()
 
-    return make_fx(stage, tracing_mode="fake", _allow_non_fake_inputs=True)(*program.arguments)
+    return make_fx(stage, tracing_mode="fake", _allow_non_fake_inputs=True)(*runner.arguments)
 
 
-def compiled(program: Specialised) -> Program:
+def compiled(runner: Specialised) -> Runner:
     """Inductor caches the result on disk. The weights are arguments, so they are not in its key.
 
     `torch.compile` would only have Dynamo trace the same graph once more.
     """
-    module = traced(program)
+    module = traced(runner)
     inputs = [node.meta["val"] for node in module.graph.find_nodes(op="placeholder")]
     try:
-        function = torch._inductor.compile(module, inputs, options_for(program))
+        function = torch._inductor.compile(module, inputs, options_for(runner))
     except Exception as error:  # a damaged or full cache shows in many ways
         if is_out_of_memory(error):
             raise
         with without_caches(COMPILER_CACHES):
-            function = torch._inductor.compile(traced(program), inputs, options_for(program))
-    return partial(function, *program.arguments)
+            function = torch._inductor.compile(traced(runner), inputs, options_for(runner))
+    return partial(function, *runner.arguments)

@@ -1,17 +1,22 @@
 """What the back end would launch on a GPU, counted with no device and no arithmetic.
 
-The program is the one that runs: the same fusion and the same trace, handed to Inductor with
+It is what would run: the same fusion and the same trace, handed to Inductor with
 Triton's scheduling. Compilation stops as soon as the kernels are decided.
 """
 
 import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch._inductor.compile_fx import compile_fx
-from torch._inductor.scheduler import ExternKernelSchedulerNode, NopKernelSchedulerNode
+from torch._inductor.ir import IRNode
+from torch._inductor.scheduler import (
+    BaseSchedulerNode,
+    ExternKernelSchedulerNode,
+    NopKernelSchedulerNode,
+)
 from torch.fx import map_arg
 
 from lfrt.runtime.backends.pytorch import fused, fusion
@@ -19,9 +24,9 @@ from lfrt.runtime.backends.pytorch.compiling import options_for, traced
 from lfrt.runtime.backends.pytorch.inductor_costs import estimated_instructions
 from lfrt.runtime.backends.pytorch.interpreter import Specialised, parse
 from lfrt.runtime.backends.pytorch.operators import COUNTING
-from lfrt.runtime.backends.pytorch.tuning import for_a_gpu
+from lfrt.runtime.backends.pytorch.tuning import prepared_for_gpu
 
-MOST_NAMED = 4
+MAX_NAMED = 4
 
 
 class Work(NamedTuple):
@@ -44,18 +49,18 @@ class _Scheduled(BaseException):
 
 
 def schedule(
-    model: bytes, tensors: Mapping[str, torch.Tensor], visit: Callable[[Any], object]
+    model: bytes, tensors: Mapping[str, torch.Tensor], visit: Callable[[BaseSchedulerNode], object]
 ) -> None:
     """`visit` gets each of Inductor's nodes. The tensors' memory is never touched."""
 
-    def stop(nodes: Sequence[Any]) -> Any:
+    def stop(nodes: Sequence[BaseSchedulerNode]) -> NoReturn:
         for node in nodes:
             is_result = type(node.node).__name__ == "MultiOutput"
             if not is_result and not isinstance(node, NopKernelSchedulerNode):
                 visit(node)
         raise _Scheduled
 
-    graph = for_a_gpu(parse(model), partial(fusion.always, fused.TUNINGS[0]))
+    graph = prepared_for_gpu(parse(model), partial(fusion.always, fused.TUNINGS[0]))
     settings = {
         "cpu_backend": "triton",
         "_post_fusion_custom_pass": stop,
@@ -65,10 +70,10 @@ def schedule(
     token = COUNTING.set(True)
     try:
         with torch.no_grad():
-            program = Specialised(graph, tensors)
-            module = traced(program)
+            runner = Specialised(graph, tensors)
+            module = traced(runner)
             inputs = [node.meta["val"] for node in module.graph.find_nodes(op="placeholder")]
-            compile_fx(module, inputs, config_patches=options_for(program) | settings)
+            compile_fx(module, inputs, config_patches=options_for(runner) | settings)
     except _Scheduled:
         pass
     finally:
@@ -83,7 +88,7 @@ def count_launches(
     return launches
 
 
-def _work_of(node: Any, triton_work: TritonCounter) -> Work:
+def _work_of(node: BaseSchedulerNode, triton_work: TritonCounter) -> Work:
     if not isinstance(node, ExternKernelSchedulerNode):
         return fused_work(node)
     kernel: Any = node.node
@@ -92,7 +97,7 @@ def _work_of(node: Any, triton_work: TritonCounter) -> Work:
         call = kernel.fx_node.normalized_arguments(None, normalize_to_only_use_kwargs=True).kwargs
         arguments = map_arg(call, lambda argument: argument.meta["val"])
         return triton_work(lambda tuning: fused.LAUNCHES[name](**{**arguments, "tuning": tuning}))
-    inputs = [each for each in kernel.inputs if hasattr(each, "get_size")]
+    inputs = [buffer for buffer in kernel.inputs if hasattr(buffer, "get_size")]
     results = getattr(kernel, "outputs", None) or [kernel]
     moved = sum(map(_bytes, (*inputs, *results)))
     values = math.prod(map(int, results[0].get_size()))
@@ -106,15 +111,15 @@ def _work_of(node: Any, triton_work: TritonCounter) -> Work:
     return Work(name, moved, moved, flops, half)
 
 
-def _bytes(buffer: Any) -> int:
+def _bytes(buffer: IRNode) -> int:
     return int(math.prod(map(int, buffer.get_size())) * buffer.get_dtype().itemsize)
 
 
-def fused_work(node: Any) -> Work:
-    parts = node.get_nodes()
+def fused_work(node: BaseSchedulerNode) -> Work:
+    parts: Sequence[Any] = node.get_nodes()
     origins = (origin.target for part in parts for origin in part.node.get_origins())
     names = sorted({getattr(target, "_opname", "") for target in origins} - {"", "convolution"})
-    shown = ", ".join(names[:MOST_NAMED]) + (", ..." if len(names) > MOST_NAMED else "")
+    shown = ", ".join(names[:MAX_NAMED]) + (", ..." if len(names) > MAX_NAMED else "")
     moved = int(node.get_read_write_buffers_sizes())
     instructions = estimated_instructions(parts)
     return Work(f"fused: {shown or 'copy'}", moved, moved, instructions=instructions)

@@ -96,7 +96,8 @@ def _chain_launch(
 ) -> TritonLaunch:
     chosen = Tuning(*tuning)
     _, channels, height, width = source.shape
-    pixels, layers = height * width, len(packed[2])
+    pixels = height * width
+    layers = len(packed[2])
     programs = -(-pixels // chosen.pixels)
     constants = {"LAYERS": layers, "C": channels, "WIDTH": padded_width(channels)}
     return TritonLaunch(
@@ -114,7 +115,7 @@ def _chain_launch(
 
 @torch.library.custom_op("lfrt::view_chain", mutates_args=["target"])
 def _view_chain(source: Tensor, packed: list[Tensor], target: Tensor, tuning: list[int]) -> None:
-    assert all(each.is_contiguous(memory_format=DENSE_PIXELS) for each in (source, target))
+    assert all(tensor.is_contiguous(memory_format=DENSE_PIXELS) for tensor in (source, target))
     run(_chain_launch(source, packed, target, tuning))
 
 
@@ -208,7 +209,7 @@ def _conv3x3(
     tuning: list[int],
 ) -> None:
     pictures = (source, *projected, *added, target)
-    assert all(each.is_contiguous(memory_format=DENSE_PIXELS) for each in pictures)
+    assert all(picture.is_contiguous(memory_format=DENSE_PIXELS) for picture in pictures)
     run(
         _conv_launch(source, packed, slope, dilation, projected, added, share, target, sums, tuning)
     )
@@ -240,7 +241,8 @@ def conv3x3(
     sums = x.new_empty(
         (len(x), strips.down * strips.across, padded_width(channels)), dtype=torch.float32
     )
-    projected, added = others[: len(projections)], others[len(projections) :]
+    projected = others[: len(projections)]
+    added = others[len(projections) :]
     packed = [taps, projections, biases]
     _conv3x3(source, packed, slope, dilation, projected, added, share, target, sums, list(tuning))
     return [target] if share is None else [target, sums.sum(1)[:, :channels, None, None]]

@@ -76,14 +76,15 @@ def _parameters(conv: ir.Node | None, size: int, groups: int = 1) -> tuple[Tenso
     if conv is None or conv.op_type != "Conv":
         return None
     weight, *bias = (as_torch(value and value.const_value) for value in conv.inputs[1:])
-    if any(each is None for each in (weight, *bias)) or weight.shape[2:] != (size, size):
+    if any(tensor is None for tensor in (weight, *bias)) or weight.shape[2:] != (size, size):
         return None
     outputs, inputs = weight.shape[:2]
     if size == 1:
         fits = inputs * groups == outputs and inputs <= fused.MAX_CHANNELS * fused.CAMERAS
     else:
         fits = max(inputs, outputs) <= fused.MAX_CHANNELS
-    get, dilation = conv.attributes.get_ints, _dilation(conv)
+    get = conv.attributes.get_ints
+    dilation = _dilation(conv)
     is_plain = (
         weight.dtype == torch.float16
         and conv.attributes.get_int("group", 1) == groups
@@ -105,7 +106,8 @@ def _slope(activation: ir.Node) -> float:
 
 
 def _replace(match: _Match, tuning: fused.Tuning) -> None:
-    graph, old = match.site.graph, match.site.outputs
+    graph = match.site.graph
+    old = match.site.outputs
     values = []
     for index, argument in enumerate(match.arguments):
         if isinstance(argument, Tensor):
@@ -125,15 +127,18 @@ def _summands(node: ir.Node, matrix: Tensor | None) -> tuple[list[Term], Any]:
     """A tree of additions and 1x1s as a flat sum, and that sum's bias."""
     bias: Any = 0
     if found := _parameters(node, 1):
-        own = found[0][:, :, 0, 0]
-        bias, matrix = (found[1], own) if matrix is None else (matrix @ found[1], matrix @ own)
+        weight = found[0][:, :, 0, 0]
+        bias, matrix = (
+            (found[1], weight) if matrix is None else (matrix @ found[1], matrix @ weight)
+        )
     terms: list[Any] = []
     for value in node.inputs[: 1 if found else 2]:
         assert value
         inner = _private(value, "Add", "Conv")
         if inner is not None and (inner.op_type == "Add" or _parameters(inner, 1)):
             more, more_bias = _summands(inner, matrix)
-            terms, bias = terms + more, bias + more_bias
+            terms = terms + more
+            bias = bias + more_bias
         else:
             terms.append(Term(value, matrix))
     return terms, bias
@@ -155,14 +160,17 @@ def _convolution(graph: ir.Graph, last: ir.Node) -> _Match | None:
         if term.matrix is not None and is_activated:
             continue
         if term.matrix is not None:  # a 1x1 after a 3x3 is a 3x3
-            weight, bias = torch.tensordot(term.matrix, weight, 1), term.matrix @ bias
+            weight = torch.tensordot(term.matrix, weight, 1)
+            bias = term.matrix @ bias
         others = terms[:index] + terms[index + 1 :]
         matrices = [other.matrix for other in others if other.matrix is not None]
-        channels, added = len(weight), len(others) - len(matrices)
+        channels = len(weight)
+        added = len(others) - len(matrices)
         if max(len(matrices), added) > fused.MAX_TERMS:
             return None
         if not is_activated:
-            bias, sum_bias = bias + sum_bias, 0
+            bias = bias + sum_bias
+            sum_bias = 0
         packed = [
             fused.pack_blocks(weight.permute(2, 3, 0, 1).flatten(0, 1)),
             fused.pack_blocks(torch.stack(matrices) if matrices else torch.zeros(0, 1, 1)),
@@ -210,15 +218,17 @@ def _chain(graph: ir.Graph, last: ir.Node) -> _Match | None:
     for term in (terms := [total, *terms]):
         activation = _private(term.inputs[0], *ACTIVATIONS, readers=1 + (term is not terms[-1]))
         product = None if activation is None else _private(activation.inputs[0], "Conv")
-        own, fusion = _parameters(product, 1), _parameters(term, 1, fused.CAMERAS)
-        if activation is None or product is None or not (own and fusion):
+        across_views = _parameters(product, 1)
+        fusion = _parameters(term, 1, fused.CAMERAS)
+        if activation is None or product is None or not (across_views and fusion):
             return None
         if layers and product.inputs[0] is not terms[len(layers) - 1].inputs[0]:
             return None
         sources.append(product.inputs[0])
-        layers.append((*own, torch.tensor(_slope(activation)), *fusion))
+        layers.append((*across_views, torch.tensor(_slope(activation)), *fusion))
     weights, biases, slopes, fusions, fusion_biases = map(torch.stack, zip(*layers, strict=True))
-    channels, source = fusions.shape[2], sources[0]
+    channels = fusions.shape[2]
+    source = sources[0]
     if _regroups(source.producer(), 1):
         source = source.producer().inputs[0]
     blocks = weights.view(len(layers), *(fused.CAMERAS, channels) * 2).transpose(2, 3)

@@ -23,8 +23,8 @@ from lfrt.runtime.backends.pytorch import operators
 from lfrt.runtime.backends.pytorch.interpreter import Function, attributes_of, function_of
 
 CHANNEL_MULTIPLE = 8  # of 16-bit values, for the tensor cores
-MOST_TAPS = 25
-MOST_FILTERS = 4  # of one plane
+MAX_TAPS = 25
+MAX_FILTERS = 4  # of one plane
 
 
 def restate(graph: ir.Graph) -> None:
@@ -130,7 +130,8 @@ def _arithmetic_form(node: ir.Node) -> Function | None:
     constant = _constant(node, 1)
     if constant is None or len(constant.shape) or not constant.dtype.is_floating_point():
         return None
-    function, number = function_of(node), float(constant.numpy())
+    function = function_of(node)
+    number = float(constant.numpy())
     return lambda x, _: function(x, number)
 
 
@@ -154,11 +155,11 @@ def _filtering_form(weight: NDArray[Any], attributes: dict[str, Any]) -> Functio
     pads = attributes.get("pads", [0] * 4)
     groups = attributes.get("group", 1)
     is_box = np.all(weight == weight.flat[0])
-    if not is_box and weight[0].size > MOST_TAPS:
+    if not is_box and weight[0].size > MAX_TAPS:
         return None
     if groups == len(weight) and np.all(weight == weight[0]):
         return partial(filter_planes, filters=weight[:1, 0], pads=pads)
-    if groups == 1 and len(weight) <= MOST_FILTERS:
+    if groups == 1 and len(weight) <= MAX_FILTERS:
         return partial(filter_planes, filters=weight[:, 0], pads=pads)
     return None
 

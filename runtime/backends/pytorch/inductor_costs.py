@@ -8,6 +8,7 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 import sympy
+from torch._inductor.loop_body import LoopBody, LoopBodyBlock
 from torch.fx import Node
 from torch.utils._sympy.functions import FloorDiv, ModularIndexing
 
@@ -53,12 +54,12 @@ class _DistinctOperations:
             self.instructions += instructions
         return self._numbers[key]
 
-    def visit(self, body: Any) -> None:
+    def visit(self, body: LoopBody) -> None:
         for variable in list(body.var_ranges)[1:]:
             self._number(variable, DIVISION_INSTRUCTIONS)
         self._block(body, body.root_block, {})
 
-    def _block(self, body: Any, block: Any, indirect: dict[str, int]) -> Hashable:
+    def _block(self, body: LoopBody, block: LoopBodyBlock, indirect: dict[str, int]) -> Hashable:
         values: dict[Node, Hashable] = {}
         result: Hashable = None
         for node in block.graph.nodes:
@@ -78,7 +79,7 @@ class _DistinctOperations:
             values[node] = result
         return result
 
-    def _index(self, index: Any, indirect: dict[str, int]) -> Hashable:
+    def _index(self, index: sympy.Expr, indirect: dict[str, int]) -> Hashable:
         read = {
             s: sympy.Symbol(f"value{indirect[s.name]}")
             for s in index.free_symbols

@@ -35,7 +35,7 @@ def name_of(value: ir.Value | None) -> str:
     return (value and value.name) or ""
 
 
-def as_torch(constant: Any) -> Any:
+def as_torch(constant: object) -> Any:
     if not isinstance(constant, ir.TensorProtocol):
         return list(constant) if isinstance(constant, tuple) else constant
     if constant.dtype == ir.DataType.BFLOAT16:
@@ -63,7 +63,8 @@ class Specialised:
     """Calling it reads the inputs among `tensors`, and fills the outputs among them."""
 
     def __init__(self, graph: ir.Graph, tensors: Mapping[str, Tensor]) -> None:
-        self.tensors, self.outputs = dict(tensors), list(map(name_of, graph.outputs))
+        self.tensors = dict(tensors)
+        self.outputs = list(map(name_of, graph.outputs))
         self.constants: dict[str, Tensor] = {}  # on the device, as the calls read them
         self.device = next(iter(tensors.values())).device
         self.operators = {node.op_type for node in graph}
@@ -112,7 +113,7 @@ class Specialised:
         return arguments
 
     @staticmethod
-    def _apply(call: _Call, live: Mapping[str, Tensor], **options: Any) -> dict[str, Tensor]:
+    def _apply(call: _Call, live: Mapping[str, Tensor], **options: Tensor) -> dict[str, Tensor]:
         arguments = (live[a] if isinstance(a, str) else a for a in call.arguments)
         try:
             results = call.function(*arguments, **options)

@@ -47,9 +47,9 @@ STEERING = {
 
 
 def _only(**settings: tuple[Any, Any]) -> None:
-    for name, (given, supported) in settings.items():
-        if given != supported:
-            raise NotImplementedError(f"{name}={given}")
+    for name, (value, supported) in settings.items():
+        if value != supported:
+            raise NotImplementedError(f"{name}={value}")
 
 
 def _pad_pairs(pads: Ints) -> Ints:
@@ -63,7 +63,8 @@ def conv(x: Tensor, weight: Tensor, bias: Tensor | None = None, **attributes: An
     axes = x.ndim - 2
     pads = attributes.get("pads", [0] * 2 * axes)
     if pads[:axes] != pads[axes:]:
-        x, pads = functional.pad(x, _pad_pairs(pads)), [0] * axes
+        x = functional.pad(x, _pad_pairs(pads))
+        pads = [0] * axes
     if axes == 2:
         x = x.contiguous(memory_format=torch.channels_last)
     strides, dilations = (attributes.get(name, [1] * axes) for name in ("strides", "dilations"))
@@ -90,7 +91,8 @@ def conv_transpose(
     pads = attributes.get("pads", [0] * 2 * axes)
     _only(pads=(pads, pads[:axes] * 2), output_shape=(attributes.get("output_shape"), None))
     strides, dilations = (attributes.get(name, [1] * axes) for name in ("strides", "dilations"))
-    extra, groups = attributes.get("output_padding", [0] * axes), attributes.get("group", 1)
+    extra = attributes.get("output_padding", [0] * axes)
+    groups = attributes.get("group", 1)
     return torch.convolution(x, weight, bias, strides, pads[:axes], dilations, True, extra, groups)
 
 
@@ -119,7 +121,7 @@ def pool(kind: str, x: Tensor, *, kernel_shape: Ints, **attributes: Any) -> Tens
 
 
 def reduce(
-    function: Any,
+    function: Callable[..., Tensor],
     x: Tensor,
     axes: Ints | None = None,
     keepdims: int = 1,
@@ -151,7 +153,8 @@ def slice_(
     ):
         taken = range(x.shape[axis])[start:end:step]
         if step < 0:
-            last, x = x.shape[axis] - 1, x.flip(axis)
+            last = x.shape[axis] - 1
+            x = x.flip(axis)
             taken = range(last - taken.start, last - taken.stop, -step)
         x = x[(slice(None),) * (axis % x.ndim) + (slice(taken.start, taken.stop, taken.step),)]
     return x
@@ -188,14 +191,18 @@ def pad(
 
 
 def resize(
-    x: Tensor, roi: Any = None, scales: Any = None, sizes: Any = None, **attributes: Any
+    x: Tensor,
+    roi: list[float] | None = None,
+    scales: list[float] | None = None,
+    sizes: Ints | None = None,
+    **attributes: Any,
 ) -> Tensor:
     mode = attributes.get("mode", "nearest")
     placing = attributes.get("coordinate_transformation_mode", "half_pixel").removeprefix(
         "pytorch_"
     )
     _only(antialias=(attributes.get("antialias", 0), 0), axes=(attributes.get("axes"), None))
-    size = {"size": sizes[2:]} if sizes else {"scale_factor": scales[2:]}
+    size: dict[str, Any] = {"size": sizes[2:]} if sizes else {"scale_factor": (scales or [])[2:]}
     result: Tensor
     if mode == "nearest":
         _only(rounding=((placing, attributes.get("nearest_mode")), ("asymmetric", "floor")))

@@ -1,4 +1,4 @@
-"""Which program runs a stage: compiled, with those of our kernels that a measurement favours."""
+"""How a stage runs: compiled, with those of our kernels that a measurement favours."""
 
 import hashlib
 import json
@@ -18,19 +18,20 @@ from lfrt.core.errors import brief
 from lfrt.runtime.backends.pytorch import fused, fusion, gpu_forms
 from lfrt.runtime.backends.pytorch.compiling import compiled
 from lfrt.runtime.backends.pytorch.interpreter import Specialised, name_of, parse
-from lfrt.runtime.fallbacks import Fallbacks, Program, is_out_of_memory
+from lfrt.runtime.fallbacks import Fallbacks, Runner, is_out_of_memory
 
 TOLERANCE = 2e-2  # of the values' RMS: a few 16-bit roundings, taken in another order
 STRAY_SHARE = 0.002
 STRAY_SHARE_OF_A_MAP = 0.05  # a disparity is ill-defined wherever the picture is flat
 BF16_COARSENESS = 8  # its roundings over those of FP16
-COMPILER, TRITON_KERNELS = "torch.compile", "its Triton kernels"
+COMPILER = "torch.compile"
+TRITON_KERNELS = "its Triton kernels"
 LIBRARY = -1  # in place of a tuning's index
 
-Timer = Callable[[Program], float]
+Timer = Callable[[Runner], float]
 
 
-def for_a_gpu(graph: ir.Graph, choose: fusion.Chooser | None) -> ir.Graph:
+def prepared_for_gpu(graph: ir.Graph, choose: fusion.Chooser | None) -> ir.Graph:
     """The graph as a GPU compiles it. With no `choose`, it gets none of our kernels."""
     if choose:
         fusion.fuse(graph, choose)
@@ -38,28 +39,28 @@ def for_a_gpu(graph: ir.Graph, choose: fusion.Chooser | None) -> ir.Graph:
     return graph
 
 
-def fastest_program(
+def fastest_runner(
     model: bytes,
     plain: Specialised,
     gpu: str | None,
     timer: Timer,
     fallbacks: Fallbacks,
     maps: Collection[str] = (),
-) -> tuple[Program, str]:
-    """The program, and its form in words. `gpu` is the card's name, and `maps` are outputs.
+) -> tuple[Runner, str]:
+    """The runner, and its form in words. `gpu` is the card's name, and `maps` are outputs.
 
     The stage's inputs must hold those of a real frame.
     """
     trial = _Trial(plain, maps)
 
-    def compiled_graph(graph: ir.Graph) -> Program:
+    def compiled_graph(graph: ir.Graph) -> Runner:
         return trial.checked(compiled(Specialised(graph, plain.tensors)))
 
     kernel_failure = None
     if gpu and find_spec("triton"):
         tuner = _KernelTuner(plain, gpu, timer)
         try:
-            graph = for_a_gpu(parse(model), tuner.choose)
+            graph = prepared_for_gpu(parse(model), tuner.choose)
             if tuner.placed:
                 return compiled_graph(graph), f"compiled, with {', '.join(tuner.placed)}"
         except Exception as error:  # compilers raise many kinds when a machine does not suit them
@@ -67,10 +68,10 @@ def fastest_program(
                 raise
             kernel_failure = brief(error)
     with fallbacks.attempt(COMPILER):
-        program = compiled_graph(for_a_gpu(parse(model), None) if gpu else parse(model))
+        runner = compiled_graph(prepared_for_gpu(parse(model), None) if gpu else parse(model))
         if kernel_failure:  # only now is it known that the compiler was not to blame
             fallbacks.warn(TRITON_KERNELS, kernel_failure)
-        return program, "compiled"
+        return runner, "compiled"
     plain()  # its outputs are the next stage's inputs
     return plain, "interpreted"
 
@@ -86,15 +87,15 @@ class _Trial:
         plain()
         self._expected = {name: tensor.clone() for name, tensor in self._outputs.items()}
 
-    def checked(self, program: Program) -> Program:
+    def checked(self, runner: Runner) -> Runner:
         for tensor in self._outputs.values():
             tensor.fill_(torch.nan)
-        program()
+        runner()
         for name, expected in self._expected.items():
             strays = STRAY_SHARE_OF_A_MAP if name in self._maps else STRAY_SHARE
             if not _close(self._outputs[name], expected, self._tolerance, strays):
                 raise ValueError(f"it gave another result for {name}")
-        return program
+        return runner
 
 
 class _KernelTuner:
@@ -130,10 +131,10 @@ class _KernelTuner:
         trial = _Trial(Specialised(site.extracted(), tensors))
         seconds: dict[int, float] = {}
         for index, tuning in enumerate(fused.TUNINGS):
-            graph = for_a_gpu(site.extracted(), partial(fusion.always, tuning))
+            graph = prepared_for_gpu(site.extracted(), partial(fusion.always, tuning))
             with suppress(OutOfResources):  # a tuning may well be too large for this card
                 seconds[index] = self._timer(trial.checked(Specialised(graph, tensors)))
-        library = Specialised(for_a_gpu(site.extracted(), None), tensors)
+        library = Specialised(prepared_for_gpu(site.extracted(), None), tensors)
         seconds[LIBRARY] = self._timer(compiled(library))
         return min(seconds, key=seconds.__getitem__)
 
