@@ -25,8 +25,8 @@ from lfrt.export.build import Options, build_source
 from lfrt.export.checks.cases import luma_in
 from lfrt.export.checks.scenes import Scenes
 from lfrt.export.frontend.convert import convert
-from lfrt.export.graph import part, to_proto
 from lfrt.export.planes import graph_inputs, graph_outputs
+from lfrt.graphs.graph import part, to_proto
 from lfrt.model import DENSE, POSITIONS, VIEWS
 from lfrt.runtime.backends.onnxruntime import open_session
 from lfrt.runtime.backends.openvino import import_openvino, read_model

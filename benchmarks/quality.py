@@ -17,9 +17,9 @@ from lfrt.core.io.files import open_views
 from lfrt.core.metrics import mean_psnr
 from lfrt.core.precisions import FP16
 from lfrt.export.checks.cases import luma_in
-from lfrt.export.evaluation import Session
 from lfrt.export.frontend.convert import convert
 from lfrt.export.precision.half import narrowing
+from lfrt.graphs.evaluation import Session
 from lfrt.runtime.bundle.folder import open_bundle
 
 parser = argparse.ArgumentParser(description=__doc__)

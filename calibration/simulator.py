@@ -10,9 +10,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from lfrt.calibration.layers import QuantisableConv
+from lfrt.graphs.graph import name_of
 from lfrt.model import DENSE
 from lfrt.runtime.backends.pytorch import interpreter
-from lfrt.runtime.backends.pytorch.interpreter import Specialised, as_torch, function_of, name_of
+from lfrt.runtime.backends.pytorch.interpreter import Specialised, as_torch, function_of
 
 Inputs = Mapping[str, NDArray[Any]]
 Behaviour = Callable[[QuantisableConv, Tensor], Tensor]

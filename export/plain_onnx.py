@@ -16,19 +16,19 @@ from numpy.typing import NDArray
 
 from lfrt.calibration.layers import Quantised
 from lfrt.calibration.qdq import with_qdq
+from lfrt.core.aliases import Arrays
 from lfrt.core.errors import Error
 from lfrt.core.precisions import BF16, FP32, PRECISIONS
-from lfrt.export.evaluation import Session
 from lfrt.export.frontend.adapter import item_of
 from lfrt.export.frontend.composing import TRACED_VIEWS, in_module_layout
 from lfrt.export.frontend.sources import Source
-from lfrt.export.graph import Graph, Signature, to_proto
 from lfrt.export.planes import graph_inputs
 from lfrt.export.precision.variants import Variants
+from lfrt.graphs.evaluation import Session
+from lfrt.graphs.graph import Graph, Signature, to_proto
 from lfrt.model import POSITIONS
 from lfrt.runtime.backends.onnxruntime import open_session
 from lfrt.runtime.backends.portable import with_old_sampling
-from lfrt.runtime.bundle.folder import Arrays
 
 INPUT = "input"
 OUTPUT = "output"

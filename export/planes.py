@@ -5,11 +5,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from lfrt.export.evaluation import blank
+from lfrt.core.aliases import Arrays
+from lfrt.graphs.evaluation import blank
 from lfrt.kernels import twins
 from lfrt.kernels.pixels import Frame, colour_for
 from lfrt.model import POSITIONS, VIEWS, Description
-from lfrt.runtime.bundle.folder import Arrays
 
 
 def graph_inputs(inputs: Arrays, description: Description, wanted: int | None = None) -> Arrays:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 import onnx_ir as ir
 
-from lfrt.export.graph import (
+from lfrt.graphs.graph import (
     COMPARISONS,
     READS_SHAPE,
     Graph,

@@ -9,13 +9,12 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from lfrt.core.aliases import PathLike, UserArray
+from lfrt.core.aliases import Arrays, PathLike, UserArray
 from lfrt.core.errors import Error
 from lfrt.core.precisions import FP32
 from lfrt.model import VIEWS
 from lfrt.runtime.backends.base import LayerTime
 from lfrt.runtime.backends.stages import StageBackends
-from lfrt.runtime.bundle.folder import Arrays
 from lfrt.runtime.bundle.manifest import Manifest
 from lfrt.runtime.devices.base import Device
 from lfrt.runtime.devices.cuda import LANES

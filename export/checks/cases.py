@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from lfrt.core.aliases import Arrays
 from lfrt.core.colour import ycbcr
 from lfrt.core.errors import Error
 from lfrt.core.grid import GridShape
@@ -15,7 +16,7 @@ from lfrt.core.precisions import Precision
 from lfrt.core.scenes.generator import MAX_DISPARITY, generate
 from lfrt.export.frontend.sources import Source
 from lfrt.model import DENSE, VIEWS, Description
-from lfrt.runtime.bundle.folder import Arrays, Reference
+from lfrt.runtime.bundle.folder import Reference
 from lfrt.runtime.bundle.gates import Check, budget_db, fidelity_floor, judge
 
 STORED_SIZE = (17, 23)

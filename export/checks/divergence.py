@@ -11,10 +11,10 @@ from onnx import TensorProto, helper
 
 from lfrt.core.precisions import Precision
 from lfrt.export.checks.cases import generated_views, with_images
-from lfrt.export.evaluation import probe
 from lfrt.export.frontend.converted import Converted
-from lfrt.export.graph import label_of, name_of
 from lfrt.export.planes import graph_inputs
+from lfrt.graphs.evaluation import probe
+from lfrt.graphs.graph import label_of, name_of
 from lfrt.model import POSITIONS
 from lfrt.runtime.bundle.folder import Bundle, write_bundle
 from lfrt.runtime.bundle.manifest import Tensor

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from lfrt.core.aliases import Arrays
 from lfrt.core.colour import ycbcr
 from lfrt.core.grid import GridShape
 from lfrt.core.metrics import psnr
@@ -15,7 +16,6 @@ from lfrt.core.scenes.generator import SceneLayer, render, true_disparity
 from lfrt.core.scenes.textures import noise
 from lfrt.export.checks.cases import as_planes, luma_in
 from lfrt.model import VIEWS, Description
-from lfrt.runtime.bundle.folder import Arrays
 
 # In pixels for each view, from far to near. A network that adds views is trained for little
 # parallax. For any other, more parallax tells a wrong layout better.

@@ -10,20 +10,19 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from lfrt.core.aliases import Size
+from lfrt.core.aliases import Arrays, Size
 from lfrt.core.grid import GridShape
-from lfrt.export.evaluation import blank
 from lfrt.export.frontend.adapter import from_port, output_views, to_port
 from lfrt.export.frontend.onnx_file import FILE_INPUT, FILE_OUTPUT, OnnxFile
 from lfrt.export.frontend.sites import at
 from lfrt.export.frontend.sources import Branch, Source
 from lfrt.export.frontend.tracing.sides import IrregularError, Side, SymbolicShape, example_of
 from lfrt.export.frontend.tracing.trace import Trace, trace
-from lfrt.export.graph import Builder, Graph
 from lfrt.export.planes import positions_input, result_names
 from lfrt.export.rewrite.choice import cheaper_graph
+from lfrt.graphs.evaluation import blank
+from lfrt.graphs.graph import Builder, Graph
 from lfrt.model import DENSE, POSITIONS, VIEWS, Description, Part, Port
-from lfrt.runtime.bundle.folder import Arrays
 
 # Primes, so that the result of a loop over pixels shows which of its axes are the frame's.
 TRACED_SIZE = (11, 13)

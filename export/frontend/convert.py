@@ -14,7 +14,6 @@ from lfrt.core.aliases import Progress, Size
 from lfrt.core.errors import Error, brief
 from lfrt.core.limits import MAX_SIDE
 from lfrt.export.checks.cases import generated_case, generated_views, with_images
-from lfrt.export.evaluation import GraphError
 from lfrt.export.frontend.borrowing import attributes_restored
 from lfrt.export.frontend.composing import Traced, in_module_layout, trace_source, traced_size
 from lfrt.export.frontend.converted import Converted
@@ -24,9 +23,10 @@ from lfrt.export.frontend.sites import failing_line
 from lfrt.export.frontend.sources import Source
 from lfrt.export.frontend.tracing.sides import IrregularError
 from lfrt.export.frontend.tracing.tape import UnsupportedError, ValuesNeededError
-from lfrt.export.graph import to_proto
 from lfrt.export.planes import blank_inputs, graph_inputs
 from lfrt.export.rewrite.choice import LARGEST_PROBE, cheaper_graph, unrolled_line
+from lfrt.graphs.evaluation import GraphError
+from lfrt.graphs.graph import to_proto
 from lfrt.runtime.bundle.manifest import AS_TRACED
 from lfrt.runtime.bundle.sizes import exactly, holds
 

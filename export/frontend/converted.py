@@ -6,12 +6,12 @@ from functools import cached_property
 
 import onnx_ir as ir
 
-from lfrt.export.evaluation import Session, infer_shapes
+from lfrt.core.aliases import Arrays
 from lfrt.export.frontend.sources import Source
-from lfrt.export.graph import Values
 from lfrt.export.planes import blank_inputs, graph_inputs, graph_outputs
+from lfrt.graphs.evaluation import Session, infer_shapes
+from lfrt.graphs.graph import Values
 from lfrt.model import VIEWS, Description
-from lfrt.runtime.bundle.folder import Arrays
 from lfrt.runtime.bundle.gates import TIED_FP32_DB
 
 

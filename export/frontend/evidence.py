@@ -12,13 +12,13 @@ import numpy as np
 from lfrt.core.aliases import Size
 from lfrt.core.errors import Error, brief
 from lfrt.export.checks.cases import generated_case
-from lfrt.export.evaluation import GraphError
 from lfrt.export.frontend.converted import Converted
 from lfrt.export.frontend.sites import at
 from lfrt.export.frontend.tracing.sides import MIN_SIDE, IrregularError
-from lfrt.export.graph import MOVEMENT, POINTWISE, READS_SHAPE, Graph, dependants
 from lfrt.export.rewrite.choice import unrolled_line
 from lfrt.export.staging.costs import time_estimate
+from lfrt.graphs.evaluation import GraphError
+from lfrt.graphs.graph import MOVEMENT, POINTWISE, READS_SHAPE, Graph, dependants
 from lfrt.runtime.bundle.sizes import holds
 
 CHECKED_SIZE = (41, 31)

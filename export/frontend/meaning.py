@@ -14,7 +14,7 @@ import torch
 from numpy.typing import NDArray
 from torch import nn
 
-from lfrt.core.aliases import Size
+from lfrt.core.aliases import Arrays, Size
 from lfrt.core.metrics import psnr
 from lfrt.export.checks.cases import luma_in
 from lfrt.export.checks.known_scene import BORDER, KnownScene
@@ -24,7 +24,6 @@ from lfrt.export.frontend.hints import Hints
 from lfrt.export.frontend.readings import Reading
 from lfrt.export.planes import graph_inputs, graph_outputs
 from lfrt.model import DENSE, VIEWS, Description, Port
-from lfrt.runtime.bundle.folder import Arrays
 
 SCENE_SIZES = ((32, 44), (32, 64), (32, 32), (64, 64))
 CLEAR_DB = 1.5  # by which one reading must beat another

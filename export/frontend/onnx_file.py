@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from lfrt.core.errors import Error, brief
-from lfrt.export.evaluation import Session
 from lfrt.export.frontend.simplifying import simplified
-from lfrt.export.graph import OPSET
+from lfrt.graphs.evaluation import Session
+from lfrt.graphs.graph import OPSET
 
 FILE_INPUT = "given"
 FILE_OUTPUT = "made"

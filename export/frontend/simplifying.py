@@ -8,7 +8,7 @@ from onnxscript import optimizer
 
 from lfrt.core.errors import Error
 from lfrt.export.frontend.sites import at
-from lfrt.export.graph import Builder, module_of
+from lfrt.graphs.graph import Builder, module_of
 
 LARGEST_FOLDED = 2**16  # values of a result; a larger one is folded only if it takes no more room
 CALLER = "lfrt.caller"

@@ -9,6 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from lfrt.core.aliases import Arrays
 from lfrt.core.errors import Error, brief
 from lfrt.core.grid import shape_text
 from lfrt.export.frontend.adapter import Adapter
@@ -16,7 +17,6 @@ from lfrt.export.frontend.borrowing import attributes_restored
 from lfrt.export.frontend.sites import failing_line
 from lfrt.export.planes import graph_inputs, graph_outputs, result_names
 from lfrt.model import DENSE, VIEWS, Description
-from lfrt.runtime.bundle.folder import Arrays
 from lfrt.runtime.bundle.sizes import holds
 
 WHOLE_GRID_PIXELS = 128 * 128  # past this, making all the views at once would fill the memory

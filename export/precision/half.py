@@ -7,9 +7,10 @@ from functools import cache
 import numpy as np
 import onnx_ir as ir
 
+from lfrt.core.aliases import Arrays
 from lfrt.core.precisions import Precision
-from lfrt.export.evaluation import Session, probe
-from lfrt.export.graph import (
+from lfrt.graphs.evaluation import Session, probe
+from lfrt.graphs.graph import (
     READS_SHAPE,
     Builder,
     Graph,
@@ -22,7 +23,6 @@ from lfrt.export.graph import (
     names_of,
     reduced_axes,
 )
-from lfrt.runtime.bundle.folder import Arrays
 
 FLOAT = ir.DataType.FLOAT
 WEIGHTED = ("Conv", "ConvTranspose", "Gemm", "MatMul")

@@ -12,17 +12,17 @@ from lfrt.calibration.qdq import with_qdq, with_unsigned, worth_unsigned
 from lfrt.calibration.search import OBSERVED_SAMPLES, BudgetError, Calibration, calibrate
 from lfrt.calibration.sensitivity import Sample
 from lfrt.calibration.simulator import Simulator
+from lfrt.core.aliases import Arrays
 from lfrt.core.errors import Error
 from lfrt.core.metrics import psnr
 from lfrt.core.precisions import FP32, INT8
 from lfrt.export.checks.cases import Case, luma_in, with_images, with_useful_truth
 from lfrt.export.checks.scenes import Scenes
-from lfrt.export.graph import names_of, to_proto
 from lfrt.export.planes import graph_inputs, graph_outputs
 from lfrt.export.precision.range_watch import watches_for
 from lfrt.export.precision.variants import Variants
+from lfrt.graphs.graph import names_of, to_proto
 from lfrt.model import DENSE
-from lfrt.runtime.bundle.folder import Arrays
 from lfrt.runtime.bundle.gates import ASSUMED_SCORE_DB, budget_db
 from lfrt.runtime.bundle.manifest import UNSIGNED
 

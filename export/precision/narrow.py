@@ -3,13 +3,13 @@
 from dataclasses import replace
 from functools import partial
 
+from lfrt.core.aliases import Arrays
 from lfrt.core.precisions import Precision
 from lfrt.export.checks.cases import Case, with_images
-from lfrt.export.evaluation import Session
 from lfrt.export.planes import graph_inputs
 from lfrt.export.precision.half import narrowing
 from lfrt.export.precision.variants import Variants
-from lfrt.runtime.bundle.folder import Arrays
+from lfrt.graphs.evaluation import Session
 
 CORNER = 48  # of a frame, where every layer is looked at
 

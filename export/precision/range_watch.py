@@ -9,11 +9,11 @@ from dataclasses import replace
 
 import numpy as np
 
+from lfrt.core.aliases import Arrays
 from lfrt.core.precisions import INT8
-from lfrt.export.graph import Builder, name_of, names_of
 from lfrt.export.staging.stages import Staged, sum_over_share
+from lfrt.graphs.graph import Builder, name_of, names_of
 from lfrt.model import VIEWS, Description, Watch
-from lfrt.runtime.bundle.folder import Arrays
 from lfrt.runtime.bundle.manifest import SHARE, Tensor
 
 ROUGHNESS = "roughness"

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
+from lfrt.core.aliases import Arrays
 from lfrt.core.errors import Error
 from lfrt.core.precisions import FP32, Precision
 from lfrt.export.checks.cases import (
@@ -21,10 +22,10 @@ from lfrt.export.checks.cases import (
 from lfrt.export.checks.parity import Starter
 from lfrt.export.checks.scenes import Scenes
 from lfrt.export.frontend.converted import Converted
-from lfrt.export.graph import Graph, to_proto
 from lfrt.export.precision.range_watch import with_range_watches
 from lfrt.export.staging.stages import split_into_stages
-from lfrt.runtime.bundle.folder import Arrays, Reference, reference_files, write_bundle
+from lfrt.graphs.graph import Graph, to_proto
+from lfrt.runtime.bundle.folder import Reference, reference_files, write_bundle
 from lfrt.runtime.bundle.gates import MIN_RANGE, Check, budget_db, fidelity_floor, thinned
 from lfrt.runtime.bundle.manifest import Manifest
 from lfrt.runtime.engine import Engine

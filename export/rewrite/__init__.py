@@ -10,12 +10,12 @@ from collections.abc import Set
 
 import onnx_ir as ir
 
-from lfrt.export.graph import Graph, Input, Values
 from lfrt.export.rewrite.activations import simplify_activations
 from lfrt.export.rewrite.emit import to_onnx
 from lfrt.export.rewrite.fold import fold_linear_layers
 from lfrt.export.rewrite.lift import lift
 from lfrt.export.rewrite.merge import merge_siblings
+from lfrt.graphs.graph import Graph, Input, Values
 
 
 def rewrite(

@@ -6,18 +6,17 @@ from collections.abc import Callable, Iterator
 
 import onnx_ir as ir
 
-from lfrt.core.aliases import Size
-from lfrt.export.evaluation import GraphError, infer_shapes
-from lfrt.export.graph import (
+from lfrt.core.aliases import Arrays, Size
+from lfrt.export.rewrite import rewrite
+from lfrt.export.size_dependence import far_thresholds
+from lfrt.export.staging.costs import time_estimate
+from lfrt.graphs.evaluation import GraphError, infer_shapes
+from lfrt.graphs.graph import (
     Graph,
     Input,
     Values,
     dependants,
 )
-from lfrt.export.rewrite import rewrite
-from lfrt.export.size_dependence import far_thresholds
-from lfrt.export.staging.costs import time_estimate
-from lfrt.runtime.bundle.folder import Arrays
 from lfrt.runtime.bundle.manifest import AS_TRACED
 
 LARGEST_PROBE = 48 * 48  # the rewrites hold an index for every value of a tensor

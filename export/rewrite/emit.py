@@ -8,17 +8,17 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from lfrt.export.graph import (
+from lfrt.export.rewrite.lift import FOLLOWS
+from lfrt.export.rewrite.places import Ids
+from lfrt.export.rewrite.program import Adopted, Conv, InputViews, Layer, Mean, Pointwise, Program
+from lfrt.export.rewrite.store import Store
+from lfrt.graphs.graph import (
     Builder,
     Input,
     constant_of,
     moves_only,
     name_of,
 )
-from lfrt.export.rewrite.lift import FOLLOWS
-from lfrt.export.rewrite.places import Ids
-from lfrt.export.rewrite.program import Adopted, Conv, InputViews, Layer, Mean, Pointwise, Program
-from lfrt.export.rewrite.store import Store
 from lfrt.runtime.bundle.manifest import AS_TRACED
 
 ACCUMULATED = "concat → 1x1, accumulated in place"

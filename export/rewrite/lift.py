@@ -9,8 +9,11 @@ from collections.abc import Set
 import numpy as np
 import onnx_ir as ir
 
-from lfrt.export.evaluation import move
-from lfrt.export.graph import (
+from lfrt.export.rewrite.linear import lift_convolution, lift_product, lift_reduction
+from lfrt.export.rewrite.places import ZERO, Ids, NearMissError, Order, Probe, distinct
+from lfrt.export.rewrite.program import Adopted, InputViews, Pointwise, Program
+from lfrt.graphs.evaluation import move
+from lfrt.graphs.graph import (
     POINTWISE,
     Graph,
     Input,
@@ -22,9 +25,6 @@ from lfrt.export.graph import (
     moves_only,
     reduced_axes,
 )
-from lfrt.export.rewrite.linear import lift_convolution, lift_product, lift_reduction
-from lfrt.export.rewrite.places import ZERO, Ids, NearMissError, Order, Probe, distinct
-from lfrt.export.rewrite.program import Adopted, InputViews, Pointwise, Program
 
 NO_RULE = "no rule takes it"
 FOLLOWS = "it follows an operator that stayed as traced"

@@ -13,9 +13,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from lfrt.export.evaluation import windows
 from lfrt.export.rewrite.places import ZERO, Ids, NearMissError, distinct
 from lfrt.export.rewrite.program import Conv, Mean, Program
+from lfrt.graphs.evaluation import windows
 
 MAX_COPIES = 4
 FEW_FEATURES = 256

@@ -9,11 +9,11 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from lfrt.export.graph import (
+from lfrt.export.rewrite.places import Ids, Order, Probe
+from lfrt.graphs.graph import (
     Graph,
     Input,
 )
-from lfrt.export.rewrite.places import Ids, Order, Probe
 
 
 @dataclass(eq=False)

@@ -7,11 +7,11 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from lfrt.export.graph import (
-    Builder,
-)
 from lfrt.export.rewrite.places import Ids, Order, interleaving
 from lfrt.export.rewrite.program import Program
+from lfrt.graphs.graph import (
+    Builder,
+)
 
 
 class StoredTensor(NamedTuple):

@@ -10,8 +10,8 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import ArrayLike, NDArray
 
-from lfrt.export.evaluation import move
-from lfrt.export.graph import (
+from lfrt.graphs.evaluation import move
+from lfrt.graphs.graph import (
     Graph,
     Input,
     Values,

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import onnx_ir as ir
 
-from lfrt.export.graph import (
+from lfrt.graphs.graph import (
     Graph,
     Input,
     Values,

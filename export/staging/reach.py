@@ -9,7 +9,10 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from lfrt.export.frontend.sites import at
-from lfrt.export.graph import (
+from lfrt.export.size_dependence import far_thresholds, size_dependent
+from lfrt.export.staging.bounds import Bounds
+from lfrt.export.staging.spreading import compact, through
+from lfrt.graphs.graph import (
     READS_SHAPE,
     Graph,
     Input,
@@ -20,9 +23,6 @@ from lfrt.export.graph import (
     module_of,
     part,
 )
-from lfrt.export.size_dependence import far_thresholds, size_dependent
-from lfrt.export.staging.bounds import Bounds
-from lfrt.export.staging.spreading import compact, through
 
 # Each pair is a round length and a prime one. The longer pair is for what the shorter cuts short.
 PROBE_LENGTHS = ((240, 251), (960, 967))

@@ -14,8 +14,9 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import ArrayLike, NDArray
 
-from lfrt.export.evaluation import move, windows
-from lfrt.export.graph import (
+from lfrt.export.staging.bounds import Bounds
+from lfrt.graphs.evaluation import move, windows
+from lfrt.graphs.graph import (
     MIXED_POINTWISE,
     POINTWISE,
     REDUCTIONS,
@@ -25,7 +26,6 @@ from lfrt.export.graph import (
     moves_only,
     reduced_axes,
 )
-from lfrt.export.staging.bounds import Bounds
 
 RESIZE_TAPS = {"nearest": 1, "linear": 1, "cubic": 2}
 

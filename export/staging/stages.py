@@ -16,7 +16,9 @@ import onnx_ir as ir
 from lfrt.core.errors import Error
 from lfrt.export.frontend.composing import WHOLE_FRAME_SUFFIX, part_tensor_names
 from lfrt.export.frontend.converted import Converted
-from lfrt.export.graph import (
+from lfrt.export.staging.costs import costs, frame_of, line_values, pair_values
+from lfrt.export.staging.reach import Probing, UnboundedError, reaches_of
+from lfrt.graphs.graph import (
     Builder,
     Graph,
     Input,
@@ -28,8 +30,6 @@ from lfrt.export.graph import (
     part,
     reduced_axes,
 )
-from lfrt.export.staging.costs import costs, frame_of, line_values, pair_values
-from lfrt.export.staging.reach import Probing, UnboundedError, reaches_of
 from lfrt.model import POSITIONS, VIEWS, Part
 from lfrt.runtime.bundle.manifest import SHARE, Stage, Tensor
 

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 Size = tuple[int, int]  # height and width
 Floats = NDArray[np.floating[Any]]
+Arrays = dict[str, NDArray[Any]]  # by name
 PathLike = str | os.PathLike[str]
 Progress = Callable[[str], object]  # it is told the name of each step as that begins
 

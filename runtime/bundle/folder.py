@@ -11,18 +11,16 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from lfrt.core.aliases import Arrays
 from lfrt.core.errors import Error
+from lfrt.core.limits import EXTERNAL_DATA_KEY
 from lfrt.model import DENSE, VIEWS
 from lfrt.runtime.bundle.manifest import Manifest, parse_manifest
 
 MANIFEST = "manifest.json"
 ENGINES = "engines"
 SHIPPED = Path(__file__).parents[1] / "bundles"
-EXTERNAL_DATA_KEY = "location"
 DEFAULT_MODEL = "live"
-
-
-Arrays = dict[str, NDArray[Any]]
 
 
 class Reference(NamedTuple):

@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from lfrt.core.aliases import Arrays
 from lfrt.core.metrics import PERFECT_DB, psnr
 from lfrt.core.precisions import Precision
 from lfrt.model import DENSE, Description
-from lfrt.runtime.bundle.folder import Arrays, Reference
+from lfrt.runtime.bundle.folder import Reference
 
 # A map beside a picture is ill-defined wherever the picture is flat, so it gets this much slack.
 SIDE_OUTPUT_DB = 25

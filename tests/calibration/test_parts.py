@@ -14,8 +14,8 @@ from lfrt.calibration.sensitivity import Sample, harms, relative_error
 from lfrt.calibration.simulator import Simulator
 from lfrt.calibration.statistics import observe
 from lfrt.export.frontend.convert import convert
-from lfrt.export.graph import to_proto
 from lfrt.export.planes import graph_inputs
+from lfrt.graphs.graph import to_proto
 from lfrt.runtime.backends.onnxruntime import open_session
 from tests.support.networks import Lambda, luma, source_of
 

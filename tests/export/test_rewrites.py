@@ -6,9 +6,9 @@ from torch import nn
 from torch.nn import functional as F  # noqa: N812
 
 from lfrt.export.frontend.convert import convert
-from lfrt.export.graph import attributes_of, constant_of
 from lfrt.export.rewrite import activations, emit, fold, merge
 from lfrt.export.staging.stages import split_into_stages
+from lfrt.graphs.graph import attributes_of, constant_of
 from lfrt.model import DENSE, VIEWS
 from lfrt.runtime.bundle.manifest import AS_TRACED
 from tests.support import foreign_vslfafe

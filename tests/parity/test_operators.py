@@ -7,10 +7,10 @@ from torch import nn
 from torch.nn import functional as F  # noqa: N812
 
 from lfrt.core.errors import Error
-from lfrt.export.evaluation import Session
 from lfrt.export.frontend.tracing.sides import Side
 from lfrt.export.frontend.tracing.trace import trace
-from lfrt.export.graph import Builder, to_proto
+from lfrt.graphs.evaluation import Session
+from lfrt.graphs.graph import Builder, to_proto
 from lfrt.runtime.backends.pytorch import interpreter
 from tests.support.networks import Lambda
 

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from lfrt.core.limits import MAX_SIDE
 from lfrt.export.frontend.tracing.sides import Formula, IrregularError, Sides
-from lfrt.export.graph import Builder
+from lfrt.graphs.graph import Builder
 
 # By the names of sympy's classes and PyTorch's. Sides are never negative, so Div rounds down.
 INTEGER_OPERATORS = {

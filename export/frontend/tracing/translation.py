@@ -21,7 +21,7 @@ from lfrt.export.frontend.sites import at
 from lfrt.export.frontend.tracing.formulas import FormulaWriter
 from lfrt.export.frontend.tracing.sides import Formula, Sides
 from lfrt.export.frontend.tracing.tape import UnsupportedError, value_of
-from lfrt.export.graph import IR_VERSION, OPSET, Builder
+from lfrt.graphs.graph import IR_VERSION, OPSET, Builder
 from lfrt.runtime.backends.portable import OLD_MODES
 
 aten = torch.ops.aten

@@ -9,8 +9,9 @@ import torch
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 from torch import Tensor
 
+from lfrt.graphs.graph import name_of
 from lfrt.runtime.backends.pytorch import fused
-from lfrt.runtime.backends.pytorch.interpreter import OWN_DOMAIN, Function, as_torch, name_of
+from lfrt.runtime.backends.pytorch.interpreter import OWN_DOMAIN, Function, as_torch
 from lfrt.runtime.bundle.manifest import SHARE
 
 ACTIVATIONS = ("LeakyRelu", "Relu")

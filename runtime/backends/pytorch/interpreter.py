@@ -15,6 +15,7 @@ from torch import Tensor
 from torch._subclasses import FakeTensorMode
 
 from lfrt.core.errors import Error
+from lfrt.graphs.graph import name_of
 from lfrt.runtime.backends.pytorch.operators import OPERATORS, STEERING
 
 Function = Callable[..., Any]
@@ -29,10 +30,6 @@ def parse(model: bytes) -> ir.Graph:
     if unknown:
         raise Error(f"The torch back end has no {' or '.join(unknown)}. Use onnxruntime.")
     return graph
-
-
-def name_of(value: ir.Value | None) -> str:
-    return (value and value.name) or ""
 
 
 def as_torch(constant: object) -> Any:

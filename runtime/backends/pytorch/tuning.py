@@ -15,9 +15,10 @@ from torch import Tensor
 import lfrt.kernels
 from lfrt.core import cache as stored
 from lfrt.core.errors import brief
+from lfrt.graphs.graph import name_of
 from lfrt.runtime.backends.pytorch import fused, fusion, gpu_forms
 from lfrt.runtime.backends.pytorch.compiling import compiled
-from lfrt.runtime.backends.pytorch.interpreter import Specialised, name_of, parse
+from lfrt.runtime.backends.pytorch.interpreter import Specialised, parse
 from lfrt.runtime.fallbacks import Fallbacks, Runner, is_out_of_memory
 
 TOLERANCE = 2e-2  # of the values' RMS: a few 16-bit roundings, taken in another order

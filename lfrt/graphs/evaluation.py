@@ -11,8 +11,9 @@ import onnxruntime as ort
 from numpy.typing import DTypeLike, NDArray
 from onnx import helper, numpy_helper
 
+from lfrt.core.aliases import Arrays
 from lfrt.core.errors import Error, brief
-from lfrt.export.graph import (
+from lfrt.graphs.graph import (
     IR_VERSION,
     OPSET,
     Graph,
@@ -25,7 +26,6 @@ from lfrt.export.graph import (
     names_of,
     to_proto,
 )
-from lfrt.runtime.bundle.folder import Arrays
 
 LONGEST_STEERING = 64  # a tensor with more elements is no shape, pad or list of axes
 

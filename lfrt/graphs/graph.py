@@ -1,4 +1,4 @@
-"""What the exporter asks of an onnx_ir graph, and how it writes a new one."""
+"""What lfrt asks of an onnx_ir graph, and how it writes a new one."""
 
 import itertools
 from collections.abc import Iterable, Mapping, Sequence
@@ -10,7 +10,7 @@ import onnx_ir as ir
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 from onnx import helper
 
-from lfrt.runtime.bundle.folder import EXTERNAL_DATA_KEY
+from lfrt.core.limits import EXTERNAL_DATA_KEY
 
 OPSET = 20
 IR_VERSION = 9
