@@ -1,4 +1,4 @@
-"""RGB frames on the CPU, beside the module's stock export on the same back end and precision."""
+"""RGB frames on the CPU, beside the module's stock export in the same precision."""
 
 import argparse
 from functools import partial

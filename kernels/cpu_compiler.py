@@ -37,7 +37,7 @@ def cpu_kernel(function: Function) -> Function:
 
 @cache
 def _source_digest() -> str:
-    sources = [*sorted(Path(__file__).parent.glob("*.py")), Path(view_weights.__file__)]
+    sources = [*sorted(Path(__file__).parent.rglob("*.py")), Path(view_weights.__file__)]
     return hashlib.sha256(b"".join(map(Path.read_bytes, sources))).hexdigest()
 
 

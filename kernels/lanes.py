@@ -46,13 +46,13 @@ def _constants(values):
     return _INTEGERS(list(values))
 
 
-def _spread(builder, value):
+def spread(builder, value):
     empty = ir.VectorType(value.type, WIDTH)(ir.Undefined)
     first = builder.insert_element(empty, value, INT(0))
     return builder.shuffle_vector(first, empty, _constants([0] * WIDTH))
 
 
-def _call(builder, name, result, *values):
+def call_llvm(builder, name, result, *values):
     kind = ir.FunctionType(result, [value.type for value in values])
     return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), values)
 
@@ -68,7 +68,7 @@ def _binary(on_floats, on_integers=None, result=None):
             operands = [
                 value
                 if isinstance(value_type, Lanes)
-                else _spread(builder, context.cast(builder, value, value_type, kind.dtype))
+                else spread(builder, context.cast(builder, value, value_type, kind.dtype))
                 for value, value_type in zip(values, call.args, strict=True)
             ]
             return (on_floats if kind == FLOATS else on_integers)(builder, *operands)
@@ -130,7 +130,7 @@ _larger = _choice(">")
 _truncated = _unary(INTEGERS, lambda builder, x: builder.fptosi(x, _INTEGERS))
 _converted = _unary(FLOATS, lambda builder, x: builder.sitofp(x, _FLOATS))
 _same_bits = _unary(FLOATS, lambda builder, x: builder.bitcast(x, _FLOATS))
-_absolute = _unary(FLOATS, lambda builder, x: _call(builder, "llvm.fabs.v16f32", _FLOATS, x))
+_absolute = _unary(FLOATS, lambda builder, x: call_llvm(builder, "llvm.fabs.v16f32", _FLOATS, x))
 
 
 @intrinsic
@@ -143,80 +143,175 @@ def lane(_, x, index):
     return signature(x.dtype, x, index), lambda _, builder, __, v: builder.extract_element(*v)
 
 
-def _addresses(context, builder, kind, array, camera, offsets):
-    """Each lane's, in one camera's values, which must number under 2**31."""
+def _start(context, builder, kind, array, plane):
+    """Of one plane along the first axis, whose values must number under 2**31."""
     assert (kind.dtype, kind.layout) == (types.float32, "C")
     array = context.make_array(kind)(context, builder, array)
-    skipped = builder.mul(camera, builder.extract_value(array.strides, 0))
-    start = cgutils.pointer_add(builder, array.data, skipped)
-    return [builder.gep(start, [builder.extract_element(offsets, INT(n))]) for n in range(WIDTH)]
+    skipped = builder.mul(plane, builder.extract_value(array.strides, 0))
+    return cgutils.pointer_add(builder, array.data, skipped)
+
+
+def _load(builder, start, offset, count):
+    """That many consecutive values, as one vector."""
+    run = ir.VectorType(FLOAT, count)
+    return builder.load(builder.bitcast(builder.gep(start, [offset]), run.as_pointer()), align=4)
+
+
+def _runs(builder, start, offsets, count):
+    """`count` consecutive values for each lane."""
+    return [_load(builder, start, _lane(builder, offsets, n), count) for n in range(WIDTH)]
+
+
+def _lane(builder, vector, index):
+    return builder.extract_element(vector, INT(index))
+
+
+def _by_spacing(builder, offsets, step, if_even, otherwise):
+    """The vectors of the one function or of the other.
+
+    Where a picture is smooth, neighbouring lanes read neighbouring pixels. A few whole loads then
+    replace one for each lane.
+    """
+    steps = _constants(range(0, step * WIDTH, step))
+    even = builder.add(spread(builder, _lane(builder, offsets, 0)), steps)
+    matches = builder.bitcast(builder.icmp_signed("==", offsets, even), ir.IntType(WIDTH))
+    found = []
+    with builder.if_else(builder.icmp_unsigned("==", matches, matches.type(-1))) as branches:
+        for branch, read in zip(branches, (if_even, otherwise), strict=True):
+            with branch:
+                found.append((read(), builder.block))
+    results = [builder.phi(_FLOATS) for _ in found[0][0]]
+    for vectors, block in found:
+        for result, vector in zip(results, vectors, strict=True):
+            result.add_incoming(vector, block)
+    return results
+
+
+def _unzipped(builder, parts):
+    """Pairs of values, as a vector of the first ones and one of the second ones."""
+    while len(parts) > 2:
+        length = 2 * parts[0].type.count
+        order = ir.VectorType(INT, length)(list(range(length)))
+        parts = [
+            builder.shuffle_vector(a, b, order)
+            for a, b in zip(parts[::2], parts[1::2], strict=True)
+        ]
+    return [builder.shuffle_vector(*parts, _constants(range(n, 2 * WIDTH, 2))) for n in (0, 1)]
+
+
+def transposed(builder, rows):
+    half = WIDTH // 2
+    zips = [_constants(s + n // 2 + n % 2 * WIDTH for n in range(WIDTH)) for s in (0, half)]
+    for _ in range(4):
+        rows = [
+            builder.shuffle_vector(rows[n], rows[n + half], order)
+            for n in range(half)
+            for order in zips
+        ]
+    return rows
+
+
+def emit_gather_pairs(builder, start, offsets, usual_step):
+    """For each lane, the value at its offset and the next one. `usual_step` is 1 or 2."""
+
+    def whole():
+        first = _lane(builder, offsets, 0)
+        skipped = INT(1 if usual_step == 1 else WIDTH)
+        both = [_load(builder, start, at, WIDTH) for at in (first, builder.add(first, skipped))]
+        return both if usual_step == 1 else _unzipped(builder, both)
+
+    def lane_by_lane():
+        return _unzipped(builder, _runs(builder, start, offsets, 2))
+
+    return _by_spacing(builder, offsets, usual_step, whole, lane_by_lane)
 
 
 @intrinsic
-def _gather(_, array, camera, offsets):
+def _gather(_, array, plane, offsets):
     def emit(context, builder, call, values):
-        result = _FLOATS(ir.Undefined)
-        for lane, address in enumerate(_addresses(context, builder, call.args[0], *values)):
-            result = builder.insert_element(result, builder.load(address), INT(lane))
-        return result
+        start = _start(context, builder, array, *values[:2])
+        offsets = values[2]
+
+        def whole():
+            return [_load(builder, start, _lane(builder, offsets, 0), WIDTH)]
+
+        def lane_by_lane():
+            result = _FLOATS(ir.Undefined)
+            for lane in range(WIDTH):
+                value = builder.load(builder.gep(start, [_lane(builder, offsets, lane)]))
+                result = builder.insert_element(result, value, INT(lane))
+            return [result]
+
+        return _by_spacing(builder, offsets, 1, whole, lane_by_lane)[0]
 
     return signature(FLOATS, array, types.intp, offsets), emit
 
 
-def _load_runs(context, builder, call, values, count):
-    """`count` consecutive values for each lane, as one vector each."""
-    run = ir.VectorType(FLOAT, count)
-    return [
-        builder.load(builder.bitcast(address, run.as_pointer()), align=4)
-        for address in _addresses(context, builder, call.args[0], *values)
-    ]
-
-
 @intrinsic
 def _gather_two(_, array, camera, offsets):
-    """Two consecutive values for each lane, with one load a lane."""
+    """Two consecutive values for each lane, from a map that has two for each pixel."""
     result = types.UniTuple(FLOATS, 2)
 
     def emit(context, builder, call, values):
-        parts = _load_runs(context, builder, call, values, 2)
-        while len(parts) > 2:
-            length = 2 * parts[0].type.count
-            order = ir.VectorType(INT, length)(list(range(length)))
-            parts = [
-                builder.shuffle_vector(a, b, order)
-                for a, b in zip(parts[::2], parts[1::2], strict=True)
-            ]
-        planes = [
-            builder.shuffle_vector(*parts, _constants(range(n, 2 * WIDTH, 2))) for n in (0, 1)
-        ]
-        return context.make_tuple(builder, result, planes)
+        start = _start(context, builder, array, *values[:2])
+        return context.make_tuple(builder, result, emit_gather_pairs(builder, start, values[2], 2))
 
     return signature(result, array, types.intp, offsets), emit
 
 
 @intrinsic
-def _gather_twelve(_, array, camera, offsets):
-    """One load a lane and a transposition are several times as fast as twelve gathers."""
-    count = 12
+def _gather_surfaces(_, planes, surface, camera, pixels):
+    """Of each lane's pixel and the next one. Both arrays hold the same values."""
+    count = 2 * SURFACE_PLANES
     result = types.UniTuple(FLOATS, count)
 
     def emit(context, builder, call, values):
-        widened = _constants(n % count for n in range(WIDTH))
-        rows = [
-            builder.shuffle_vector(row, row, widened)
-            for row in _load_runs(context, builder, call, values, count)
-        ]
-        half = WIDTH // 2
-        zips = [_constants(s + n // 2 + n % 2 * WIDTH for n in range(WIDTH)) for s in (0, half)]
-        for _ in range(4):
-            rows = [
-                builder.shuffle_vector(rows[n], rows[n + half], order)
-                for n in range(half)
-                for order in zips
-            ]
-        return context.make_tuple(builder, result, rows[:count])
+        planar, interleaved, camera, pixels = values
 
-    return signature(result, array, types.intp, offsets), emit
+        def whole():
+            first = builder.mul(camera, camera.type(SURFACE_PLANES))
+            numbers = (builder.add(first, first.type(n)) for n in range(SURFACE_PLANES))
+            starts = [_start(context, builder, planes, planar, number) for number in numbers]
+            left = _lane(builder, pixels, 0)
+            both = left, builder.add(left, INT(1))
+            return [_load(builder, start, pixel, WIDTH) for pixel in both for start in starts]
+
+        def lane_by_lane():
+            """One load a lane and a transposition are several times as fast as twelve gathers."""
+            start = _start(context, builder, surface, interleaved, camera)
+            runs = _runs(builder, start, builder.mul(pixels, _INTEGERS(SURFACE_PLANES)), count)
+            widened = _constants(n % count for n in range(WIDTH))
+            return transposed(builder, [builder.shuffle_vector(r, r, widened) for r in runs])[
+                :count
+            ]
+
+        vectors = _by_spacing(builder, pixels, 1, whole, lane_by_lane)
+        return context.make_tuple(builder, result, vectors)
+
+    return signature(result, planes, surface, types.intp, pixels), emit
+
+
+@intrinsic
+def store_interleaved(_, row, column, channels):
+    """Three channels of sixteen pixels, into a row (W, 3) that has no gaps."""
+
+    def emit(context, builder, call, values):
+        array = context.make_array(row)(context, builder, values[0])
+        first, second, third = cgutils.unpack_tuple(builder, values[2])
+        both = ir.VectorType(INT, 2 * WIDTH)(list(range(2 * WIDTH)))
+        pairs = [builder.shuffle_vector(a, b, both) for a, b in ((first, second), (third, third))]
+        order = [n // 3 + n % 3 * WIDTH for n in range(3 * WIDTH)]
+        pixels = builder.shuffle_vector(*pairs, ir.VectorType(INT, len(order))(order))
+        stored = ir.VectorType(context.get_data_type(row.dtype), len(order))
+        if isinstance(row.dtype, types.Integer):
+            pixels = builder.trunc(builder.fptosi(pixels, ir.VectorType(INT, len(order))), stored)
+        else:
+            pixels = builder.fpext(pixels, stored)
+        start = builder.gep(array.data, [builder.mul(values[1], values[1].type(3))])
+        builder.store(pixels, builder.bitcast(start, stored.as_pointer()), align=1)
+        return context.get_dummy_value()
+
+    return signature(types.void, row, types.intp, channels), emit
 
 
 def _form_of(function):
@@ -268,7 +363,7 @@ def _exp(value):
 @_form_of(primitives.read_disparity)
 def _read_disparity(scene, camera, row, column):
     pixel = row * scene.surface.shape[2] + column
-    return _gather(scene.surface, camera, pixel * SURFACE_PLANES)
+    return _gather(scene.planes, camera * SURFACE_PLANES, pixel)
 
 
 @_form_of(primitives.read_seeds)
@@ -279,7 +374,7 @@ def _read_seeds(scene, camera, row, column):
 @_form_of(primitives.read_surface)
 def _read_surface(scene, camera, row, column):
     pixel = row * scene.surface.shape[2] + column
-    both = _gather_twelve(scene.surface, camera, pixel * SURFACE_PLANES)
+    both = _gather_surfaces(scene.planes, scene.surface, camera, pixel)
     return SurfacePair(Surface(*both[:SURFACE_PLANES]), Surface(*both[SURFACE_PLANES:]))
 
 

@@ -2,6 +2,7 @@
 
 import inspect
 import math
+from collections import namedtuple
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -32,10 +33,14 @@ class Colouring(NamedTuple):
     white: float  # where integers saturate; 0 for floats
 
 
+# With the surface as (cameras · its fields, H, W) too, for where the lanes read neighbours.
+CpuScene = namedtuple("CpuScene", [*Scene._fields, "planes"], defaults=[None])
+
+
 class CpuRenderer:
     def __init__(self, size: tuple[int, int], allocate: Callable[..., Any]) -> None:
         height, width = size
-        self._scene = Scene(
+        self._scene = CpuScene(
             allocate([4, height, width, SURFACE_PLANES]),
             allocate([4, height, width, 2]),
             allocate([4, 2 * height, 2 * width, 1]),
@@ -63,7 +68,10 @@ class CpuRenderer:
         for_each(pack_rows, range(0, height, PACKED_ROWS_A_TASK))
         aspect = aspect_of(*view_maps.unit.ravel(), scene.rows, scene.columns)
         self._scene = scene._replace(
-            aspect=float(aspect), inverse_aspect=float(1 / aspect), near=view_maps.near.item()
+            aspect=float(aspect),
+            inverse_aspect=float(1 / aspect),
+            near=view_maps.near.item(),
+            planes=np.ascontiguousarray(view_maps.surface).reshape(-1, height, width),
         )
 
     def draw(self, drawing: Drawing, frame: Frame, top: int, left: int) -> None:
@@ -114,10 +122,19 @@ def _write(target, view, row, column, channel, value):
         target[view, row, column + index, channel] = lanes.lane(value, index)
 
 
+@register_jitable(**INLINED)
+def _channel(pixel, colouring, channel):
+    mix = colouring.to_pixels[channel]
+    value = mix[0] * pixel.luma + mix[1] * pixel.blue + mix[2] * pixel.red + mix[3]
+    return clamp(value, 0.0, colouring.white) + 0.5 if colouring.white else value
+
+
 @cpu_kernel
 def _draw_rows(scene, aims, colouring, picture, disparity, non_finite, top, left):
     """Row by row through all the views, so that the rows that they read stay in the cache."""
     last_column = scene.surface.shape[2] - 1
+    size = picture.itemsize
+    is_packed = picture.shape[3] == 3 and picture.strides[2:] == (3 * size, size)
     for row in range(picture.shape[1]):
         y = to_float(lanes.lane_numbers() * 0 + (top + row))
         for view in range(picture.shape[0]):
@@ -131,11 +148,16 @@ def _draw_rows(scene, aims, colouring, picture, disparity, non_finite, top, left
                 pixel = view_pixel(scene, aim, y, x)
                 if not abs(pixel.luma) < math.inf:
                     non_finite[0] = 1
-                for channel in range(picture.shape[3]):
-                    mix = colouring.to_pixels[channel]
-                    value = mix[0] * pixel.luma + mix[1] * pixel.blue + mix[2] * pixel.red + mix[3]
-                    if colouring.white:
-                        value = clamp(value, 0.0, colouring.white) + 0.5
-                    _write(picture, view, row, column, channel, value)
+                if is_packed and column + lanes.WIDTH <= picture.shape[2]:
+                    channels = (
+                        _channel(pixel, colouring, 0),
+                        _channel(pixel, colouring, 1),
+                        _channel(pixel, colouring, 2),
+                    )
+                    lanes.store_interleaved(picture[view, row], column, channels)
+                else:
+                    for channel in range(picture.shape[3]):
+                        value = _channel(pixel, colouring, channel)
+                        _write(picture, view, row, column, channel, value)
                 if disparity.shape[3]:
                     _write(disparity, view, row, column, 0, pixel.disparity * DISPARITY_SCALE)

@@ -11,8 +11,11 @@ from lfrt.core.io.files import ImageLayout, open_listed, open_views
 from lfrt.core.ordering import AUTO
 from lfrt.core.orientation import orientation_named
 from lfrt.core.units import parse_pair
+from lfrt.kernels.driver import gpu_count
 from lfrt.runtime.engine import Engine
-from lfrt.runtime.loading import Model, load
+from lfrt.runtime.loading import Model, load, open_bundles
+
+LARGE_FRAME_FLOPS = 5e11  # a second or two of a library on a CPU
 
 
 @dataclass(frozen=True)
@@ -25,9 +28,19 @@ class EngineOptions:
     accept_tiling_error: bool = False
     bits: int | None = None
 
-    def load(self, model: Model | Sequence[Model], *, many_frames: bool = False) -> Engine:
-        """Only many frames repay the torch back end's compilation. `bits` is left to each input."""
-        return load(model, **asdict(replace(self, bits=None)), compile=many_frames)
+    def load(
+        self, model: Model | Sequence[Model], *, many_frames: bool = False, pixels: int = 0
+    ) -> Engine:
+        """`pixels` are one view's, over all frames. `bits` is left to each input."""
+        is_worth_compiling = many_frames or self._repays_cpu_kernels(model, pixels)
+        return load(model, **asdict(replace(self, bits=None)), compile=is_worth_compiling)
+
+    def _repays_cpu_kernels(self, model: Model | Sequence[Model], pixels: int) -> bool:
+        """They compile in seconds. The torch back end takes minutes, which no one frame repays."""
+        if not pixels or self.backend != "auto" or (self.device != "cpu" and gpu_count()):
+            return False
+        flops = sum(bundle.manifest.flops() for bundle in open_bundles(model))
+        return pixels * flops >= LARGE_FRAME_FLOPS
 
 
 @dataclass(frozen=True)

@@ -4,12 +4,14 @@ import itertools
 import logging
 import re
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 from lfrt.core.errors import AbsentError, Error
 from lfrt.kernels import driver
+from lfrt.runtime import racing
 from lfrt.runtime.backends.base import StageError
-from lfrt.runtime.backends.table import BACKENDS, ON_CPU, ON_GPU
+from lfrt.runtime.backends.table import BACKENDS, ON_CPU, ON_GPU, OWN_KERNELS
 from lfrt.runtime.bundle.folder import Bundle
 from lfrt.runtime.engine import Engine
 from lfrt.runtime.starting import start
@@ -40,7 +42,7 @@ def choose_engine(
         if backend != "auto":
             engine = search.first([names], gpu)
         elif gpu is None:
-            engine = search.first([[n] for n in ON_CPU if BACKENDS[n].auto_on_cpu], gpu)
+            engine = search.first_on_cpu()
         else:
             engine = search.first_on_gpu(gpu)
         if engine:
@@ -137,6 +139,18 @@ class _Search:
         for choice, error in self.failures.items():
             if not isinstance(error, AbsentError) or (left_the_gpu and "cuda" in choice):
                 log.warning("lfrt passed over %s: %s", choice, error)
+
+    def first_on_cpu(self) -> Engine | None:
+        """Our own kernels go first if they win a race, which is compilation too."""
+        libraries = [
+            [name] for name in ON_CPU if BACKENDS[name].auto_on_cpu and name != OWN_KERNELS
+        ]
+        if not (self.settings.get("compile", True) and racing.is_worth_a_race(self.bundle)):
+            return self.first(libraries, None)
+        trial = _Search(self.bundle, self.precision, {"checked": False})
+        starters = [partial(trial.first, choices, None) for choices in (libraries, [[OWN_KERNELS]])]
+        has_won = racing.challenger_wins(self.bundle, self.precision, starters)
+        return self.first([[OWN_KERNELS]] * has_won + libraries, None)
 
     def first_on_gpu(self, gpu: int) -> Engine | None:
         """They are not timed against each other, since that would compile each of them."""

@@ -58,7 +58,7 @@ def load(
     ones a `black_level`, a `white_balance` and a `gamma`.
     A `rig`, or its file, corrects each camera. `orientation` is the order of the cameras, and of
     the results; by default it is the rig's.
-    Without `compile`, the torch back end gives a first frame sooner, and later ones more slowly.
+    Without `compile`, a first frame comes sooner, and later ones more slowly.
     """
     if tile is not None and (not isinstance(tile, Integral) or tile < 1):
         raise Error(f"A tile's side is a positive number of pixels, not {tile!r}.")
@@ -72,8 +72,7 @@ def load(
     )
     order: Any = str(channel_order).lower()
     form = FrameFormat(order, bits, layout, grid, pixels, as_rig(rig), orientation)
-    models: Any = model if isinstance(model, list | tuple) else [model]
-    bundles = [_tiled_as_asked(open_bundle(m), tile, accept_tiling_error) for m in models or [None]]
+    bundles = [_tiled_as_asked(each, tile, accept_tiling_error) for each in open_bundles(model)]
     form.check_for(bundles[0].manifest)
     for first, second in itertools.pairwise(bundle.manifest for bundle in bundles):
         _check_link(first, second)
@@ -88,6 +87,12 @@ def load(
             engines.append(unfinished.enter_context(engine))
         unfinished.pop_all()
     return Chain(engines) if len(engines) > 1 else engines[0]
+
+
+def open_bundles(model: Model | Sequence[Model]) -> list[Bundle]:
+    """Of a model, or of each in a chain."""
+    models: Any = model if isinstance(model, list | tuple) else [model]
+    return [open_bundle(each) for each in models or [None]]
 
 
 def _check_link(first: Manifest, second: Manifest) -> None:

@@ -1,9 +1,10 @@
 """An engine on exactly the back ends, device and precision that are named."""
 
+import functools
 import platform
-import sys
 from collections.abc import Sequence
 from contextlib import ExitStack
+from importlib import metadata
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,7 @@ from lfrt.runtime.executor import KERNEL
 from lfrt.runtime.fallbacks import Fallbacks
 
 VERDICT = ".verdict"
+CPU_LIBRARIES = ("numba", "onnxruntime", "onnxruntime-gpu", "openvino", "torch")
 
 
 def start(
@@ -38,7 +40,7 @@ def start(
 ) -> Engine:
     """`backends` is one name, or one for each stage. `settings` go to `Engine`.
 
-    With `kernels`, a stage that has a kernel of ours runs as that, if it is installed.
+    With `kernels`, a stage that has a kernel of ours runs as that.
     If `checked`, the engine must first reproduce the bundle's references.
     """
     device: Device = Host() if gpu is None else Cuda(gpu)
@@ -85,19 +87,19 @@ def _verify_once(engine: Engine, bundle: Bundle, kernels: bool) -> None:
         "files": bundle.manifest.files,
         "engine": str(engine),
         "kernels": kernels,
-        "machine": _machine(engine.backend),
+        "machine": cpu_identity(),
     }
     if cache.lookup(cache.cache_folder(), key, VERDICT) is None and _verify(engine, bundle):
         cache.replace(key, VERDICT, b"passed")
 
 
-def _machine(backends: str) -> list[str]:
-    """What decides a CPU's arithmetic. NumPy has already asked for its instructions."""
-    libraries = [
-        sys.modules[name].__version__ for name in backends.split("+") if name in sys.modules
-    ]
+@functools.cache
+def cpu_identity() -> list[str]:
+    """What decides a CPU's arithmetic and speed. NumPy has already asked for its instructions."""
+    installed = (found for name in CPU_LIBRARIES for found in metadata.distributions(name=name))
+    versions = [f"{found.name} {found.version}" for found in installed]
     features = np.show_config("dicts")["SIMD Extensions"].get("found", [])
-    return [platform.node(), platform.machine(), *features, *libraries, VERSION]
+    return [platform.node(), platform.machine(), *features, *versions, VERSION]
 
 
 def _verify(engine: Engine, bundle: Bundle) -> bool:

@@ -34,6 +34,13 @@ def own_cache(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("LFRT_CACHE", str(tmp_path_factory.mktemp("cache")))
 
 
+@pytest.fixture(autouse=True)
+def no_race(request, monkeypatch):
+    """Each test has an empty cache, so `auto` would time two back ends at every load."""
+    if not request.node.get_closest_marker("races"):
+        monkeypatch.setattr("lfrt.runtime.racing.LEAST_FLOPS", float("inf"))
+
+
 @pytest.fixture(scope="session")
 def shared():
     if not SHARED.is_dir():

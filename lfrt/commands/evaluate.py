@@ -50,7 +50,8 @@ def evaluate(
         check_figure(figure)
     stored = [reading.open(path) for given in scenes for path in _scenes_named(given)]
     with ExitStack() as engines:
-        engine = engines.enter_context(running.load(model))
+        pixels = len(stored) * stored[0].view_pixels()
+        engine = engines.enter_context(running.load(model, pixels=pixels))
         description = engine.manifest.description
         unrefined = None
         if model and len(model) == 1 and description.preview:

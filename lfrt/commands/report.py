@@ -51,7 +51,7 @@ def report(
     module = source_of(bundle, named, weights, trust_checkpoint) if named else None
     with (
         staged(output) as scratch,
-        running.load(model) as engine,
+        running.load(model, pixels=stored.view_pixels()) as engine,
         terminal.steps() as announce,
     ):
         others = usual_engines(bundle, engine.device) if compare else []

@@ -78,7 +78,7 @@ def run(
     further = {
         name: _further_input(Path(str(f))) for name, f in map(parsing.assignment, image or ())
     }
-    with running.load(model) as engine:
+    with running.load(model, pixels=stored.view_pixels()) as engine:
         description = engine.manifest.description.on(stored.grid)
         if description.makes_map:
             writing.check_map_output(output)

@@ -23,6 +23,11 @@ class Stored:
     take: Callable[[Sequence[int], Sequence[int]], NDArray[Any]]  # view rows, view columns
     facts: Callable[[], FileFacts] = FileFacts
 
+    def view_pixels(self) -> int:
+        """It decodes one view to find out."""
+        height, width = self.take([0], [0]).shape[2:4]
+        return int(height * width)
+
     def encoding(self, views: NDArray[Any], bits: int | None = None) -> Encoding:
         """Of views that were taken from it. `bits` is what the user stated."""
         return Encoding.of(views, bits, self.facts(), self.path)

@@ -63,7 +63,12 @@ def usual_engines(bundle: Bundle, device: str) -> Iterator[Engine]:
 
 
 def source_of(
-    bundle: Bundle, model: str, weights: Path | None = None, trusted: bool = False
+    bundle: Bundle,
+    model: str,
+    weights: Path | None = None,
+    trusted: bool = False,
+    *,
+    random_weights: bool = False,
 ) -> "Source":
     """The named module, taken to have the bundle's layout, views and scale."""
     require_exporter()
@@ -71,7 +76,7 @@ def source_of(
 
     manifest = bundle.manifest
     description = manifest.description.of_the_module
-    untrained = manifest.random_weights and model in NETWORKS
+    untrained = random_weights or (manifest.random_weights and model in NETWORKS)
     spec = Spec(
         model,
         weights,

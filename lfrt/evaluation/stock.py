@@ -8,6 +8,7 @@ import copy
 import io
 import warnings
 from collections.abc import Callable, Sequence
+from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,7 @@ from torch import Tensor, nn
 
 from lfrt.core.cache import COMPILER_CACHES, library_caches
 from lfrt.core.errors import Error, brief
-from lfrt.core.precisions import PRECISIONS
+from lfrt.core.precisions import FP32, PRECISIONS
 from lfrt.evaluation.timing import milliseconds
 from lfrt.export.checks.cases import generated_views, with_images
 from lfrt.export.frontend.adapter import Adapter, item_of
@@ -24,7 +25,7 @@ from lfrt.export.frontend.sources import Source
 from lfrt.export.planes import graph_inputs
 from lfrt.runtime.backends import tensorrt_builder
 from lfrt.runtime.backends.openvino import import_openvino
-from lfrt.runtime.backends.table import BACKENDS
+from lfrt.runtime.backends.table import BACKENDS, OWN_KERNELS
 
 Run = Callable[[], object]
 
@@ -43,13 +44,8 @@ class _Plain(nn.Module):
         )
 
 
-def stock_time(
-    source: Source, size: tuple[int, int], backend: str, device: str, precision: str, seconds: float
-) -> dict[str, Any]:
-    """INT8 has no stock path without a calibration, so its peer is the fastest float type."""
-    if PRECISIONS[precision].is_quantised:
-        row = BACKENDS[backend]
-        precision = (row.on_cpu if device == "cpu" else row.on_gpu)[0].name
+def plain_module(source: Source, size: tuple[int, int]) -> tuple[nn.Module, list[Tensor]]:
+    """With inputs for it, from a generated scene."""
     description = source.description
     planes, *positions = map(
         torch.tensor,
@@ -59,6 +55,24 @@ def stock_time(
     )
     module = _Plain(source.adapter, planes.shape[2:])
     inputs = [*source.adapter.arguments(planes), *positions]
+    return module, inputs
+
+
+def stock_time(
+    source: Source, size: tuple[int, int], backend: str, device: str, precision: str, seconds: float
+) -> dict[str, Any]:
+    """INT8 has no stock path without a calibration, so its peer is the fastest float type.
+
+    The peer of our own kernels is the fastest library that is installed.
+    """
+    if backend == OWN_KERNELS:
+        backend = "openvino" if find_spec("openvino") else "onnxruntime"
+    if PRECISIONS[precision].is_quantised:
+        row = BACKENDS[backend]
+        precision = (row.on_cpu if device == "cpu" else row.on_gpu)[0].name
+    if backend == "onnxruntime" and device == "cpu":  # it has nothing narrower there
+        precision = FP32.name
+    module, inputs = plain_module(source, size)
     label = "torch.compile" if backend == "torch" else f"torch.onnx.export on {backend}"
     try:
         with torch.no_grad(), warnings.catch_warnings(action="ignore"):

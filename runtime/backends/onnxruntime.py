@@ -99,7 +99,11 @@ class OnnxRuntime(Backend):
                 for session, tensors in zip(self._sessions, stages, strict=True)
             ]
         finally:
-            _shrink_arena()
+            shrink_arena()
+
+    def runner_for(self, model: bytes, tensors: Tensors) -> Runner:
+        """For a piece of another back end's stage."""
+        return partial(self._run, open_session(model), tensors)
 
     def _binding(self, session: ort.InferenceSession, tensors: Tensors) -> ort.IOBinding:
         binding = session.io_binding()
@@ -161,7 +165,7 @@ def _sums_bytes_exactly() -> bool:
     return bool((open_session(BYTE_PRODUCT).run(None, factors)[0] == 64 * 255 * 127).all())
 
 
-def _shrink_arena() -> None:
+def shrink_arena() -> None:
     """Hand the shared arena's free blocks back. ONNX Runtime does that only at the end of a run."""
     options = ort.RunOptions()
     options.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")

@@ -78,6 +78,10 @@ class OpenVino(Backend):
         finally:
             runners.clear()
 
+    def runner_for(self, model: bytes, tensors: Tensors) -> Runner:
+        """For a piece of another back end's stage."""
+        return partial(self._run, self._request(read_model(self._core, model), tensors))
+
     def _request(self, model: Any, tensors: Tensors, profile: bool = False) -> Any:
         sized = model.clone()
         inputs = {name for port in sized.inputs for name in port.names}

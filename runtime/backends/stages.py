@@ -22,7 +22,7 @@ class StageBackends:
         use_kernel: bool,
     ) -> None:
         """`kinds` has one entry for each stage. With `use_kernel`, a last stage that names one
-        of lfrt's kernels runs as that, if it is available."""
+        of lfrt's kernels runs as that."""
         self.bundle = bundle
         self.manifest = manifest = bundle.manifest
         self.precision = precision
@@ -30,8 +30,7 @@ class StageBackends:
         self._kinds = kinds
         floats = manifest.variant(precision, device.gpu is not None).floats
         self.half = floats.is_narrow_between_stages
-        kernel = KERNELS.get(manifest.stages[-1].kernel or "") if use_kernel else None
-        self.kernel = kernel if kernel and kernel.is_available(device) else None
+        self.kernel = KERNELS.get(manifest.stages[-1].kernel or "") if use_kernel else None
 
         graph_kinds = kinds[:-1] if self.kernel else kinds
         self._backends: list[Backend] = []
@@ -55,6 +54,7 @@ class StageBackends:
             stages_share_memory=len(uses) == 1 and uses[0].stages_share_memory,
             largest_windows=tuple(limits.get(stage, NO_LIMIT) for stage in range(len(self._kinds))),
             fixed=sum(use.fixed for use in uses),
+            reserved=max(use.reserved for use in uses),
         )
 
     def without_kernel(self) -> "StageBackends":

@@ -20,10 +20,13 @@ class BackendRow(NamedTuple):
         return kind
 
 
+OWN_KERNELS = "numba"
+
 BACKENDS = {
     "tensorrt": BackendRow("tensorrt.TensorRT", GPU_PRECISIONS, ()),
     # PyTorch is never the fastest on a CPU, and is slow to import.
     "torch": BackendRow("pytorch.backend.Torch", GPU_PRECISIONS, (FP32,), auto_on_cpu=False),
+    OWN_KERNELS: BackendRow("numba.backend.Numba", (), (BF16, FP32)),
     "openvino": BackendRow("openvino.OpenVino", (), (BF16, FP32)),
     "onnxruntime": BackendRow("onnxruntime.OnnxRuntime", (FP16, FP32), (FP32,)),
 }

@@ -43,6 +43,3 @@ class StageKernel(LastStage, Protocol):
         device: Device,
         allocate: Callable[..., Array],
     ) -> None: ...
-
-    @staticmethod
-    def is_available(device: Device) -> bool: ...

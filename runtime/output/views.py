@@ -3,7 +3,6 @@
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from importlib.util import find_spec
 from typing import Any, ClassVar, cast
 
 import numpy as np
@@ -48,10 +47,6 @@ class ViewsKernel:
                 from lfrt.kernels.views_cpu import CpuRenderer  # Numba is slow to import
 
             self._renderer = CpuRenderer((height, width), allocate)
-
-    @staticmethod
-    def is_available(device: Device) -> bool:
-        return device.gpu is not None or find_spec("numba") is not None
 
     def view_groups(self, request: Request) -> list[slice]:
         return [slice(0, len(request.selection.positions))]

@@ -56,6 +56,7 @@ class MemoryUse(NamedTuple):
     stages_share_memory: bool = True  # since only one runs at a time
     largest_windows: tuple[tuple[int, int], ...] = ()  # of each stage, if it has such limits
     fixed: int = 0  # bytes of scratch that it takes whatever the window
+    reserved: int = RESERVED_BYTES
 
 
 @dataclass(frozen=True)
@@ -127,27 +128,27 @@ def smaller_plan(manifest: Manifest, workload: Workload, failed: Plan) -> Plan |
     )
 
 
-def _budget(memory_limit: int) -> float:
-    return (1 - RESERVED_SHARE) * max(memory_limit - RESERVED_BYTES, memory_limit / 2)
+def _budget(memory_limit: int, workload: Workload) -> float:
+    return (1 - RESERVED_SHARE) * max(memory_limit - workload.memory_use.reserved, memory_limit / 2)
 
 
 def still_serves(plan: Plan, planned: Workload, wanted: Workload, memory_limit: int) -> bool:
     """Other views or outputs change only the transfer buffers, which may still fit."""
     same = replace(wanted, views=planned.views, staging=planned.staging, held=planned.held)
     more = (wanted.staging - planned.staging) * math.prod(plan.window) + wanted.held - planned.held
-    return same == planned and plan.memory + more <= _budget(memory_limit)
+    return same == planned and plan.memory + more <= _budget(memory_limit, wanted)
 
 
 def plan_tiles(manifest: Manifest, workload: Workload, memory_limit: int) -> Plan:
     """The plan that does the least work within the limit."""
     schedules = _schedules(manifest, workload)
-    if plan := _least_work(schedules, _budget(memory_limit)):
+    if plan := _least_work(schedules, _budget(memory_limit, workload)):
         return plan
     frame = f"{workload.width}x{workload.height} views"
     needed = min(schedule.memory(schedule.smallest()) for schedule in schedules) / (
         1 - RESERVED_SHARE
     )
-    needed += min(needed, RESERVED_BYTES)
+    needed += min(needed, workload.memory_use.reserved)
     if all(schedule.obstacle(schedule.smallest()) for schedule in schedules):
         obstacle = schedules[0].obstacle(schedules[0].smallest())
         remedy = "Use a smaller tile." if workload.tile else "Use smaller frames."

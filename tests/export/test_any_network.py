@@ -8,7 +8,7 @@ import sys
 import numpy as np
 import pytest
 import torch
-from hypothesis import HealthCheck, Phase, given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 from torch.nn import functional as F  # noqa: N812
@@ -17,6 +17,7 @@ import lfrt
 from lfrt.runtime.backends import tensorrt_builder as builder
 from lfrt.runtime.backends.table import ON_CPU
 from tests.support.commands import run_lfrt
+from tests.support.drawing import drawn
 from tests.support.networks import Lambda, error, lively, luma, pixels
 
 STACK = {"layout": "stack", "views": (2, 2), "precision": "fp32", "random_weights": True}
@@ -170,14 +171,6 @@ def check_drawn(folder, layers, sides):
     sizes = [(12, sides[0]), (sides[1], 10), (10, 4099)]
     for backend in ON_CPU:
         assert matches_or_refuses(module, folder, sizes, backend, 1e-3) or len(layers) > 1
-
-
-def drawn(count):
-    checks = list(HealthCheck)
-    return settings(
-        derandomize=True, max_examples=count, database=None, deadline=None,
-        suppress_health_check=checks, phases=[Phase.generate],
-    )  # fmt: skip
 
 
 @pytest.mark.parametrize("kind", LAYERS)

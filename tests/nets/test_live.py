@@ -14,7 +14,7 @@ from lfrt.core.metrics import psnr
 from lfrt.core.scenes.generator import generate
 from lfrt.runtime.backends.pytorch import counting
 from lfrt.runtime.bundle.folder import open_bundle
-from lfrt.runtime.output.views import ViewsKernel
+from lfrt.runtime.output import KERNELS
 from tests.runtime.fused_cases import stage_tensors
 from tests.support.commands import run_lfrt
 from tests.support.networks import pixels
@@ -32,7 +32,7 @@ def engine():
 def test_the_kernel_and_the_plain_graph_both_match_the_module(engine, monkeypatch):
     views = ycbcr(SCENE[::6, ::6, :45, :61])
     expected = open_source(Spec("live")).outputs({"views": views})
-    monkeypatch.setattr(ViewsKernel, "is_available", lambda device: False)
+    monkeypatch.delitem(KERNELS, "views")
     with lfrt.load(backend="onnxruntime", device="cpu") as graph:
         for each in (engine, graph):
             made = each.raw({"views": views})

@@ -13,6 +13,7 @@ NOT_INSTALLED = (
     "sees no GPU",
     "does not run BF16",
     "no BF16 instr",
+    "on this CPU",
 )
 
 

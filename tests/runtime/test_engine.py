@@ -259,8 +259,8 @@ def audit(event, arguments):
     assert not event.startswith(("socket.", "urllib.")), event
 sys.addaudithook(audit)
 import numpy, lfrt, lfrt.cli
-assert "onnxruntime" not in sys.modules
-lfrt.load(device="cpu")(numpy.zeros((2, 2, 8, 8, 3), "uint8"))
-assert not {"torch", "onnx", "openvino_telemetry"} & set(sys.modules)
+assert not {"numba", "onnx", "onnxruntime"} & set(sys.modules)
+lfrt.load("vslfafe-small", device="cpu")(numpy.zeros((2, 2, 8, 8, 3), "uint8"))
+assert not {"torch", "openvino_telemetry"} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", program], check=True)

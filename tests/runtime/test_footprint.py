@@ -5,6 +5,7 @@ import sys
 
 import pytest
 
+from lfrt.runtime.backends.table import ON_CPU
 from tests.support.commands import WITH_CHECKOUT
 
 FRAME = """
@@ -30,7 +31,7 @@ def run_frame(folder, model, backend, cache):
     return result.stdout
 
 
-@pytest.mark.parametrize("backend", ["onnxruntime", "openvino", "torch"])
+@pytest.mark.parametrize("backend", ON_CPU)
 def test_no_back_end_leaves_anything_in_the_home_folder(tiny, tmp_path, backend):
     assert run_frame(tmp_path, tiny.path, backend, tmp_path / "cache")
 

@@ -123,7 +123,7 @@ def test_a_missing_library_names_its_extra():
     assert "pip install '.[torch]'" in result.stderr.splitlines()[-1]
 
 
-@pytest.mark.parametrize("backend", ["onnxruntime", "openvino"])
+@pytest.mark.parametrize("backend", ["numba", "onnxruntime", "openvino"])
 def test_a_forked_child_gets_a_result_or_an_error_and_never_hangs(backend):
     program = f"""
 import os, numpy, lfrt

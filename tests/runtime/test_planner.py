@@ -58,7 +58,7 @@ def test_a_back_ends_limits_are_kept():
     assert plan.window[0] <= 1080
 
 
-@pytest.mark.parametrize("backend", ["onnxruntime", "openvino", "torch"])
+@pytest.mark.parametrize("backend", ["numba", "onnxruntime", "openvino", "torch"])
 def test_resident_memory_stays_under_the_limit(tiny, backend):
     command = [sys.executable, "-m", "benchmarks.memory", tiny.path, "--backend", backend]
     command += ["--size", "900x700", "--memory-limit", "150MB", "--beyond-start-up"]

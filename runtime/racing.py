@@ -1,0 +1,103 @@
+"""Whether lfrt's own CPU kernels beat a library, for one bundle on this machine.
+
+They mostly do, but not on a network that is chiefly attention, or against a CPU's matrix unit. So
+the two are timed once, and the cache remembers the winner.
+"""
+
+import logging
+import math
+import time
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+
+import numpy as np
+
+from lfrt.core import cache
+from lfrt.core.aliases import Arrays
+from lfrt.core.errors import Error
+from lfrt.core.threads import usable_cores
+from lfrt.model import VIEWS
+from lfrt.runtime.bundle.folder import Bundle
+from lfrt.runtime.engine import Engine
+from lfrt.runtime.starting import cpu_identity
+
+log = logging.getLogger("lfrt")
+
+WINNER = ".winner"
+LEAST_FLOPS = 50_000  # for a pixel position. A lighter network has few multiplications to save.
+FRAME_FLOPS = 5e10  # of the frame that is timed, unless its sides would pass these
+SIDES = (32, 256)
+ROUNDS = 4
+PAUSE_SECONDS = 0.02  # the other engine's threads spin for a while after its frame
+LONG_SECONDS = 0.3  # a frame that takes this long is timed well enough at the first try
+MARGIN = 1.05  # the challenger takes longer to start, so it must win by this much
+
+
+def is_worth_a_race(bundle: Bundle) -> bool:
+    return bundle.manifest.flops() >= LEAST_FLOPS
+
+
+def challenger_wins(
+    bundle: Bundle, precision: str | None, starters: Sequence[Callable[[], Engine | None]]
+) -> bool:
+    """`starters` give the usual engine and the challenger, or None for one that does not start."""
+
+    def race() -> bytes:
+        log.warning(
+            "Compiling and timing the CPU kernels for %s, which is done once on each machine. "
+            "To do without, load it with compile=False.",
+            bundle.manifest.name,
+        )
+        usual, challenger = _best_times(bundle, starters)
+        return b"challenger" if challenger * MARGIN < usual else b"usual"
+
+    key = {
+        "files": bundle.manifest.files,
+        "precision": precision,
+        "machine": cpu_identity(),
+        "cores": usable_cores(),
+    }
+    return cache.cached(key, WINNER, race) == b"challenger"
+
+
+def _best_times(bundle: Bundle, starters: Sequence[Callable[[], Engine | None]]) -> list[float]:
+    """The engines take turns, so that a busy moment of the machine does not fall on only one."""
+    frame = _frame_for(bundle)
+    best = [math.inf] * len(starters)
+    with ExitStack() as running:
+        engines = [engine and running.enter_context(engine) for engine in (s() for s in starters)]
+        for round_number in range(1 + ROUNDS):  # the first also prepares the stages
+            for index, engine in enumerate(engines):
+                best[index] = min(best[index], _seconds(engine, frame))
+            if round_number and min(best) > LONG_SECONDS:
+                break
+    return best
+
+
+def _seconds(engine: Engine | None, frame: Arrays) -> float:
+    if engine is None:
+        return math.inf
+    time.sleep(PAUSE_SECONDS)
+    started = time.perf_counter()
+    try:
+        engine.raw(frame, 0)
+    except Error:
+        return math.inf
+    return time.perf_counter() - started
+
+
+def _frame_for(bundle: Bundle) -> Arrays:
+    """The first stored reference, repeated to a telling size if the bundle takes that."""
+    manifest = bundle.manifest
+    inputs = bundle.references()[0].inputs
+    size = inputs[VIEWS].shape[2:4]
+    side = np.clip(math.sqrt(FRAME_FLOPS / manifest.flops()), *SIDES)
+    down, across = (max(1, round(side / length)) for length in size)
+    if manifest.size or not manifest.takes(down * size[0], across * size[1]):
+        return inputs
+    repeated = {}
+    for name, image in inputs.items():
+        leading = (1, 1) if name == VIEWS else ()
+        copies = (*leading, down, across, 1)[: image.ndim]
+        repeated[name] = np.tile(image, copies)
+    return repeated
