@@ -36,7 +36,7 @@ for model, backend, precision in (run.rsplit(":", 2) for run in options.runs):
     else:
         bundle = open_bundle(model)
         peer = stock_time(
-            source_of(bundle, own_source(bundle)), options.size, backend, "cpu", precision, 0
+            source_of(bundle, own_source(bundle)), options.size, engine.backend, "cpu", precision, 0
         )
     print(
         f"{engine}: {ours:.0f} ms, {peer['ms'] / ours:.2f}x {peer['protocol']} in "

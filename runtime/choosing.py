@@ -147,9 +147,13 @@ class _Search:
         ]
         if not (self.settings.get("compile", True) and racing.is_worth_a_race(self.bundle)):
             return self.first(libraries, None)
-        trial = _Search(self.bundle, self.precision, {"checked": False})
+        limit = self.settings.get("memory_limit")
+        each_limit = {"memory_limit": limit and limit // 2}  # both engines are alive at once
+        trial = _Search(self.bundle, self.precision, {"checked": False, **each_limit})
         starters = [partial(trial.first, choices, None) for choices in (libraries, [[OWN_KERNELS]])]
-        has_won = racing.challenger_wins(self.bundle, self.precision, starters)
+        has_won = racing.challenger_wins(
+            self.bundle, {"precision": self.precision, **each_limit}, starters
+        )
         return self.first([[OWN_KERNELS]] * has_won + libraries, None)
 
     def first_on_gpu(self, gpu: int) -> Engine | None:

@@ -25,8 +25,11 @@ log = logging.getLogger("lfrt")
 
 WINNER = ".winner"
 LEAST_FLOPS = 50_000  # for a pixel position. A lighter network has few multiplications to save.
-FRAME_FLOPS = 5e10  # of the frame that is timed, unless its sides would pass these
-SIDES = (32, 256)
+# Of the frame that is timed, unless its sides would pass those below. On a smaller one, every
+# tensor would fit the cache, which says little about real frames.
+FRAME_FLOPS = 1e12
+SIDES = (32, 720)
+ONE_VIEW = [(0, 1)]  # of a last stage that is a kernel, and so is the same for both
 ROUNDS = 4
 PAUSE_SECONDS = 0.02  # the other engine's threads spin for a while after its frame
 LONG_SECONDS = 0.3  # a frame that takes this long is timed well enough at the first try
@@ -38,9 +41,12 @@ def is_worth_a_race(bundle: Bundle) -> bool:
 
 
 def challenger_wins(
-    bundle: Bundle, precision: str | None, starters: Sequence[Callable[[], Engine | None]]
+    bundle: Bundle, conditions: cache.Key, starters: Sequence[Callable[[], Engine | None]]
 ) -> bool:
-    """`starters` give the usual engine and the challenger, or None for one that does not start."""
+    """`starters` give the usual engine and the challenger, or None for one that does not start.
+
+    `conditions` are the settings that they were given.
+    """
 
     def race() -> bytes:
         log.warning(
@@ -53,7 +59,7 @@ def challenger_wins(
 
     key = {
         "files": bundle.manifest.files,
-        "precision": precision,
+        **conditions,
         "machine": cpu_identity(),
         "cores": usable_cores(),
     }
@@ -80,7 +86,7 @@ def _seconds(engine: Engine | None, frame: Arrays) -> float:
     time.sleep(PAUSE_SECONDS)
     started = time.perf_counter()
     try:
-        engine.raw(frame, 0)
+        engine.raw(frame, 0, ONE_VIEW if engine.manifest.stages[-1].kernel else None)
     except Error:
         return math.inf
     return time.perf_counter() - started

@@ -37,7 +37,9 @@ def own_cache(tmp_path_factory, monkeypatch):
 @pytest.fixture(autouse=True)
 def no_race(request, monkeypatch):
     """Each test has an empty cache, so `auto` would time two back ends at every load."""
-    if not request.node.get_closest_marker("races"):
+    if request.node.get_closest_marker("races"):
+        monkeypatch.setattr("lfrt.runtime.racing.SIDES", (32, 32))
+    else:
         monkeypatch.setattr("lfrt.runtime.racing.LEAST_FLOPS", float("inf"))
 
 

@@ -15,7 +15,7 @@ WEIGHT_GROWTH = 5.5
 RESERVED_BYTES = 400_000_000  # for Python, Numba's compiler and both libraries
 SLACK = 1.5
 SLACK_WITH_ATTENTION = 2.25  # its largest tensors lie in a library's memory, beside the arena
-OPENVINO_SHARE = 0.3  # of the arena's size, which its pieces may take besides
+OPENVINO_SHARE = 0.5  # of the arena's size, which its pieces may take besides
 
 
 def memory_use_of(bundle: Bundle, stages: Mapping[int, ir.Graph], model_bytes: int) -> MemoryUse:

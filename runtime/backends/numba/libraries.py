@@ -14,7 +14,7 @@ from lfrt.runtime.fallbacks import Runner
 
 FASTER_IN_OPENVINO = frozenset(("Conv", "ConvTranspose", "GridSample", "MatMul", "Resize"))
 SMALLEST_FOR_OPENVINO = 2**18  # bytes of a piece's tensors that repay its slower start
-TENSORS_ALIVE = 2  # within a piece, as a rule
+TENSORS_ALIVE = 1.5  # within a piece, as a rule
 
 
 class Libraries:
