@@ -82,7 +82,8 @@ class Workers:
     def _help(self, helper: int) -> None:
         try:
             another_follows = True
-            while another_follows:
+            # A job may be posted after the spinning ends, while this waits for the GIL.
+            while another_follows or helper in self._job.calls:
                 following = int(self._board[POSTED, 0]) + 1
                 job = self._job
                 call = job.calls.pop(helper, None)
