@@ -91,7 +91,10 @@ def gather(frame: Frame, planes: NDArray[Any], non_finite: NDArray[Any]) -> None
     for camera, target in zip(frame.cameras, planes, strict=True):
         window = camera[frame.top : frame.top + rows, frame.left : frame.left + columns]
         height, width = window.shape[:2]
-        target[:, :height, :width] = _ycbcr(frame, window)[:count]
+        step = max(1, STRIP_PIXELS // width)
+        for y in range(0, height, step):
+            strip = window[y : y + step]
+            target[:, y : y + len(strip), :width] = _ycbcr(frame, strip)[:count]
         target[:, height:, :width] = target[:, height - 1 : height, :width]
         target[:, :, width:] = target[:, :, width - 1 : width]
         non_finite |= not np.isfinite(target[0]).all()
@@ -155,7 +158,8 @@ def _ycbcr(frame: Frame, pixels: NDArray[Any]) -> NDArray[Any]:
         if knee < math.inf:
             bright = flat > knee
             flat[bright] = knee + white * np.log1p((flat[bright] - knee) / white)
-        planes: NDArray[Any] = matrix[:, :channels] @ flat.T + matrix[:, 3:]
+        planes: NDArray[Any] = matrix[:, :channels] @ flat.T
+        planes += matrix[:, 3:]
     return planes.reshape(3, *pixels.shape[:2])
 
 

@@ -11,6 +11,7 @@ from lfrt.core.view_weights import FRONT_WEIGHT, MISS_KNEE, MISS_WEIGHT, OUTSIDE
 from lfrt.kernels.primitives import (
     Axis,
     Scene,
+    Seeds,
     exp,
     maximum,
     minimum,
@@ -130,13 +131,8 @@ def outside(place: float, axis: Axis, scale: float) -> float:
 
 
 def candidate(
-    scene: Scene, camera: int, view_y: float, view_x: float, seed: float, aim: Aim
+    scene: Scene, camera: int, view_y: float, view_x: float, disparity: float, aim: Aim
 ) -> Candidate:
-    """The disparity that the camera has where `seed` points, and what it shows at that."""
-    found_row = nearest(view_y - seed * aim.down, scene.rows)
-    found_column = nearest(view_x - seed * aim.right, scene.columns)
-    disparity = read_disparity(scene, camera, found_row, found_column)
-
     y = view_y - disparity * aim.down
     x = view_x - disparity * aim.right
     row = tap_at(y, scene.rows)
@@ -169,19 +165,31 @@ def candidate(
     )
 
 
-def offer(scene: Scene, camera: int, y: float, x: float, square_aim: Aim) -> Offer:
-    """At most pixels the two candidates are the same one, which then counts twice."""
-    aim = Aim(
-        square_aim.down * scene.aspect, square_aim.right, square_aim.distance, square_aim.nearness
-    )
+def stretched(aim: Aim, aspect: float) -> Aim:
+    return Aim(aim.down * aspect, aim.right, aim.distance, aim.nearness)
+
+
+def seeds_for(scene: Scene, camera: int, y: float, x: float, aim: Aim) -> Seeds:
     here = read_disparity(scene, camera, to_int(y), to_int(x))
     row = nearest(y - here * aim.down, scene.rows)
-    column = nearest(x - here * aim.right, scene.columns)
-    seeds = read_seeds(scene, camera, row, column)
-    high = candidate(scene, camera, y, x, seeds.high, aim)
+    return read_seeds(scene, camera, row, nearest(x - here * aim.right, scene.columns))
+
+
+def followed(scene: Scene, camera: int, y: float, x: float, seed: float, aim: Aim) -> float:
+    """The disparity that the camera has where `seed` points."""
+    row = nearest(y - seed * aim.down, scene.rows)
+    return read_disparity(scene, camera, row, nearest(x - seed * aim.right, scene.columns))
+
+
+def offer(
+    scene: Scene, camera: int, y: float, x: float, seeds: Seeds, from_high: float, aim: Aim
+) -> Offer:
+    """At most pixels the two candidates are the same one, which then counts twice."""
+    high = candidate(scene, camera, y, x, from_high, aim)
     if seeds.high == seeds.low:
         return Offer(high, high)
-    return Offer(high, candidate(scene, camera, y, x, seeds.low, aim))
+    from_low = followed(scene, camera, y, x, seeds.low, aim)
+    return Offer(high, candidate(scene, camera, y, x, from_low, aim))
 
 
 def weighted(one: Candidate, weight: float) -> Blend:
@@ -232,10 +240,26 @@ def plus_reweighted(sums: Blend, both: Offer, draft: Blend, near: float) -> Blen
 
 
 def view_pixel(scene: Scene, aims: Aims, y: float, x: float) -> Blend:
-    a = offer(scene, 0, y, x, aims.top_left)
-    b = offer(scene, 1, y, x, aims.top_right)
-    c = offer(scene, 2, y, x, aims.bottom_left)
-    d = offer(scene, 3, y, x, aims.bottom_right)
+    aim_a = stretched(aims.top_left, scene.aspect)
+    aim_b = stretched(aims.top_right, scene.aspect)
+    aim_c = stretched(aims.bottom_left, scene.aspect)
+    aim_d = stretched(aims.bottom_right, scene.aspect)
+
+    # Each read waits for the one before, so the cameras take every step side by side.
+    seeds_a = seeds_for(scene, 0, y, x, aim_a)
+    seeds_b = seeds_for(scene, 1, y, x, aim_b)
+    seeds_c = seeds_for(scene, 2, y, x, aim_c)
+    seeds_d = seeds_for(scene, 3, y, x, aim_d)
+
+    high_a = followed(scene, 0, y, x, seeds_a.high, aim_a)
+    high_b = followed(scene, 1, y, x, seeds_b.high, aim_b)
+    high_c = followed(scene, 2, y, x, seeds_c.high, aim_c)
+    high_d = followed(scene, 3, y, x, seeds_d.high, aim_d)
+
+    a = offer(scene, 0, y, x, seeds_a, high_a, aim_a)
+    b = offer(scene, 1, y, x, seeds_b, high_b, aim_b)
+    c = offer(scene, 2, y, x, seeds_c, high_c, aim_c)
+    d = offer(scene, 3, y, x, seeds_d, high_d, aim_d)
 
     sums = plus(weighted(a.high, a.high.weight), a.low, a.low.weight)
     draft = finished(plus_offer(plus_offer(plus_offer(sums, b), c), d))

@@ -28,6 +28,18 @@ def test_a_cpus_lanes_give_what_plain_python_does():
     view_cases.assert_same(np.concatenate([picture, disparity], -1), expected)
 
 
+def test_a_smooth_scene_is_read_by_whole_vectors_with_the_same_result():
+    geometry, positions = view_cases.geometry(), view_cases.POSITIONS
+    geometry.surface[:, 0] = geometry.seeds[:] = 1.3
+    frame = Frame([], colour_for("ycbcr", np.dtype("f4")))
+    renderer = CpuRenderer(geometry.surface.shape[2:], lambda shape: np.zeros(shape, "f4"))
+    renderer.pack(geometry, frame)
+    picture, disparity = np.zeros((2, 3, 32, 3), "f4"), np.zeros((2, 3, 32, 1), "f4")
+    renderer.draw(Drawing(aims_at(positions), picture, disparity, np.zeros(1, "i4")), frame, 3, 3)
+    expected = view_cases.pixel_by_pixel(geometry, positions)[:, 3:6, 3:35]
+    view_cases.assert_same(np.concatenate([picture, disparity], -1), expected)
+
+
 @pytest.mark.parametrize("pixel", ["unsigned char", "unsigned short", "Half", "float"])
 def test_its_machine_code_is_short_and_has_no_doubles(pixel):
     code = cuda_machine_code("views.cu", f"draw_views<{pixel}, 49>", 90)
