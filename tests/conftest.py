@@ -1,4 +1,5 @@
 import os
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -29,14 +30,35 @@ def pytest_runtest_setup(item):
         pytest.skip("needs an NVIDIA GPU")
 
 
+@pytest.fixture(scope="session")
+def slow_entries(tmp_path_factory):
+    """Cache entries that pass from test to test, and between the workers."""
+    base = tmp_path_factory.getbasetemp()
+    folder = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "slow-entries"
+    folder.mkdir(exist_ok=True)
+    return folder
+
+
 @pytest.fixture(autouse=True)
-def own_cache(tmp_path_factory, monkeypatch):
-    monkeypatch.setenv("LFRT_CACHE", str(tmp_path_factory.mktemp("cache")))
+def own_cache(request, slow_entries, tmp_path_factory, monkeypatch):
+    """It starts with only what a subprocess would take many seconds to make again."""
+    folder = tmp_path_factory.mktemp("cache")
+    monkeypatch.setenv("LFRT_CACHE", str(folder))
+    kinds = [".numba"] if request.node.get_closest_marker("races") else [".numba", ".winner"]
+
+    def link(source, target):
+        for entry in (path for kind in kinds for path in source.glob(f"*{kind}*")):
+            with suppress(FileExistsError):
+                (target / entry.name).hardlink_to(entry)
+
+    link(slow_entries, folder)
+    yield
+    link(folder, slow_entries)
 
 
 @pytest.fixture(autouse=True)
 def no_race(request, monkeypatch):
-    """Each test has an empty cache, so `auto` would time two back ends at every load."""
+    """Otherwise `auto` would time two back ends for every bundle that a test builds."""
     if request.node.get_closest_marker("races"):
         monkeypatch.setattr("lfrt.runtime.racing.SIDES", (32, 32))
     else:

@@ -31,10 +31,10 @@ def builds_on_load(rig, path, **settings):
         lambda rig: setattr(rig.simulation, "name", "Another GPU"),
         lambda rig: setattr(rig.simulation, "capability", (12, 0)),
         lambda rig: [p.write_bytes(b"torn") for p in cache.cache_folder().glob("*.engine")],
-        lambda rig: [p.write_text("{") for p in cache.cache_folder().glob("*.json")],
+        lambda rig: [p.write_text("{") for p in cache.cache_folder().glob("*.engine.json")],
         lambda rig: [
             p.write_text(json.dumps({**json.loads(p.read_text()), "version": "10.0.1"}))
-            for p in cache.cache_folder().glob("*.json")
+            for p in cache.cache_folder().glob("*.engine.json")
         ],
     ],
     ids=["version", "model of GPU", "capability", "engine", "record", "recorded version"],
