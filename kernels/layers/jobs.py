@@ -112,6 +112,20 @@ class Arithmetic(NamedTuple):
     ending: Ending
 
 
+class Attention(NamedTuple):
+    """Each tensor has one matrix for each head, and no gaps."""
+
+    queries_at: int  # (queries, depth)
+    keys_at: int  # (depth, keys)
+    values_at: int  # (keys, channels)
+    results_at: int  # (queries, channels)
+    queries: int
+    depth: int
+    keys: int
+    channels: int
+    bias_step: int  # from one query's biases to the next one's
+
+
 class Operator(IntEnum):
     """Of a pixelwise program."""
 

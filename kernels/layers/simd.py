@@ -311,3 +311,24 @@ def _masked(builder, line, columns, mask):
 @operation(FLOATS, FLOATS)
 def root(builder, x):
     return call_llvm(builder, "llvm.sqrt.v16f32", VECTOR, x)
+
+
+def _across_lanes(builder, x, combine):
+    distance = WIDTH // 2
+    while distance:
+        order = ir.VectorType(INT, WIDTH)([lane ^ distance for lane in range(WIDTH)])
+        x = combine(x, builder.shuffle_vector(x, x, order))
+        distance //= 2
+    return builder.extract_element(x, INT(0))
+
+
+@operation(types.float32, FLOATS)
+def sum_of_lanes(builder, x):
+    return _across_lanes(builder, x, builder.fadd)
+
+
+@operation(types.float32, FLOATS)
+def largest_lane(builder, x):
+    return _across_lanes(
+        builder, x, lambda a, b: builder.select(builder.fcmp_ordered(">", a, b), a, b)
+    )

@@ -124,13 +124,49 @@ def test_many_more_match(steps, shape):
     check_drawn(steps, shape)
 
 
+@drawn(25)
+@given(
+    st.tuples(*[st.integers(1, 3)] * 2, st.integers(6, 210), st.integers(2, 90)),
+    st.sampled_from([3, 16, 40, 70]),
+    st.sampled_from(["none", "mask", "keys", "each head"]),
+)
+def test_attention_matches_at_odd_sizes(sizes, depth, kind):
+    batch, heads, queries, keys = sizes
+    near = (torch.arange(queries)[:, None] % keys - torch.arange(keys)).abs() < 4
+    bias = {
+        "none": 0,
+        "mask": torch.where(near, 0, -torch.inf),
+        "keys": noise(keys),
+        "each head": noise(heads, queries, keys),
+    }[kind]
+
+    def forward(x):
+        scores = x[:, :, :queries] @ x[:, :, -keys:].transpose(2, 3) / depth**0.5
+        return (scores + bias).softmax(-1) @ x[:, :, :keys, 1:]
+
+    steps = compared(Lambda(forward), noise(batch, heads, queries + keys, depth)).steps
+    assert f"attention of {queries} queries to {keys} keys" in steps
+
+
+@pytest.mark.parametrize(("tokens", "inputs", "outputs"), [(7, 16, 32), (203, 21, 80), (2, 96, 16)])
+def test_a_linear_layer_is_a_convolution(tokens, inputs, outputs):
+    def forward(x):
+        wide = (x @ noise(inputs, outputs) + noise(outputs)).relu()
+        return (wide + wide @ noise(outputs, outputs, scale=0.1)).reshape(1, tokens, -1).softmax(1)
+
+    steps = compared(Lambda(forward), noise(tokens, inputs), 1e-4).steps
+    assert f"convolution {outputs} to {outputs}, 1x1 (direct)" in steps
+
+
 def test_every_kernel_takes_part():
     def forward(x, wide, narrow):
         features = wide(x.sigmoid())
         features = narrow(features * features.mean((2, 3), keepdim=True))
+        features = (features @ features.flip(1)).softmax(-1) @ features
         return features.permute(3, 0, 2, 1).flatten(1).tanh()
 
     module = Lambda(forward, nn.Conv2d(16, 32, 3, padding=1), nn.Conv2d(32, 16, 1))
     steps = " ".join(compared(module, noise(2, 16, 12, 12)).steps)
-    for kind in ("pixelwise", "Winograd", "mean", "pointwise", "direct", "copy", "library"):
+    kinds = "pixelwise", "Winograd", "mean", "pointwise", "direct", "attention", "copy", "library"
+    for kind in kinds:
         assert kind in steps

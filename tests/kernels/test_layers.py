@@ -231,7 +231,7 @@ def test_other_threads_run_while_a_kernel_does(monkeypatch):
     assert ticks_during[0] > 0
 
 
-OF_ANY_CPU = "drawn_convolution or in_place or drawn_graph"
+OF_ANY_CPU = "drawn_convolution or in_place or drawn_graph or attention"
 
 
 @pytest.mark.skipif(os.uname().machine != "x86_64", reason="needs an x86 CPU")
@@ -251,14 +251,14 @@ def test_the_same_kernels_run_on_avx2():
 
 ARM_PROGRAM = """
 import llvmlite.binding as llvm
-from lfrt.kernels.layers import convolution, pixelwise, pointwise
+from lfrt.kernels.layers import attention, convolution, pixelwise, pointwise
 from tests.kernels import test_layer_graphs
 test_layer_graphs.test_every_kernel_takes_part()
 llvm.initialize_all_targets(), llvm.initialize_all_asmprinters()
 arm = llvm.Target.from_triple("aarch64-linux-gnu").create_target_machine(features="+neon")
 for kernel in (
     convolution.convolve_by_tiles, convolution.convolve_directly, pixelwise.run_program,
-    pointwise.combine, pointwise.sum_planes, pointwise.copy_values,
+    pointwise.combine, pointwise.sum_planes, pointwise.copy_values, attention.attend,
 ):
     [text] = kernel.inspect_llvm().values()
     assert "llvm.x86" not in text, kernel

@@ -12,7 +12,7 @@ import onnx_ir as ir
 from lfrt.graphs.graph import attributes_of
 from lfrt.kernels.layers.jobs import LANES, Table, Word
 from lfrt.kernels.layers.winograd import DIRECT
-from lfrt.runtime.backends.numba.addresses import Addresses
+from lfrt.runtime.backends.numba.addresses import MAX_TABLE, Addresses
 from lfrt.runtime.backends.numba.convolutions import ConvolutionStep, Filter
 from lfrt.runtime.backends.numba.fusion import Flow, Fused
 from lfrt.runtime.backends.numba.memory import MIN_CHANNELS, blocks_for
@@ -68,6 +68,29 @@ def add_convolution(
         for step in _with_taps_as_outputs(part, tensors):
             add_step(step, tensors)
     tensors.places[fused.result] = target
+
+
+def is_linear_layer(node: ir.Node, flow: Flow) -> bool:
+    """A product of tokens, each a row of channels, with constant weights."""
+    tokens, weight = (flow.values[value] for value in node.inputs)
+    is_wide = weight.ndim == 2 and weight.shape[1] % LANES == 0 and len(weight) >= MIN_CHANNELS
+    are_rows = tokens.ndim == 2 and 1 < len(tokens) <= MAX_TABLE
+    return is_wide and are_rows and node.inputs[1] not in flow.varying
+
+
+def add_linear_layer(node: ir.Node, fused: Fused, flow: Flow, tensors: Tensors) -> None:
+    """As a 1x1 convolution. Its result has no gaps, since a library mostly reads it."""
+    shape = flow.values[fused.result].shape
+    weight = flow.values[node.inputs[1]].T * fused.scales.astype(np.float32)[:, None]
+    slopes = np.ones(len(weight)) if fused.slopes is None else fused.slopes
+    windows = Window.of_one_tap(1), Window.of_one_tap(shape[0])
+    layer = Filter(weight[:, :, None, None], fused.shifts, slopes, windows, fused.adds_last)
+    source = as_planes(tensors.of(node.inputs[0]), 1)
+    residual = as_planes(tensors.of(fused.residual).broadcast(shape), 1) if fused.residual else None
+    buffer = tensors.buffer_for(fused.result)
+    target = Addresses.strided(shape, buffer.start, [4 * shape[1], 4])
+    add_step(Part(layer, source, as_planes(target, 1), residual), tensors)
+    tensors.put_in_buffer(fused.result, buffer)
 
 
 def new_target(fused: Fused, groups: int, flow: Flow, tensors: Tensors) -> Addresses:
@@ -164,15 +187,15 @@ def _with_slices_as_channels(part: Part, tensors: Tensors) -> Part:
     layer, source, target, residual = part
     if not Blocks.of(as_planes(source, 1), tensors.memory):
         source = from_planes(tensors.copied(as_planes(source, 1)), source.shape, 1)
-    depth, down, across = layer.windows
-    weight = layer.weight
-    if down.taps == 1 < depth.taps:  # the tiles should span the axes that have taps
-        depth, down = down, depth
-        swap = (0, 1, 3, 2, 4)
-        weight = weight.transpose(swap)
-        source = source.transposed(swap)
-        target = target.transposed(swap)
-        residual = residual and residual.transposed(swap)
+    # The tiles should span the axes that have taps.
+    flat = next((axis for axis in range(3) if layer.windows[axis].taps == 1), 0)
+    axes = [flat, *(axis for axis in range(3) if axis != flat)]
+    depth, down, across = (layer.windows[axis] for axis in axes)
+    order = [0, 1, *(2 + axis for axis in axes)]
+    weight = layer.weight.transpose(order)
+    source = source.transposed(order)
+    target = target.transposed(order)
+    residual = residual and residual.transposed(order)
     images, channels, _, height, width = source.shape
     slices = source.zero_padded(2, depth.read(DIRECT).ravel())
     split = slices.reshaped([images, channels, depth.results, depth.taps, height, width])

@@ -9,12 +9,20 @@ from lfrt.graphs.evaluation import blank, infer_shapes
 from lfrt.graphs.graph import Input, attributes_of, name_of
 from lfrt.runtime.backends.numba import movements, planar
 from lfrt.runtime.backends.numba.addresses import Addresses, NotInPlaceError, concatenated
+from lfrt.runtime.backends.numba.attention import AttentionStep, Pattern, attention_from
 from lfrt.runtime.backends.numba.features import FeatureNodes
 from lfrt.runtime.backends.numba.fusion import ACTIVATIONS, Flow, fused_with
-from lfrt.runtime.backends.numba.layers import add_convolution, is_for_the_kernels
+from lfrt.runtime.backends.numba.layers import (
+    add_convolution,
+    add_linear_layer,
+    is_for_the_kernels,
+    is_linear_layer,
+)
 from lfrt.runtime.backends.numba.narrow import NarrowLayers, add_narrow_convolution
 from lfrt.runtime.backends.numba.pieces import add_piece
 from lfrt.runtime.backends.numba.tensors import Tensors
+
+MOSTLY_LEFT = ("LayerNormalization", "Softmax")
 
 
 def lowered(
@@ -43,11 +51,13 @@ class _Lowering:
         self._absorbed: set[ir.Node] = set()
         self._features = FeatureNodes(self._flow, self.tensors, arrays, self._ready, self._absorbed)
         self._to_come = {node for node in graph if node.outputs[0] in self._flow.varying}
+        self._attentions: dict[ir.Node, Pattern] = {}  # by their last nodes, until those come
         self._undelivered = set[Input](graph.outputs)
 
     def _is_still_needed(self, value: Input) -> bool:
         readers = (use.node for use in value.uses()) if value else ()
         is_read = any(node in self._to_come or node in self._waiting for node in readers)
+        is_read |= any(value in pattern.operands for pattern in self._attentions.values())
         return is_read or value in self._undelivered
 
     def add(self, node: ir.Node, tries_kernels: bool) -> None:
@@ -72,7 +82,16 @@ class _Lowering:
             self._undelivered.remove(result)
             self.tensors.deliver(result)
 
+    def _lies_between_library_nodes(self, node: ir.Node) -> bool:
+        """As an attention's mask does. Taking it would cut their piece in two."""
+        readers = self._flow.readers(node.outputs[0])
+        feeds_the_library = bool(readers) and all(r.op_type in MOSTLY_LEFT for r in readers)
+        is_light = node.op_type not in ("Conv", "ConvTranspose", "MatMul")
+        return is_light and feeds_the_library and not self._awaited.isdisjoint(node.inputs)
+
     def _take(self, node: ir.Node) -> bool:
+        if self._lies_between_library_nodes(node):
+            return False
         if node.op_type in movements.OF_ONE_TENSOR:
             return self._move(node)
         if node.op_type in (*ACTIVATIONS, "Add", "Mul", "Sub"):
@@ -85,6 +104,7 @@ class _Lowering:
             "Concat": self._features.concatenate,
             "Conv": self._convolve,
             "ConvTranspose": self._convolve,
+            "MatMul": self._multiply,
             "ReduceMean": self._features.mean,
         }
         return (node.op_type in takers and takers[node.op_type](node)) or self._on_planes(node)
@@ -139,6 +159,30 @@ class _Lowering:
         results = movements.moved(node, self.tensors.of(source), self._values)
         self.tensors.places.update(zip(node.outputs, results, strict=True))
         return True
+
+    def _multiply(self, node: ir.Node) -> bool:
+        if not is_linear_layer(node, self._flow):
+            return self._attend(node)
+        self._ready(node.inputs[0])
+        fused = fused_with(node, self._flow, self._exists)
+        add_linear_layer(node, fused, self._flow, self.tensors)
+        self._absorbed.update(fused.nodes)
+        return True
+
+    def _attend(self, node: ir.Node) -> bool:
+        """Its step comes at the second product, by when the values exist."""
+        if pattern := self._attentions.pop(node, None):
+            self._ready(*pattern.operands)
+            result = node.outputs[0]
+            buffers = [*map(self.tensors.as_array, pattern.operands)]
+            buffers.append(self.tensors.buffer_for(result))
+            self.tensors.steps.append(AttentionStep(pattern, self._flow, buffers))
+            self.tensors.put_in_buffer(result, buffers[-1])
+            return True
+        if pattern := attention_from(node, self._flow):
+            self._attentions[pattern.nodes[-1]] = pattern
+            self._absorbed.update(pattern.nodes[1:-1])
+        return pattern is not None
 
     def _convolve(self, node: ir.Node) -> bool:
         if not is_for_the_kernels(node, self._flow):

@@ -20,7 +20,7 @@ from lfrt.runtime.backends.numba.memory import Buffer, Memory
 from lfrt.runtime.backends.numba.steps import ChannelEnding, Combination, Copy, Packing, Step
 from lfrt.runtime.backends.numba.tables import Blocks
 
-MAX_PLANES = 1024  # of a tensor that is worked out plane by plane
+MAX_PLANES = 2048  # of a tensor that is worked out plane by plane
 MAX_MARGIN = 16  # pixels
 
 
@@ -140,9 +140,21 @@ class Tensors:
         held = self.whole_buffers.get(value)
         if held and (held.array is None or held.array.flags.c_contiguous):
             return held
+        if same := self._buffer_filled_by(value):
+            return same
         buffer = self.whole_buffers[value] = self.memory.new(self._values[value].nbytes)
         self.copy(self.places[value], self._in_buffer(value, buffer))
         return buffer
+
+    def _buffer_filled_by(self, value: ir.Value) -> Buffer | None:
+        """If it is only another shape of an array."""
+        place = self.places[value]
+        for buffer in self.whole_buffers.values():
+            if buffer.start == place.start and buffer.array is None:
+                dense = self._in_buffer(value, buffer)
+                is_same = all(dense.agrees_along(place, axis) for axis in range(len(place.shape)))
+                return buffer if is_same else None
+        return None
 
     def new_planes(
         self, result: ir.Value, shape: Sequence[int], lanes: Table, axis: int
