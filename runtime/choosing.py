@@ -11,10 +11,12 @@ from lfrt.core.errors import AbsentError, Error
 from lfrt.kernels import driver
 from lfrt.runtime import racing
 from lfrt.runtime.backends.base import StageError
+from lfrt.runtime.backends.stages import StageBackends
 from lfrt.runtime.backends.table import BACKENDS, ON_CPU, ON_GPU, OWN_KERNELS
 from lfrt.runtime.bundle.folder import Bundle
+from lfrt.runtime.devices.base import Device
 from lfrt.runtime.engine import Engine
-from lfrt.runtime.starting import start
+from lfrt.runtime.starting import graphs_on, start
 
 log = logging.getLogger("lfrt")
 
@@ -154,7 +156,10 @@ class _Search:
         has_won = racing.challenger_wins(
             self.bundle, {"precision": self.precision, **each_limit}, starters
         )
-        return self.first([[OWN_KERNELS]] * has_won + libraries, None)
+        engine = self.first([[OWN_KERNELS]] * has_won + libraries, None)
+        if engine and engine.backend == OWN_KERNELS:
+            engine.keep_in_reserve(partial(_leaner, self.bundle, libraries, engine.precision))
+        return engine
 
     def first_on_gpu(self, gpu: int) -> Engine | None:
         """They are not timed against each other, since that would compile each of them."""
@@ -162,6 +167,21 @@ class _Search:
             if engine := self.first([[name]], gpu, spares=ON_GPU[index + 1 :]):
                 return engine
         return None
+
+
+def _leaner(
+    bundle: Bundle, libraries: Sequence[Sequence[str]], precision: str, device: Device
+) -> list[StageBackends]:
+    """Those of the first library that passes its check at load, if any does."""
+    checked = _Search(bundle, precision, {}).first(libraries, None)
+    if checked is None:
+        return []
+    checked.close()
+    log.warning(
+        "The frame is too large for lfrt's own kernels within the memory limit, so it goes to %s.",
+        checked.backend,
+    )
+    return graphs_on(bundle, checked.backend, device, precision, kernels=True)
 
 
 def _next_after(name: str, order: list[str]) -> str | None:

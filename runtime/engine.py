@@ -269,6 +269,10 @@ class Engine:
         watched = {n: np.full((1, 1, 1, 1), v, np.float32) for n, v in report.watched.items()}
         return {p.name: o.result for p, o in zip(ports, request.outputs, strict=True)} | watched
 
+    def keep_in_reserve(self, start: Callable[[Device], list[StageBackends]]) -> None:
+        """For `auto`: another back end, for any frame that this one cannot fit in memory."""
+        self._executor.start_leaner = start
+
     def drop_kernels(self) -> bool:
         """For the gates: run every stage as its graph. Returns whether that is a change."""
         return self._executor.drop_kernels()

@@ -10,13 +10,20 @@ from numpy.typing import NDArray
 
 from lfrt.core.errors import Error, OutOfMemoryError, brief
 from lfrt.runtime.backends.stages import StageBackends
-from lfrt.runtime.devices.base import FrameJob, Report
+from lfrt.runtime.devices.base import Device, FrameJob, Report
 from lfrt.runtime.fallbacks import Fallbacks, KernelError
 from lfrt.runtime.input.step import InputStep
 from lfrt.runtime.request import Request
 from lfrt.runtime.sample import sample_request
 from lfrt.runtime.stats import Recorder
-from lfrt.runtime.tiling.planner import Plan, Workload, plan_tiles, smaller_plan, still_serves
+from lfrt.runtime.tiling.planner import (
+    OverLimitError,
+    Plan,
+    Workload,
+    plan_tiles,
+    smaller_plan,
+    still_serves,
+)
 from lfrt.runtime.tiling.workspace import Workspace
 
 KERNEL = "its own kernel for the last stage"
@@ -41,6 +48,9 @@ class Executor:
     ) -> None:
         self._graphs = list(graphs)
         self._device = graphs[0].device
+        # A back end that needs less memory, for a frame that is too large for the usual one.
+        self.start_leaner: Callable[[Device], list[StageBackends]] | None = None
+        self._leaner: list[StageBackends] = []
         self._process = os.getpid()
         self._tile = tile
         self._compile = compile
@@ -68,10 +78,10 @@ class Executor:
             submitted()
         return job.finish()  # outside the lock, so that the next frame starts meanwhile
 
-    def _graph_for(self, request: Request) -> StageBackends:
+    def _graph_for(self, request: Request, graphs: Sequence[StageBackends]) -> StageBackends:
         if request.graph is not None:
-            return self._graphs[request.graph]
-        if graph := next((g for g in self._graphs if g.manifest.takes(*request.size)), None):
+            return graphs[request.graph]
+        if graph := next((g for g in graphs if g.manifest.takes(*request.size)), None):
             graph.manifest.check_shape(*request.size)
             return graph
         (height, width) = request.size
@@ -84,12 +94,23 @@ class Executor:
 
     def _submit(self, request: Request) -> FrameJob:
         try:
-            return self._submit_in_any_tiles(request)
+            return self._submit_on_any_back_end(request)
         except KernelError as error:
             cause = str(error)
         self._drop_kernels()
         Fallbacks().warn(KERNEL, cause)
-        return self._submit_in_any_tiles(request)
+        return self._submit_on_any_back_end(request)
+
+    def _submit_on_any_back_end(self, request: Request) -> FrameJob:
+        try:
+            return self._submit_in_any_tiles(request, self._graphs)
+        except OverLimitError:
+            if self.start_leaner:
+                self._leaner = self.start_leaner(self._device)
+                self.start_leaner = None
+            if not self._leaner:
+                raise
+        return self._submit_in_any_tiles(request, self._leaner)
 
     def drop_kernels(self) -> bool:
         """From now on, every stage runs as its graph. Returns whether that is a change."""
@@ -100,13 +121,14 @@ class Executor:
 
     def _drop_kernels(self) -> None:
         self._release()
-        for index, graph in enumerate(self._graphs):
-            if graph.kernel:
-                self._graphs[index] = graph.without_kernel()
-                graph.close()
+        for graphs in (self._graphs, self._leaner):
+            for index, graph in enumerate(graphs):
+                if graph.kernel:
+                    graphs[index] = graph.without_kernel()
+                    graph.close()
 
-    def _submit_in_any_tiles(self, request: Request) -> FrameJob:
-        graph = self._graph_for(request)
+    def _submit_in_any_tiles(self, request: Request, graphs: Sequence[StageBackends]) -> FrameJob:
+        graph = self._graph_for(request, graphs)
         workload = Workload(
             *request.size,
             views=len(request.selection.positions),
@@ -224,7 +246,7 @@ class Executor:
             if not self._closed:
                 self._closed = True
                 self._release()
-                for graph in self._graphs:
+                for graph in (*self._graphs, *self._leaner):
                     graph.close()
                 self._device.close()
 

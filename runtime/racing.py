@@ -1,6 +1,6 @@
 """Whether lfrt's own CPU kernels beat a library, for one bundle on this machine.
 
-They mostly do, but not on a network that is chiefly attention, or against a CPU's matrix unit. So
+They mostly do, but not where they leave much to that library, or against a CPU's matrix unit. So
 the two are timed once, and the cache remembers the winner.
 """
 
@@ -20,6 +20,7 @@ from lfrt.model import VIEWS
 from lfrt.runtime.bundle.folder import Bundle
 from lfrt.runtime.engine import Engine
 from lfrt.runtime.starting import cpu_identity
+from lfrt.runtime.tiling.planner import OverLimitError
 
 log = logging.getLogger("lfrt")
 
@@ -67,16 +68,30 @@ def challenger_wins(
 
 
 def _best_times(bundle: Bundle, starters: Sequence[Callable[[], Engine | None]]) -> list[float]:
-    """The engines take turns, so that a busy moment of the machine does not fall on only one."""
-    frame = _frame_for(bundle)
-    best = [math.inf] * len(starters)
+    """On the largest telling frame that both take whole."""
     with ExitStack() as running:
         engines = [engine and running.enter_context(engine) for engine in (s() for s in starters)]
-        for round_number in range(1 + ROUNDS):  # the first also prepares the stages
-            for index, engine in enumerate(engines):
-                best[index] = min(best[index], _seconds(engine, frame))
-            if round_number and min(best) > LONG_SECONDS:
-                break
+        side = float(np.clip(math.sqrt(FRAME_FLOPS / bundle.manifest.flops()), *SIDES))
+        while True:
+            is_smallest = side <= SIDES[0]
+            try:
+                return _times_in_turns(engines, _frame_for(bundle, side), may_tile=is_smallest)
+            except OverLimitError:
+                if is_smallest:
+                    return [math.inf] * len(engines)
+            side = max(SIDES[0], side / 2)
+
+
+def _times_in_turns(engines: Sequence[Engine | None], frame: Arrays, may_tile: bool) -> list[float]:
+    """So that a busy moment of the machine does not fall on only one."""
+    best = [math.inf] * len(engines)
+    for round_number in range(1 + ROUNDS):  # the first also prepares the stages
+        for index, engine in reversed(list(enumerate(engines))):  # the challenger may not fit
+            best[index] = min(best[index], _seconds(engine, frame))
+            if engine and engine.plan and engine.plan.window != engine.plan.frame and not may_tile:
+                raise OverLimitError("Tiles of two sizes would not compare.")
+        if round_number and min(best) > LONG_SECONDS:
+            break
     return best
 
 
@@ -87,17 +102,18 @@ def _seconds(engine: Engine | None, frame: Arrays) -> float:
     started = time.perf_counter()
     try:
         engine.raw(frame, 0, ONE_VIEW if engine.manifest.stages[-1].kernel else None)
+    except OverLimitError:
+        raise
     except Error:
         return math.inf
     return time.perf_counter() - started
 
 
-def _frame_for(bundle: Bundle) -> Arrays:
-    """The first stored reference, repeated to a telling size if the bundle takes that."""
+def _frame_for(bundle: Bundle, side: float) -> Arrays:
+    """The first stored reference, repeated to about that side if the bundle takes that."""
     manifest = bundle.manifest
     inputs = bundle.references()[0].inputs
     size = inputs[VIEWS].shape[2:4]
-    side = np.clip(math.sqrt(FRAME_FLOPS / manifest.flops()), *SIDES)
     down, across = (max(1, round(side / length)) for length in size)
     if manifest.size or not manifest.takes(down * size[0], across * size[1]):
         return inputs

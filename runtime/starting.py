@@ -44,16 +44,9 @@ def start(
     If `checked`, the engine must first reproduce the bundle's references.
     """
     device: Device = Host() if gpu is None else Cuda(gpu)
-    graphs = []
     with device.current(), ExitStack() as unfinished:
         unfinished.callback(device.close)
-        for graph in bundle.graphs():
-            stages = graph.manifest.stages
-            named = [backends] if isinstance(backends, str) else list(backends)
-            names = (named + named[-1:] * len(stages))[: len(stages)]
-            kinds = [BACKENDS[name].load() for name in names]
-            graphs.append(StageBackends(graph, kinds, PRECISIONS[precision], device, kernels))
-            unfinished.callback(graphs[-1].close)
+        graphs = graphs_on(bundle, backends, device, precision, kernels)
         unfinished.pop_all()
     engine = Engine(graphs, **settings)
     if checked:
@@ -65,6 +58,22 @@ def start(
                 _verify(engine, bundle)
             unfinished.pop_all()
     return engine
+
+
+def graphs_on(
+    bundle: Bundle, backends: str | Sequence[str], device: Device, precision: str, kernels: bool
+) -> list[StageBackends]:
+    graphs = []
+    with ExitStack() as unfinished:
+        for graph in bundle.graphs():
+            stages = graph.manifest.stages
+            named = [backends] if isinstance(backends, str) else list(backends)
+            names = (named + named[-1:] * len(stages))[: len(stages)]
+            kinds = [BACKENDS[name].load() for name in names]
+            graphs.append(StageBackends(graph, kinds, PRECISIONS[precision], device, kernels))
+            unfinished.callback(graphs[-1].close)
+        unfinished.pop_all()
+    return graphs
 
 
 def reference_checks(engine: Engine, bundle: Bundle) -> list[Check]:

@@ -17,8 +17,12 @@ from lfrt.runtime.bundle.manifest import EQUALISED
 from lfrt.runtime.devices.base import Device
 from lfrt.runtime.fallbacks import Runner
 from lfrt.runtime.tiling.planner import MemoryUse
+from lfrt.runtime.tiling.workspace import channels_last_tensors
 
 TELEMETRY = "openvino_telemetry"
+# As measured: in any other precision, and in BF16. The planner counts four bytes a value in both.
+SLACKS = (1, 0.85)
+SLACKS_WITH_FEATURES = (1.85, 1.05)  # which pass from stage to stage
 
 
 @cache
@@ -51,15 +55,14 @@ def read_model(core: Any, stage: bytes) -> Any:
 class OpenVino(Backend):
     name = "openvino"
     channels_last = True
-    memory_use = MemoryUse(slack=1, stages_share_memory=False)
 
     def __init__(
         self, bundle: Bundle, precision: Precision, device: Device, stages: Sequence[int]
     ) -> None:
         super().__init__(bundle, precision, device, stages)
         self._ov = import_openvino()
-        if precision is BF16:  # the planner counts four bytes a value
-            self.memory_use = self.memory_use._replace(slack=0.65)
+        slacks = SLACKS_WITH_FEATURES if channels_last_tensors(bundle.manifest) else SLACKS
+        self.memory_use = MemoryUse(slacks[precision is BF16], stages_share_memory=False)
         with self.failures_as_errors():
             self._core = self._ov.Core()
             abilities = self._core.get_property("CPU", "OPTIMIZATION_CAPABILITIES")

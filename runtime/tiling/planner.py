@@ -28,6 +28,10 @@ MAX_GROUP = 15  # views that a per-view stage makes in one run
 CHROMA_REACH = 2  # of the bicubic that enlarges it
 
 
+class OverLimitError(Error):
+    """No plan fits the memory limit."""
+
+
 class Tile(NamedTuple):
     window: Box  # what is computed
     interior: Box  # what is used of it
@@ -157,7 +161,7 @@ def plan_tiles(manifest: Manifest, workload: Workload, memory_limit: int) -> Pla
             f"{inexact_remedy(manifest) or remedy}"
         )
     why = " in these tiles" if workload.tile else ""
-    raise Error(
+    raise OverLimitError(
         f"{manifest.name} needs {format_bytes(needed * 1.001)} for {frame}{why}, over the memory "
         f"limit of {format_bytes(memory_limit)}. Raise the limit"
         f"{', or use a smaller tile' if workload.tile else ''}. {inexact_remedy(manifest)}"

@@ -106,6 +106,22 @@ def test_a_winner_that_is_wrong_is_passed_over(wide, monkeypatch, caplog):
 
 
 @pytest.mark.races
+def test_a_frame_that_only_a_library_can_fit_goes_to_that(wide, monkeypatch, caplog):
+    monkeypatch.setattr("lfrt.runtime.racing.challenger_wins", lambda *_: True)
+    monkeypatch.setattr("lfrt.runtime.backends.numba.budget.SLACK", 30)
+    settings = {"device": "cpu", "precision": "fp32", "tile": 400, "memory_limit": "1GB"}
+    large, small = luma(300, 300), luma(20, 30)
+    with lfrt.load(wide.path, **settings) as engine:
+        for views in (large, small, large):
+            assert error(engine(views), wide.source(views)) < 1e-5
+            assert ("Winograd" in steps_of(engine)) == (views is small)
+    assert caplog.text.count("goes to openvino") == 1
+    named = lfrt.load(wide.path, backend="numba", **settings)
+    with named, pytest.raises(lfrt.Error, match="over the memory limit"):
+        named(large)
+
+
+@pytest.mark.races
 def test_only_much_work_repays_a_race(wide, tiny, monkeypatch):
     raced = []
     monkeypatch.setattr("lfrt.runtime.racing.challenger_wins", lambda *_: bool(raced.append(1)))

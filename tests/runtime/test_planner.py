@@ -63,3 +63,12 @@ def test_resident_memory_stays_under_the_limit(tiny, backend):
     command = [sys.executable, "-m", "benchmarks.memory", tiny.path, "--backend", backend]
     command += ["--size", "900x700", "--memory-limit", "150MB", "--beyond-start-up"]
     assert "recomputed" in subprocess.check_output(command, text=True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", ["numba", "openvino"])
+def test_the_papers_network_stays_under_the_limit_too(tmp_path, backend):
+    build = [sys.executable, "-m", "lfrt", "build", "vslfafe", "--random-weights"]
+    subprocess.run([*build, "--precision", "fp32", "-o", tmp_path / "paper"], check=True)
+    command = [sys.executable, "-m", "benchmarks.memory", tmp_path / "paper", "--backend", backend]
+    subprocess.run([*command, "--size", "400x300", "--memory-limit", "2GB"], check=True)

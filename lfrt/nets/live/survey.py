@@ -51,7 +51,8 @@ def _least(costs: Tensor, choices: Tensor, sharpness: float) -> Tensor:
 
 def _errors(image: Tensor, disparities: Tensor, unit: Tensor) -> Tensor:
     """(4, 3, K, h, w), for disparities in the frame's own pixels."""
-    every = disparities + torch.zeros_like(image)
+    # With zeros that follow from no pixel, back ends would store each plane's grid for good.
+    every = disparities + 0 * image
     return (
         seen_by_partners(image, every, SamplingGrid(places_of(image), unit)) - image[:, None]
     ).abs()

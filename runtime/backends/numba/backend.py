@@ -49,7 +49,12 @@ class Numba(Backend):
         self.models = self.read(FP32.name)
         self._graphs = self.for_each_stage(lambda _, model: _graph_of(model))
         graphs = dict(zip(stages, self._graphs, strict=True))
-        self.memory_use = memory_use_of(bundle, graphs, sum(map(len, self.models)))
+        self.memory_use = memory_use_of(
+            bundle,
+            graphs,
+            sum(map(len, self.models)),
+            lambda stage, arrays: self._plan(list(stages).index(stage), arrays),
+        )
         self.models = []
         self._workers = Workers()
         self._stages: list[BoundSteps] = []

@@ -26,7 +26,9 @@ def add_piece(nodes: Sequence[ir.Node], flow: Flow, tensors: Tensors) -> None:
                 buffers[value] = tensors.as_array(value)
             elif value.producer() and flow.values[value].nbytes > LARGEST_CONSTANT:
                 builder.stand_in(value, builder.input(name_of(value)))
-                buffers[value] = tensors.memory.around(np.ascontiguousarray(flow.values[value]))
+                buffers[value] = tensors.memory.around(
+                    np.ascontiguousarray(flow.values[value]), is_constant=True
+                )
             else:
                 content = flow.values[value]
                 builder.stand_in(value, builder.constant(content, content.dtype))
