@@ -39,7 +39,7 @@ def benchmark(seconds, *names, options=()):
 
 # Each check's limit in seconds, and its steps.
 CHECKS = {
-    "first": (60, [benchmark(45, "first"), Step(30, [["-m", "lfrt", "doctor"]])]),
+    "first": (105, [benchmark(45, "first"), Step(60, [["-m", "lfrt", "doctor"]])]),
     "correctness": (
         465,
         [

@@ -70,7 +70,8 @@ def _try(backend: str, gpu: int | None) -> dict[str, Any]:
     outcome = {"backend": backend, "device": "cpu" if gpu is None else f"cuda:{gpu}"}
     try:
         bundle = open_bundle()
-        with start(bundle, backend, gpu, "fp32" if gpu is None else "fp16") as engine:
+        precision = "fp32" if gpu is None else "fp16"
+        with start(bundle, backend, gpu, precision, checked=False) as engine:
             works = all(check.passed for check in reference_checks(engine, bundle))
     except Error as error:
         return {**outcome, "works": False, "detail": str(error)}

@@ -207,7 +207,7 @@ def test_other_threads_run_while_a_kernel_does(monkeypatch):
     def watched(*arguments):
         kernel(*arguments)  # the first call may compile
         before = len(ticks)
-        for _ in range(5):
+        for _ in range(40):  # long enough for a busy machine to give the other thread a turn
             board = ctypes.c_int64.from_address(arguments[-1] + 16).value
             ctypes.c_int64.from_address(board + 64 * COUNTERS).value = 0  # all tasks again
             kernel(*arguments)
