@@ -1,8 +1,8 @@
 """The checks for a machine with a GPU, from a bare checkout: python -m tests.gpu_checks NAME
 
-`first` ends within a minute, and the others within eight. The most valuable steps come first,
-every line is written as it comes, and a failure stops nothing. With --simulated, the same steps
-run on the simulated device, within the same limits.
+`first` gives a picture and a time within a minute, and every check ends within eight. The most
+valuable steps come first, every line is written as it comes, and a failure stops nothing. With
+--simulated, the same steps run on the simulated device, within the same limits.
 """
 
 import argparse
