@@ -16,13 +16,13 @@ from numpy import float32
 
 from lfrt.kernels import primitives
 from lfrt.kernels.cpu_compiler import FAST_MATH, INLINED
+from lfrt.kernels.layers.jobs import LANES
 from lfrt.kernels.primitives import SURFACE_PLANES, LumaPair, Seeds, Surface, SurfacePair
 
-WIDTH = 16
 INT = ir.IntType(32)
 FLOAT = ir.FloatType()
-_FLOATS = ir.VectorType(FLOAT, WIDTH)
-_INTEGERS = ir.VectorType(INT, WIDTH)
+_FLOATS = ir.VectorType(FLOAT, LANES)
+_INTEGERS = ir.VectorType(INT, LANES)
 
 
 class Lanes(types.Type):
@@ -39,7 +39,7 @@ INTEGERS = Lanes(types.int32)
 class LanesModel(models.PrimitiveModel):
     def __init__(self, manager, kind):
         element = manager.lookup(kind.dtype).get_value_type()
-        super().__init__(manager, kind, ir.VectorType(element, WIDTH))
+        super().__init__(manager, kind, ir.VectorType(element, LANES))
 
 
 def _constants(values):
@@ -47,9 +47,9 @@ def _constants(values):
 
 
 def spread(builder, value):
-    empty = ir.VectorType(value.type, WIDTH)(ir.Undefined)
+    empty = ir.VectorType(value.type, LANES)(ir.Undefined)
     first = builder.insert_element(empty, value, INT(0))
-    return builder.shuffle_vector(first, empty, _constants([0] * WIDTH))
+    return builder.shuffle_vector(first, empty, _constants([0] * LANES))
 
 
 def call_llvm(builder, name, result, *values):
@@ -100,7 +100,7 @@ def _choice(sign):
 
 def _every(sign):
     def emit(builder, a, b):
-        bits = builder.bitcast(builder.fcmp_ordered(sign, a, b), ir.IntType(WIDTH))
+        bits = builder.bitcast(builder.fcmp_ordered(sign, a, b), ir.IntType(LANES))
         return builder.icmp_unsigned("==", bits, bits.type(-1))
 
     return _binary(emit, result=types.boolean)
@@ -135,7 +135,7 @@ _absolute = _unary(FLOATS, lambda builder, x: call_llvm(builder, "llvm.fabs.v16f
 
 @intrinsic
 def lane_numbers(_):
-    return signature(INTEGERS), lambda *_: _constants(range(WIDTH))
+    return signature(INTEGERS), lambda *_: _constants(range(LANES))
 
 
 @intrinsic
@@ -159,7 +159,7 @@ def _load(builder, start, offset, count):
 
 def _runs(builder, start, offsets, count):
     """`count` consecutive values for each lane."""
-    return [_load(builder, start, _lane(builder, offsets, n), count) for n in range(WIDTH)]
+    return [_load(builder, start, _lane(builder, offsets, n), count) for n in range(LANES)]
 
 
 def _lane(builder, vector, index):
@@ -172,9 +172,9 @@ def _by_spacing(builder, offsets, step, if_even, otherwise):
     Where a picture is smooth, neighbouring lanes read neighbouring pixels. A few whole loads then
     replace one for each lane.
     """
-    steps = _constants(range(0, step * WIDTH, step))
+    steps = _constants(range(0, step * LANES, step))
     even = builder.add(spread(builder, _lane(builder, offsets, 0)), steps)
-    matches = builder.bitcast(builder.icmp_signed("==", offsets, even), ir.IntType(WIDTH))
+    matches = builder.bitcast(builder.icmp_signed("==", offsets, even), ir.IntType(LANES))
     found = []
     with builder.if_else(builder.icmp_unsigned("==", matches, matches.type(-1))) as branches:
         for branch, read in zip(branches, (if_even, otherwise), strict=True):
@@ -196,12 +196,12 @@ def _unzipped(builder, parts):
             builder.shuffle_vector(a, b, order)
             for a, b in zip(parts[::2], parts[1::2], strict=True)
         ]
-    return [builder.shuffle_vector(*parts, _constants(range(n, 2 * WIDTH, 2))) for n in (0, 1)]
+    return [builder.shuffle_vector(*parts, _constants(range(n, 2 * LANES, 2))) for n in (0, 1)]
 
 
 def transposed(builder, rows):
-    half = WIDTH // 2
-    zips = [_constants(s + n // 2 + n % 2 * WIDTH for n in range(WIDTH)) for s in (0, half)]
+    half = LANES // 2
+    zips = [_constants(s + n // 2 + n % 2 * LANES for n in range(LANES)) for s in (0, half)]
     for _ in range(4):
         rows = [
             builder.shuffle_vector(rows[n], rows[n + half], order)
@@ -216,8 +216,8 @@ def emit_gather_pairs(builder, start, offsets, usual_step):
 
     def whole():
         first = _lane(builder, offsets, 0)
-        skipped = INT(1 if usual_step == 1 else WIDTH)
-        both = [_load(builder, start, at, WIDTH) for at in (first, builder.add(first, skipped))]
+        skipped = INT(1 if usual_step == 1 else LANES)
+        both = [_load(builder, start, at, LANES) for at in (first, builder.add(first, skipped))]
         return both if usual_step == 1 else _unzipped(builder, both)
 
     def lane_by_lane():
@@ -233,11 +233,11 @@ def _gather(_, array, plane, offsets):
         offsets = values[2]
 
         def whole():
-            return [_load(builder, start, _lane(builder, offsets, 0), WIDTH)]
+            return [_load(builder, start, _lane(builder, offsets, 0), LANES)]
 
         def lane_by_lane():
             result = _FLOATS(ir.Undefined)
-            for lane in range(WIDTH):
+            for lane in range(LANES):
                 value = builder.load(builder.gep(start, [_lane(builder, offsets, lane)]))
                 result = builder.insert_element(result, value, INT(lane))
             return [result]
@@ -274,13 +274,13 @@ def _gather_surfaces(_, planes, surface, camera, pixels):
             starts = [_start(context, builder, planes, planar, number) for number in numbers]
             left = _lane(builder, pixels, 0)
             both = left, builder.add(left, INT(1))
-            return [_load(builder, start, pixel, WIDTH) for pixel in both for start in starts]
+            return [_load(builder, start, pixel, LANES) for pixel in both for start in starts]
 
         def lane_by_lane():
             """One load a lane and a transposition are several times as fast as twelve gathers."""
             start = _start(context, builder, surface, interleaved, camera)
             runs = _runs(builder, start, builder.mul(pixels, _INTEGERS(SURFACE_PLANES)), count)
-            widened = _constants(n % count for n in range(WIDTH))
+            widened = _constants(n % count for n in range(LANES))
             return transposed(builder, [builder.shuffle_vector(r, r, widened) for r in runs])[
                 :count
             ]
@@ -298,9 +298,9 @@ def store_interleaved(_, row, column, channels):
     def emit(context, builder, call, values):
         array = context.make_array(row)(context, builder, values[0])
         first, second, third = cgutils.unpack_tuple(builder, values[2])
-        both = ir.VectorType(INT, 2 * WIDTH)(list(range(2 * WIDTH)))
+        both = ir.VectorType(INT, 2 * LANES)(list(range(2 * LANES)))
         pairs = [builder.shuffle_vector(a, b, both) for a, b in ((first, second), (third, third))]
-        order = [n // 3 + n % 3 * WIDTH for n in range(3 * WIDTH)]
+        order = [n // 3 + n % 3 * LANES for n in range(3 * LANES)]
         pixels = builder.shuffle_vector(*pairs, ir.VectorType(INT, len(order))(order))
         stored = ir.VectorType(context.get_data_type(row.dtype), len(order))
         if isinstance(row.dtype, types.Integer):

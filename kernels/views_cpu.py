@@ -118,7 +118,7 @@ def _aim(aims, view, camera):
 @register_jitable(**INLINED)
 def _write(target, view, row, column, channel, value):
     """From this column on, leaving out any lanes past the row's end."""
-    for index in range(min(lanes.WIDTH, target.shape[2] - column)):
+    for index in range(min(lanes.LANES, target.shape[2] - column)):
         target[view, row, column + index, channel] = lanes.lane(value, index)
 
 
@@ -143,12 +143,12 @@ def _draw_rows(scene, aims, colouring, picture, disparity, non_finite, top, left
             )
             if aim.top_left.nearness == 0:
                 continue
-            for column in range(0, picture.shape[2], lanes.WIDTH):
+            for column in range(0, picture.shape[2], lanes.LANES):
                 x = to_float(minimum(lanes.lane_numbers() + (left + column), last_column))
                 pixel = view_pixel(scene, aim, y, x)
                 if not abs(pixel.luma) < math.inf:
                     non_finite[0] = 1
-                if is_packed and column + lanes.WIDTH <= picture.shape[2]:
+                if is_packed and column + lanes.LANES <= picture.shape[2]:
                     channels = (
                         _channel(pixel, colouring, 0),
                         _channel(pixel, colouring, 1),

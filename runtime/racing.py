@@ -19,6 +19,7 @@ from lfrt.core.threads import usable_cores
 from lfrt.model import VIEWS
 from lfrt.runtime.bundle.folder import Bundle
 from lfrt.runtime.engine import Engine
+from lfrt.runtime.sample import sample_inputs
 from lfrt.runtime.starting import cpu_identity
 from lfrt.runtime.tiling.planner import OverLimitError
 
@@ -73,24 +74,35 @@ def _best_times(bundle: Bundle, starters: Sequence[Callable[[], Engine | None]])
         engines = [engine and running.enter_context(engine) for engine in (s() for s in starters)]
         side = float(np.clip(math.sqrt(FRAME_FLOPS / bundle.manifest.flops()), *SIDES))
         while True:
-            is_smallest = side <= SIDES[0]
-            try:
-                return _times_in_turns(engines, _frame_for(bundle, side), may_tile=is_smallest)
-            except OverLimitError:
-                if is_smallest:
-                    return [math.inf] * len(engines)
+            frame = _frame_for(bundle, side)
+            # This first frame also prepares the stages. Tiles of two sizes would not compare.
+            if all(_takes_whole(engine, frame) for engine in reversed(engines)) or side <= SIDES[0]:
+                return _times_in_turns(engines, frame)
             side = max(SIDES[0], side / 2)
 
 
-def _times_in_turns(engines: Sequence[Engine | None], frame: Arrays, may_tile: bool) -> list[float]:
+def _run(engine: Engine, frame: Arrays) -> None:
+    engine.raw(frame, 0, ONE_VIEW if engine.manifest.stages[-1].kernel else None)
+
+
+def _takes_whole(engine: Engine | None, frame: Arrays) -> bool:
+    """One that fails for any other reason than memory would fail on a smaller frame too."""
+    if engine is None:
+        return True
+    try:
+        _run(engine, frame)
+    except Error as error:
+        return not isinstance(error, OverLimitError)
+    return engine.plan is None or engine.plan.window == engine.plan.frame
+
+
+def _times_in_turns(engines: Sequence[Engine | None], frame: Arrays) -> list[float]:
     """So that a busy moment of the machine does not fall on only one."""
     best = [math.inf] * len(engines)
-    for round_number in range(1 + ROUNDS):  # the first also prepares the stages
-        for index, engine in reversed(list(enumerate(engines))):  # the challenger may not fit
+    for _ in range(ROUNDS):
+        for index, engine in enumerate(engines):
             best[index] = min(best[index], _seconds(engine, frame))
-            if engine and engine.plan and engine.plan.window != engine.plan.frame and not may_tile:
-                raise OverLimitError("Tiles of two sizes would not compare.")
-        if round_number and min(best) > LONG_SECONDS:
+        if min(best) > LONG_SECONDS:
             break
     return best
 
@@ -101,25 +113,17 @@ def _seconds(engine: Engine | None, frame: Arrays) -> float:
     time.sleep(PAUSE_SECONDS)
     started = time.perf_counter()
     try:
-        engine.raw(frame, 0, ONE_VIEW if engine.manifest.stages[-1].kernel else None)
-    except OverLimitError:
-        raise
+        _run(engine, frame)
     except Error:
         return math.inf
     return time.perf_counter() - started
 
 
 def _frame_for(bundle: Bundle, side: float) -> Arrays:
-    """The first stored reference, repeated to about that side if the bundle takes that."""
+    """Whole copies of the first reference, to about that side if the bundle takes that."""
     manifest = bundle.manifest
-    inputs = bundle.references()[0].inputs
-    size = inputs[VIEWS].shape[2:4]
-    down, across = (max(1, round(side / length)) for length in size)
-    if manifest.size or not manifest.takes(down * size[0], across * size[1]):
-        return inputs
-    repeated = {}
-    for name, image in inputs.items():
-        leading = (1, 1) if name == VIEWS else ()
-        copies = (*leading, down, across, 1)[: image.ndim]
-        repeated[name] = np.tile(image, copies)
-    return repeated
+    size = bundle.references()[0].inputs[VIEWS].shape[2:4]
+    larger = [length * max(1, round(side / length)) for length in size]
+    return sample_inputs(
+        bundle, *(size if manifest.size or not manifest.takes(*larger) else larger)
+    )

@@ -19,15 +19,24 @@ from lfrt.runtime.input.format import PLAIN
 from lfrt.runtime.request import Request
 
 
+def sample_inputs(bundle: Bundle, height: int, width: int) -> dict[str, NDArray[Any]]:
+    """The bundle's first reference, repeated to that size."""
+    inputs = {}
+    for name, image in bundle.references()[0].inputs.items():
+        down = 2 if name == VIEWS else 0
+        rows = np.arange(height) % image.shape[down]
+        columns = np.arange(width) % image.shape[down + 1]
+        inputs[name] = image.take(rows, down).take(columns, down + 1)
+    return inputs
+
+
 def sample_request(bundle: Bundle, like: Request) -> Request:
-    """The bundle's first reference, repeated to the size of `like`. It has no results."""
-    images = dict(bundle.references()[0].inputs)
+    """Those inputs at the size of `like`. It has no results."""
+    images = sample_inputs(bundle, *like.size)
     views = images.pop(VIEWS)
     _, stored, _, maps = cameras_in(views, images, bundle.manifest, PLAIN, np.asarray)
-    maps = [_tiled(np.asarray(plane), *like.size) for plane in maps]
-    cameras: list[Array] = [
-        _repeated(np.atleast_3d(np.asarray(camera)), *like.size) for camera in stored
-    ]
+    maps = [np.asarray(plane) for plane in maps]
+    cameras: list[Array] = [_as_bytes(np.atleast_3d(np.asarray(camera))) for camera in stored]
     colour = colour_for("ycbcr" if cameras[0].shape[2] == 3 else "luma", np.dtype(np.uint8))
     return replace(
         like,
@@ -41,10 +50,6 @@ def sample_request(bundle: Bundle, like: Request) -> Request:
     )
 
 
-def _repeated(planes: NDArray[Any], height: int, width: int) -> NDArray[Any]:
-    return _tiled(np.rint(planes.clip(0, 1) * 255).astype(np.uint8), height, width)
-
-
-def _tiled(planes: NDArray[Any], height: int, width: int) -> NDArray[Any]:
-    copies = -(-height // len(planes)), -(-width // planes.shape[1]), 1
-    return np.tile(planes, copies)[:height, :width]
+def _as_bytes(planes: NDArray[Any]) -> NDArray[np.uint8]:
+    levels: NDArray[np.uint8] = np.rint(planes.clip(0, 1) * 255).astype(np.uint8)
+    return levels

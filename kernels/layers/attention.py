@@ -8,10 +8,10 @@ from numpy import float32
 
 from lfrt.kernels.cpu_compiler import INLINED, cpu_kernel
 from lfrt.kernels.layers import simd
+from lfrt.kernels.layers.convolution import multiply_by_panels
 from lfrt.kernels.layers.jobs import ALL_LANES, LANES, PADDING, PRODUCT_ROWS, VECTOR_BYTES, Word
 from lfrt.kernels.layers.sharing import take_task
 from lfrt.kernels.layers.simd import PRODUCT_VECTORS
-from lfrt.kernels.layers.tile_operations import multiply_points
 from lfrt.kernels.primitives import exp, maximum
 
 QUERIES_A_TASK = 32 * PRODUCT_ROWS
@@ -56,12 +56,7 @@ def _copy_as_panels(matrix, rows, columns, padded_rows, panels):
 
 @register_jitable(**INLINED)
 def _multiply(rows, depth, panels, vectors, products):
-    for first in range(0, vectors, PRODUCT_VECTORS):
-        width = min(PRODUCT_VECTORS, vectors - first)
-        skipped = first * VECTOR_BYTES
-        panel = panels + skipped * depth
-        stride = vectors * VECTOR_BYTES
-        multiply_points(Word.FLOAT.value, width, rows, depth, panel, 0, products + skipped, stride)
+    multiply_by_panels(Word.FLOAT.value, rows, PRODUCT_ROWS, depth, panels, 0, vectors, products)
 
 
 @register_jitable(**INLINED)

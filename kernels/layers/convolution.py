@@ -9,7 +9,7 @@ from numpy import float32
 
 from lfrt.kernels.cpu_compiler import INLINED, cpu_kernel
 from lfrt.kernels.layers import simd, tile_operations
-from lfrt.kernels.layers.jobs import PADDING, PRODUCT_ROWS, VECTOR_BYTES, Outlet, Runs, Word
+from lfrt.kernels.layers.jobs import PADDING, PRODUCT_ROWS, VECTOR_BYTES, Outlet, Runs
 from lfrt.kernels.layers.sharing import take_task
 from lfrt.kernels.layers.simd import PRODUCT_VECTORS
 from lfrt.kernels.layers.winograd import MAX_POINTS
@@ -71,20 +71,28 @@ def _read_tile(source, lengths, layer, image, row, column, points, stride, tile)
 
 
 @register_jitable(**INLINED)
-def _multiply(layer, point, tiles, blocks, pixels, products):
-    """One point's products."""
+def multiply_by_panels(word, pixels, rows, depth, panels, scales, blocks, products):
+    """(`rows`, `depth`) words, times weights for that many blocks of outputs."""
     product_bytes = blocks * VECTOR_BYTES
     for block in range(0, blocks, PRODUCT_VECTORS):
         vectors = min(PRODUCT_VECTORS, blocks - block)
-        skipped = (point * blocks + block) * VECTOR_BYTES
-        panel = layer.weights + skipped * layer.depth
-        scales = layer.point_scales + skipped
-        for tile in range(0, tiles, PRODUCT_ROWS):
-            rows = pixels + 4 * tile * layer.depth
-            sums = products + tile * product_bytes + block * VECTOR_BYTES
+        skipped = block * VECTOR_BYTES
+        panel = panels + skipped * depth
+        for row in range(0, rows, PRODUCT_ROWS):
+            words = pixels + 4 * row * depth
+            sums = products + row * product_bytes + skipped
             tile_operations.multiply_points(
-                layer.word, vectors, rows, layer.depth, panel, scales, sums, product_bytes
+                word, vectors, words, depth, panel, scales + skipped, sums, product_bytes
             )
+
+
+@register_jitable(**INLINED)
+def _multiply(layer, point, tiles, blocks, pixels, products):
+    """One point's products."""
+    skipped = point * blocks * VECTOR_BYTES
+    panels = layer.weights + skipped * layer.depth
+    scales = layer.point_scales + skipped
+    multiply_by_panels(layer.word, pixels, tiles, layer.depth, panels, scales, blocks, products)
 
 
 @register_jitable(**INLINED)
@@ -178,7 +186,7 @@ def convolve_by_tiles(source, lengths, target, residual, layer, scratch, seat):
     pixels = units + UNITS_BYTES
     products = pixels + points * pixel_stride
     # A tile that is to become shorts is first read to where its products will be.
-    is_rounded = layer.word == Word.SHORTS.value
+    is_rounded = layer.largest_short > 0
     float_stride = point_stride(1, 2 * pixel_bytes) if is_rounded else pixel_stride
     task_count = -(-total // layer.tiles_at_once)
     task = take_task(seat, task_count)

@@ -47,7 +47,7 @@ class Planes(NamedTuple):
 class Axis(NamedTuple):
     """How a convolution works along its rows, or its columns."""
 
-    algorithm: int  # an index of `winograd.ALGORITHMS`
+    algorithm: int  # an index of `winograd.NUMBERED`
     points: int
     results: int  # in one tile
     parts: int  # of the filter, each with the algorithm's taps. The matrix product sums them.
@@ -80,7 +80,7 @@ class Convolution(NamedTuple):
     # If those are shorts: tables of (points, depth) gains before it, and (points, outputs) after.
     point_gains: int
     point_scales: int
-    largest_short: int  # of a tile's points
+    largest_short: int  # of a tile's points, or 0 if those need no rounding
     finish: Finish
     ending: Ending
     tiles_at_once: int  # a multiple of PRODUCT_ROWS

@@ -20,15 +20,14 @@ from lfrt.kernels.lanes import (
     FLOATS,
     INT,
     INTEGERS,
-    WIDTH,
     call_llvm,
     emit_gather_pairs,
     transposed,
 )
-from lfrt.kernels.layers.jobs import REGISTER_BYTES
+from lfrt.kernels.layers.jobs import LANES, REGISTER_BYTES
 
 LONG = ir.IntType(64)
-VECTOR = ir.VectorType(FLOAT, WIDTH)
+VECTOR = ir.VectorType(FLOAT, LANES)
 ADDRESS = types.int64
 
 CPU_FEATURES = cpu_target.target_context.codegen().magic_tuple()[2].split(",")
@@ -53,7 +52,7 @@ def at(builder, address, index, stride):
 def or_zeros(builder, address, byte=0):
     """A vector that is filled with that byte stands in for a negative address."""
     name = f"padding.{byte}"
-    filled = ir.VectorType(ir.IntType(8), 4 * WIDTH)([byte] * 4 * WIDTH)
+    filled = ir.VectorType(ir.IntType(8), 4 * LANES)([byte] * 4 * LANES)
     zeros = builder.module.globals.get(name) or cgutils.global_constant(builder, name, filled)
     is_padding = builder.icmp_signed("<", address, LONG(0))
     return builder.select(is_padding, builder.ptrtoint(zeros, LONG), address)
@@ -78,7 +77,7 @@ def emit_leaky(builder, x, slopes):
 
 
 def constant(number):
-    return VECTOR([float(np.float32(number))] * WIDTH)
+    return VECTOR([float(np.float32(number))] * LANES)
 
 
 def entry(builder, table, index):
@@ -87,7 +86,7 @@ def entry(builder, table, index):
 
 def block_of(builder, table, block):
     """One vector of a table that has a number for each channel."""
-    return emit_load(builder, at(builder, table, block, 4 * WIDTH))
+    return emit_load(builder, at(builder, table, block, 4 * LANES))
 
 
 def fields_of(kind):
@@ -240,7 +239,7 @@ def read(builder, address):
 @operation(FLOATS, ADDRESS, ADDRESS)
 def read_spaced(builder, address, step):
     vector = VECTOR(ir.Undefined)
-    for lane in range(WIDTH):
+    for lane in range(LANES):
         value = emit_load(builder, at(builder, address, lane, step), FLOAT)
         vector = builder.insert_element(vector, value, INT(lane))
     return vector
@@ -254,8 +253,8 @@ def gather_pairs(builder, start, offsets):
 
 
 def _lanes_of(builder, mask):
-    bits = builder.trunc(mask, ir.IntType(WIDTH))
-    return builder.bitcast(bits, ir.VectorType(ir.IntType(1), WIDTH))
+    bits = builder.trunc(mask, ir.IntType(LANES))
+    return builder.bitcast(bits, ir.VectorType(ir.IntType(1), LANES))
 
 
 def _emit_load_some(builder, address, mask):
@@ -295,7 +294,7 @@ def load_channels(builder, line, columns, mask, registers):
 @operation(types.void, *[ADDRESS] * 4)
 def store_channels(builder, line, columns, mask, registers):
     """The inverse of `load_channels`."""
-    channels = [emit_load(builder, at(builder, registers, n, REGISTER_BYTES)) for n in range(WIDTH)]
+    channels = [emit_load(builder, at(builder, registers, n, REGISTER_BYTES)) for n in range(LANES)]
     places = _masked(builder, line, columns, mask)
     for vector, place in zip(transposed(builder, channels), places, strict=True):
         _emit_store_some(builder, *place, vector)
@@ -303,7 +302,7 @@ def store_channels(builder, line, columns, mask, registers):
 
 def _masked(builder, line, columns, mask):
     """Each pixel's address and mask. One of padding has no lanes at all."""
-    for pixel in range(WIDTH):
+    for pixel in range(LANES):
         address = builder.add(line, entry(builder, columns, pixel))
         yield address, builder.select(builder.icmp_signed("<", address, LONG(0)), LONG(0), mask)
 
@@ -314,9 +313,9 @@ def root(builder, x):
 
 
 def _across_lanes(builder, x, combine):
-    distance = WIDTH // 2
+    distance = LANES // 2
     while distance:
-        order = ir.VectorType(INT, WIDTH)([lane ^ distance for lane in range(WIDTH)])
+        order = ir.VectorType(INT, LANES)([lane ^ distance for lane in range(LANES)])
         x = combine(x, builder.shuffle_vector(x, x, order))
         distance //= 2
     return builder.extract_element(x, INT(0))

@@ -24,6 +24,7 @@ from lfrt.kernels.layers.simd import (
     ADDRESS,
     LONG,
     PRODUCT_VECTORS,
+    VECTOR,
     at,
     block_of,
     call_apart,
@@ -41,9 +42,12 @@ from lfrt.kernels.layers.simd import (
     or_zeros,
     rolled_loop,
 )
-from lfrt.kernels.layers.winograd import ALGORITHMS, MAX_POINTS
+from lfrt.kernels.layers.winograd import MAX_POINTS, NUMBERED, ON_BYTES
 from lfrt.kernels.layers.words import (
+    SHORTS,
+    WORDS,
     add_word_products,
+    bytes_as_shorts,
     for_each_word,
     packed,
     total_as_floats,
@@ -60,6 +64,9 @@ def _matrix_times(builder, matrix, vectors):
     even ones. So each half is summed once."""
 
     def plus(total, vector, factor):
+        if vector.type == SHORTS:
+            term = builder.mul(vector, SHORTS(round(factor)))
+            return term if total is None else builder.add(total, term)
         if total is None:
             return builder.fmul(vector, constant(factor))
         return multiply_add(builder, vector, constant(factor), total)
@@ -82,16 +89,23 @@ def _matrix_times(builder, matrix, vectors):
 
 
 def _for_each_algorithm(builder, choice, write):
-    cases = {number: functools.partial(write, each) for number, each in enumerate(ALGORITHMS)}
+    cases = {
+        number: functools.partial(write, algorithm)
+        for number, algorithm in enumerate(NUMBERED)
+        if algorithm is not ON_BYTES or Word.BYTES in WORDS
+    }
     for_each_case(builder, choice, cases)
 
 
-def _transform_columns(builder, matrix, count, source, strides, target, target_strides):
+def _transform_columns(
+    builder, matrix, count, source, strides, target, target_strides, kind=VECTOR
+):
     """Each pair of strides goes down a column, and from one column to the next."""
     with cgutils.for_range(builder, count) as loop:
         first = at(builder, source, loop.index, strides[1])
         column = [
-            emit_load(builder, at(builder, first, y, strides[0])) for y in range(matrix.shape[1])
+            emit_load(builder, at(builder, first, y, strides[0]), kind)
+            for y in range(matrix.shape[1])
         ]
         into = at(builder, target, loop.index, target_strides[1])
         for y, result in enumerate(_matrix_times(builder, matrix, column)):
@@ -103,10 +117,11 @@ def read_rows(builder, choice, count, start, rows, columns, tile):
     """Transforms each row of a tile's pixels, whose offsets are in two tables."""
 
     def write(algorithm):
+        load = bytes_as_shorts if algorithm is ON_BYTES else emit_load_or_zero
         offsets = [entry(builder, columns, x) for x in range(algorithm.points)]
         with cgutils.for_range(builder, count) as loop:
             first = builder.add(start, entry(builder, rows, loop.index))
-            pixels = [emit_load_or_zero(builder, builder.add(first, offset)) for offset in offsets]
+            pixels = [load(builder, builder.add(first, offset)) for offset in offsets]
             line = at(builder, tile, loop.index, LINE_BYTES)
             for x, result in enumerate(_matrix_times(builder, algorithm.from_pixels, pixels)):
                 emit_store(builder, at(builder, line, x, VECTOR_BYTES), result)
@@ -121,8 +136,9 @@ def spread_to_points(builder, choice, count, tile, points, stride):
 
     def write(algorithm):
         matrix = algorithm.from_pixels
+        kind = SHORTS if algorithm is ON_BYTES else VECTOR
         _transform_columns(
-            builder, matrix, count, tile, (LINE_BYTES, VECTOR_BYTES), points, strides
+            builder, matrix, count, tile, (LINE_BYTES, VECTOR_BYTES), points, strides, kind
         )
 
     _for_each_algorithm(builder, choice, write)
@@ -171,9 +187,9 @@ def _line_of(builder, outlet, index):
 @operation(types.void, *[ADDRESS] * 3, types.float32, ADDRESS, FINISH, ENDING, OUTLET, OUTLET)
 def write_rows(builder, choice, count, tile, unit, block, finish, ending, target, residual):
     """Transforms each row of that tile, and stores the results."""
-    write_result = _result_writer(builder, Word.FLOAT, block, finish, ending, unit)
 
-    def write(algorithm):
+    def write_words(algorithm, word):
+        write_result = _result_writer(builder, word, block, finish, ending, unit)
         with cgutils.for_range(builder, count) as loop:
             line = at(builder, tile, loop.index, LINE_BYTES)
             points = [block_of(builder, line, x) for x in range(algorithm.points)]
@@ -184,6 +200,10 @@ def write_rows(builder, choice, count, tile, unit, block, finish, ending, target
                 into = builder.add(target_row, entry(builder, target.inner, x))
                 added = builder.add(residual_row, entry(builder, residual.inner, x))
                 write_result(result, into, added)
+
+    def write(algorithm):
+        words = (Word.FLOAT, Word.BYTES) if algorithm is ON_BYTES else (Word.FLOAT,)
+        for_each_word(builder, ending.word, functools.partial(write_words, algorithm), words)
 
     _for_each_algorithm(builder, choice, write)
 

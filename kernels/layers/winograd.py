@@ -36,18 +36,18 @@ class Algorithm:
         return np.linalg.inv(self._powers(self.points)).T.round(14).astype(np.float64)
 
     @cached_property
-    def _row_scales(self) -> Matrix:
+    def row_scales(self) -> Matrix:
         """They move to the filter, which is transformed only once."""
         rows = self._interpolation
         return np.array([row[np.flatnonzero(row)[-1:]] for row in rows])
 
     @cached_property
     def from_pixels(self) -> Matrix:
-        return (self._interpolation / self._row_scales).round(10)
+        return (self._interpolation / self.row_scales).round(10)
 
     @cached_property
     def from_taps(self) -> Matrix:
-        return self._powers(self.taps) * self._row_scales
+        return self._powers(self.taps) * self.row_scales
 
     @cached_property
     def to_results(self) -> Matrix:
@@ -64,4 +64,8 @@ ALGORITHMS = (
     Algorithm(4, 5, (0, 0.5, -0.5, 1, -1, 2, -2)),
     Algorithm(2, 7, (0, 0.5, -0.5, 1, -1, 2, -2)),
 )
+# Its transforms take whole numbers to whole numbers. So bytes become 16-bit points exactly, and the
+# result is that of the direct convolution.
+ON_BYTES = Algorithm(4, 3, (0, 1, -1, 2, -2))
+NUMBERED = (*ALGORITHMS, ON_BYTES)
 MAX_POINTS = max(algorithm.points for algorithm in ALGORITHMS)

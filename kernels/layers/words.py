@@ -9,8 +9,8 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from lfrt.kernels.lanes import FLOAT, FLOATS, INT, WIDTH, call_llvm, spread
-from lfrt.kernels.layers.jobs import BYTE_ZERO, Ending, Word
+from lfrt.kernels.lanes import FLOAT, FLOATS, INT, call_llvm, spread
+from lfrt.kernels.layers.jobs import BYTE_ZERO, LANES, Ending, Word
 from lfrt.kernels.layers.simd import (
     ADDRESS,
     CPU_FEATURES,
@@ -19,14 +19,17 @@ from lfrt.kernels.layers.simd import (
     block_of,
     constant,
     emit_leaky,
+    emit_load,
     emit_store,
     fields_of,
     for_each_case,
     multiply_add,
     operation,
+    or_zeros,
 )
 
-WHOLE_NUMBERS = ir.VectorType(INT, WIDTH)
+WHOLE_NUMBERS = ir.VectorType(INT, LANES)
+SHORTS = ir.VectorType(ir.IntType(16), 2 * LANES)
 SMALLEST_PEAK = 1e-30  # so that a black tile has a unit too
 ROUNDING_SHIFT = 1.5 * 2**23  # added to a float, it leaves the nearest integer in the low bits
 
@@ -68,7 +71,13 @@ def packed(builder, word, values, gains):
 
 
 def _integers(bits):
-    return ir.VectorType(ir.IntType(bits), WIDTH)
+    return ir.VectorType(ir.IntType(bits), LANES)
+
+
+def bytes_as_shorts(builder, address):
+    """Half a vector of bytes, which then fill a whole one. Padding reads as their zero."""
+    half = ir.VectorType(ir.IntType(8), SHORTS.count)
+    return builder.zext(emit_load(builder, or_zeros(builder, address, BYTE_ZERO), half), SHORTS)
 
 
 def for_each_word(builder, choice, write, words=(Word.FLOAT, Word.BF16, Word.BYTES)):
@@ -94,7 +103,7 @@ def round_to_shorts(
             values = block_of(builder, at(builder, floats, point.index, float_stride), vector.index)
             factors = block_of(builder, gains, at(builder, vector.index, point.index, vectors))
             line = at(builder, shorts, point.index, short_stride)
-            write(builder.fmul(values, factors), at(builder, line, vector.index, 2 * WIDTH))
+            write(builder.fmul(values, factors), at(builder, line, vector.index, 2 * LANES))
 
     # As integers, the bits of positive floats are in order, and a NaN's are the largest.
     peaks = cgutils.alloca_once_value(

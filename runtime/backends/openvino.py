@@ -17,7 +17,6 @@ from lfrt.runtime.bundle.manifest import EQUALISED
 from lfrt.runtime.devices.base import Device
 from lfrt.runtime.fallbacks import Runner
 from lfrt.runtime.tiling.planner import MemoryUse
-from lfrt.runtime.tiling.workspace import channels_last_tensors
 
 TELEMETRY = "openvino_telemetry"
 # As measured: in any other precision, and in BF16. The planner counts four bytes a value in both.
@@ -61,7 +60,7 @@ class OpenVino(Backend):
     ) -> None:
         super().__init__(bundle, precision, device, stages)
         self._ov = import_openvino()
-        slacks = SLACKS_WITH_FEATURES if channels_last_tensors(bundle.manifest) else SLACKS
+        slacks = SLACKS_WITH_FEATURES if bundle.manifest.channels_last_tensors() else SLACKS
         self.memory_use = MemoryUse(slacks[precision is BF16], stages_share_memory=False)
         with self.failures_as_errors():
             self._core = self._ov.Core()

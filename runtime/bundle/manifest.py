@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 from lfrt.core.colour import CONVENTION
 from lfrt.core.errors import Error
 from lfrt.core.precisions import FP16, FP32, GPU_PRECISIONS, PRECISIONS, Precision
-from lfrt.model import DENSE, POSITIONS, Description
+from lfrt.model import DENSE, POSITIONS, VIEWS, Description
 from lfrt.runtime.bundle.migration import migrated
 from lfrt.runtime.bundle.sizes import holds
 
@@ -140,6 +140,14 @@ class Manifest:
                 f"{self.name} takes views up to {MAX_ELONGATION} times as long as they are wide, "
                 f"and these are {width}x{height}. Cut them shorter."
             )
+
+    def channels_last_tensors(self) -> set[str]:
+        """The features between stages, for a back end that convolves in channels-last."""
+        # Keep NCHW around a patch search or a whole-frame warp, which are slower in channels-last.
+        if any(stage.per_view_tensors or stage.whole_frame_tensors for stage in self.stages):
+            return set()
+        read = {name for stage in self.stages for name in stage.inputs} - {VIEWS, SHARE}
+        return {name for name in read if self.tensors[name].kind == "planar"}
 
     def unrefined(self) -> "Manifest":
         """Without the last stage, for a model that has a preview."""

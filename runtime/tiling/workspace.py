@@ -12,7 +12,7 @@ from lfrt.core.arrays import Array
 from lfrt.kernels.pixels import Frame, colour_for
 from lfrt.model import POSITIONS, VIEWS
 from lfrt.runtime.backends.stages import StageBackends
-from lfrt.runtime.bundle.manifest import SHARE, Manifest
+from lfrt.runtime.bundle.manifest import SHARE
 from lfrt.runtime.devices.base import FrameJob, phase
 from lfrt.runtime.output.base import LastStage, TileTargets
 from lfrt.runtime.output.scatter import ScatteredGraph
@@ -20,15 +20,6 @@ from lfrt.runtime.request import Request
 from lfrt.runtime.tiling.box import Box
 from lfrt.runtime.tiling.patches import mirrored_runs
 from lfrt.runtime.tiling.planner import Plan, Tile
-
-
-def channels_last_tensors(manifest: Manifest) -> set[str]:
-    """The features between stages, for a back end that convolves in channels-last."""
-    # Keep NCHW around a patch search or a whole-frame warp, which are slower in channels-last.
-    if any(stage.per_view_tensors or stage.whole_frame_tensors for stage in manifest.stages):
-        return set()
-    read = {name for stage in manifest.stages for name in stage.inputs} - {VIEWS, SHARE}
-    return {name for name in read if manifest.tensors[name].kind == "planar"}
 
 
 class Workspace:
@@ -82,7 +73,7 @@ class Workspace:
         tensor = self.manifest.tensors[name]
         shape = tensor.shape(self.plan.group, size)
         dtype = np.float16 if tensor.half and self._backends.half else np.float32
-        if self._backends.channels_last and name in channels_last_tensors(self.manifest):
+        if self._backends.channels_last and name in self.manifest.channels_last_tensors():
             array = self._allocate([shape[0], *shape[2:], shape[1]], dtype).transpose(0, 3, 1, 2)
         else:
             array = self._allocate(shape, dtype)

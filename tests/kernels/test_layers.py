@@ -20,7 +20,7 @@ from lfrt.calibration.layers import Quantised
 from lfrt.calibration.qdq import with_qdq
 from lfrt.kernels.layers.jobs import Word
 from lfrt.kernels.layers.sharing import COUNTERS
-from lfrt.kernels.layers.winograd import ALGORITHMS
+from lfrt.kernels.layers.winograd import NUMBERED
 from lfrt.kernels.layers.words import WORDS
 from lfrt.runtime.backends.numba.narrow import narrow_layers
 from tests.support.commands import WITH_CHECKOUT
@@ -42,7 +42,7 @@ def needs(word):
     return pytest.mark.skipif(word not in WORDS, reason=f"needs a CPU that multiplies {word.name}")
 
 
-@pytest.mark.parametrize("algorithm", ALGORITHMS, ids=lambda a: f"F({a.results}, {a.taps})")
+@pytest.mark.parametrize("algorithm", NUMBERED, ids=lambda a: f"F({a.results}, {a.taps})")
 def test_each_algorithm_is_a_correlation(algorithm):
     pixels, taps = (np.random.default_rng(0).random(n) for n in (algorithm.points, algorithm.taps))
     products = (algorithm.from_taps @ taps) * (algorithm.from_pixels @ pixels)
@@ -166,26 +166,38 @@ def test_bf16_layers_round_as_pytorch_does(first, width, side):
     assert np.abs(made.result - expected).max() < 0.02  # a tie may round either way
 
 
+def in_int8(weight, scales, bias, gains):
+    return Quantised(
+        weight=weight.to(torch.int8).numpy(),
+        scales=scales.numpy(),
+        bias=bias.detach().numpy(),
+        gains=gains.numpy(),
+        result_peaks=scales.numpy(),
+    )
+
+
+def convolution_names(model):
+    return [node.outputs[0].name for node in graph_of(model) if node.op_type == "Conv"]
+
+
 @needs(Word.BYTES)
 @drawn(12)
-@given(st.sampled_from([12, 64, 72]), st.sampled_from([8, 20, 128]), SIDES, st.sampled_from([1, 3]))
+@given(
+    st.sampled_from([12, 64, 72, 96]), st.sampled_from([8, 20, 128]), SIDES, st.sampled_from([1, 3])
+)
 def test_int8_layers_round_and_clip_as_pytorch_does(inputs, width, side, taps):
     layers = nn.Conv2d(inputs, width, taps, padding=taps // 2), nn.Conv2d(width, 9, 3, 2, 2)
     module = Lambda(lambda x, first, second: second(first(x).relu()), *layers)
     x = noise(2, inputs, side, 7)
     model = exported(module, x)
-    names = [node.outputs[0].name for node in graph_of(model) if node.op_type == "Conv"]
     quantised = {}
     expected = x
-    for name, layer in zip(names, layers, strict=True):
+    for name, layer in zip(convolution_names(model), layers, strict=True):
         gains = 60 + 10 * noise(layer.in_channels)  # some values pass the range
         weight = (30 * noise(*layer.weight.shape)).round().clamp(-127, 127)
         scales = (1 + noise(layer.out_channels).abs()) / (3000 * weight[0].numel() ** 0.5)
         bias = layer.bias.detach()
-        fields = weight.to(torch.int8), scales, bias, gains, scales
-        names_of_fields = "weight", "scales", "bias", "gains", "result_peaks"
-        arrays = dict(zip(names_of_fields, (field.numpy() for field in fields), strict=True))
-        quantised[name] = Quantised(**arrays)
+        quantised[name] = in_int8(weight, scales, bias, gains)
         source = expected if expected is x else expected.relu()
         levels = (source * gains[:, None, None]).round().clamp(-128, 127)
         scaled = weight * scales[:, None, None, None]
@@ -195,6 +207,26 @@ def test_int8_layers_round_and_clip_as_pytorch_does(inputs, width, side, taps):
     assert [step.endswith("bytes)") for step in made.steps if "convolution" in step] == [True] * 2
     assert np.median(np.abs(made.result - expected.numpy())) < 1e-5
     assert np.abs(made.result - expected.numpy()).max() < 0.02  # a tie may round either way
+
+
+@needs(Word.BYTES)
+@pytest.mark.parametrize(
+    ("inputs", "dilation", "method"), [(32, 1, "Winograd"), (64, 3, "Winograd"), (160, 1, "direct")]
+)
+def test_winograd_on_bytes_is_exact_at_the_extremes_or_is_not_taken(inputs, dilation, method):
+    layer = nn.Conv2d(inputs, 48, 3, padding=dilation, dilation=dilation)
+    # All channels are alike, so that their products add up to the largest sums that bytes allow.
+    x = (200 * noise(2, 1, 47, 46).sign()).repeat(1, inputs, 1, 1)
+    weight = (127 * noise(48, 1, 3, 3).sign()).repeat(1, inputs, 1, 1)
+    weight[0] = 127
+    model = exported(layer, x)
+    [name] = convolution_names(model)
+    quantised = in_int8(weight, torch.ones(48), torch.zeros(48), torch.ones(inputs))
+    expected = F.conv2d(x.clamp(-128, 127).double(), weight.double(), None, 1, dilation, dilation)
+    narrow = narrow_layers(graph_of(with_qdq(model, {name: quantised})))
+    made = run_on_kernels(model, x, expected.shape, narrow)
+    assert any(method in step for step in made.steps)
+    assert np.abs(made.result - expected.numpy()).max() < 1e-5 * expected.abs().max()
 
 
 def test_other_threads_run_while_a_kernel_does(monkeypatch):

@@ -17,27 +17,27 @@ from tests.kernels import view_cases
 DOUBLES = ("DADD", "DMUL", "DFMA", "DSETP")
 
 
-def test_a_cpus_lanes_give_what_plain_python_does():
-    geometry, positions = view_cases.geometry(), view_cases.POSITIONS
+def assert_drawn_as_in_python(geometry, top, left, height, width):
+    positions = view_cases.POSITIONS
     frame = Frame([], colour_for("ycbcr", np.dtype("f4")))
     renderer = CpuRenderer(geometry.surface.shape[2:], lambda shape: np.zeros(shape, "f4"))
     renderer.pack(geometry, frame)
-    picture, disparity = np.zeros((2, 7, 37, 3), "f4"), np.zeros((2, 7, 37, 1), "f4")
-    renderer.draw(Drawing(aims_at(positions), picture, disparity, np.zeros(1, "i4")), frame, 1, 2)
-    expected = view_cases.pixel_by_pixel(geometry, positions)[:, 1:8, 2:39]
-    view_cases.assert_same(np.concatenate([picture, disparity], -1), expected)
+    picture, disparity = (np.zeros((2, height, width, channels), "f4") for channels in (3, 1))
+    drawing = Drawing(aims_at(positions), picture, disparity, np.zeros(1, "i4"))
+    renderer.draw(drawing, frame, top, left)
+    expected = view_cases.pixel_by_pixel(geometry, positions)
+    window = expected[:, top : top + height, left : left + width]
+    view_cases.assert_same(np.concatenate([picture, disparity], -1), window)
+
+
+def test_a_cpus_lanes_give_what_plain_python_does():
+    assert_drawn_as_in_python(view_cases.geometry(), top=1, left=2, height=7, width=37)
 
 
 def test_a_smooth_scene_is_read_by_whole_vectors_with_the_same_result():
-    geometry, positions = view_cases.geometry(), view_cases.POSITIONS
+    geometry = view_cases.geometry()
     geometry.surface[:, 0] = geometry.seeds[:] = 1.3
-    frame = Frame([], colour_for("ycbcr", np.dtype("f4")))
-    renderer = CpuRenderer(geometry.surface.shape[2:], lambda shape: np.zeros(shape, "f4"))
-    renderer.pack(geometry, frame)
-    picture, disparity = np.zeros((2, 3, 32, 3), "f4"), np.zeros((2, 3, 32, 1), "f4")
-    renderer.draw(Drawing(aims_at(positions), picture, disparity, np.zeros(1, "i4")), frame, 3, 3)
-    expected = view_cases.pixel_by_pixel(geometry, positions)[:, 3:6, 3:35]
-    view_cases.assert_same(np.concatenate([picture, disparity], -1), expected)
+    assert_drawn_as_in_python(geometry, top=3, left=3, height=3, width=32)
 
 
 @pytest.mark.parametrize("pixel", ["unsigned char", "unsigned short", "Half", "float"])

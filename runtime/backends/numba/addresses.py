@@ -44,6 +44,12 @@ class Addresses:
         steps = (np.arange(length) * stride for length, stride in zip(shape, strides, strict=True))
         return cls.of(shape, start, np.ix_(*steps))
 
+    @classmethod
+    def dense(cls, shape: Sequence[int], start: int) -> Self:
+        """Of floats in C's order, with no gaps."""
+        strides = [4 * math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+        return cls.strided(shape, start, strides)
+
     def offsets_along(self, axes: Sequence[int]) -> Table:
         """The sum of the terms that vary along these axes, at their full lengths."""
         lengths = [length if axis in axes else 1 for axis, length in enumerate(self.shape)]

@@ -23,6 +23,7 @@ from lfrt.kernels.layers.jobs import (
     Finish,
     Word,
 )
+from lfrt.kernels.layers.winograd import ON_BYTES
 from lfrt.kernels.layers.words import WORDS
 from lfrt.runtime.backends.numba.memory import NUMBER_SHIFT, Memory, aligned_zeros
 from lfrt.runtime.backends.numba.steps import (
@@ -35,13 +36,20 @@ from lfrt.runtime.backends.numba.steps import (
 )
 from lfrt.runtime.backends.numba.tables import Blocks
 from lfrt.runtime.backends.numba.weights import (
+    as_exact_shorts,
     as_shorts,
     between_lanes,
     in_panels,
     largest_short,
+    suits_exact_shorts,
     transformed,
 )
-from lfrt.runtime.backends.numba.windows import Method, Window, cheapest_method
+from lfrt.runtime.backends.numba.windows import (
+    Method,
+    Window,
+    cheapest_method,
+    cheapest_narrow_method,
+)
 from lfrt.runtime.fallbacks import Runner
 
 PIXELS_AT_ONCE = 16 * PRODUCT_ROWS  # of a direct convolution
@@ -105,7 +113,19 @@ class PreparedWeights(NamedTuple):
 WeightStore = dict[Hashable, PreparedWeights]
 
 
+def _method_for(layer: Filter, weight: NDArray[Any], source: Blocks) -> Method:
+    inputs, outputs = weight.shape[2:]
+    if layer.word is Word.FLOAT:
+        down, across = layer.windows
+        return cheapest_method(down, across, inputs, outputs)
+    widens = layer.word is Word.BYTES and source.fills_halves and suits_exact_shorts(weight)
+    return cheapest_narrow_method(layer.windows, inputs, outputs, widens)
+
+
 def _prepared(weight: NDArray[Any], layer: Filter, method: Method) -> PreparedWeights:
+    if method.down is ON_BYTES:
+        words, *tables = as_exact_shorts(weight)
+        return PreparedWeights(Word.SHORTS, words.shape[1], in_panels(words), tables)
     down, across = layer.windows
     transforms = down.filter_transform(method.down), across.filter_transform(method.across)
     weights = transformed(weight, *transforms)
@@ -125,11 +145,13 @@ class ConvolutionStep:
         store: WeightStore,
     ) -> None:
         down, across = layer.windows
+        weight = between_lanes(layer.weight, source, target)
+        self._method = method = _method_for(layer, weight, source)
+        if method.down is ON_BYTES:
+            source = source.in_halves()
         self._lengths = source.lengths
         self._outputs = target.blocks.shape[1] * LANES
-        self._method = method = cheapest_method(
-            down, across, int(self._lengths.sum()), self._outputs, layer.word
-        )
+        self._source_word = layer.word
         self._axes = down.axis(method.down), across.axis(method.across)
         self._shape = layer.weight.shape
         self._adds_last = layer.adds_last
@@ -139,7 +161,6 @@ class ConvolutionStep:
         self._residual = residual and residual.in_tiles(*written)
         self._target = target.in_tiles(*written)
 
-        weight = between_lanes(layer.weight, source, target)
         key = (
             hashlib.sha256(weight.data).digest(),
             weight.shape,
@@ -198,6 +219,7 @@ class ConvolutionStep:
         finish = Finish(self._scales.ctypes.data, self._biases.ctypes.data, int(self._adds_last))
         weights = self._weights.ctypes.data
         point_gains, point_scales = (table.ctypes.data for table in self._point_tables)
+        is_rounded = self._word is Word.SHORTS and self._source_word is Word.FLOAT
         layer = Convolution(
             down,
             across,
@@ -206,7 +228,7 @@ class ConvolutionStep:
             int(self._word),
             point_gains,
             point_scales,
-            largest_short(2 * self._depth),
+            largest_short(2 * self._depth) if is_rounded else 0,
             finish,
             self._ending.job,
             tiles,
@@ -224,7 +246,8 @@ class ConvolutionStep:
     def __str__(self) -> str:
         outputs, inputs, rows, columns = self._shape
         down, across = (axis.results for axis in self._axes)
-        inputs *= 1 if self._word is Word.SHORTS else self._word.channels
+        inputs *= self._source_word.channels
+        word = self._word if self._source_word is Word.FLOAT else self._source_word
         method = "direct" if self._method.is_direct else f"Winograd, {down}x{across} tiles"
-        kind = "" if self._word is Word.FLOAT else f", {self._word.name.lower()}"
+        kind = "" if word is Word.FLOAT else f", {word.name.lower()}"
         return f"convolution {inputs} to {outputs}, {rows}x{columns} ({method}{kind})"

@@ -88,7 +88,7 @@ def add_linear_layer(node: ir.Node, fused: Fused, flow: Flow, tensors: Tensors) 
     source = as_planes(tensors.of(node.inputs[0]), 1)
     residual = as_planes(tensors.of(fused.residual).broadcast(shape), 1) if fused.residual else None
     buffer = tensors.buffer_for(fused.result)
-    target = Addresses.strided(shape, buffer.start, [4 * shape[1], 4])
+    target = Addresses.dense(shape, buffer.start)
     add_step(Part(layer, source, as_planes(target, 1), residual), tensors)
     tensors.put_in_buffer(fused.result, buffer)
 

@@ -22,8 +22,6 @@ from lfrt.runtime.backends.numba.narrow import NarrowLayers, add_narrow_convolut
 from lfrt.runtime.backends.numba.pieces import add_piece
 from lfrt.runtime.backends.numba.tensors import Tensors
 
-MOSTLY_LEFT = ("LayerNormalization", "Softmax")
-
 
 def lowered(
     graph: ir.Graph,
@@ -46,8 +44,7 @@ class _Lowering:
         self._flow = Flow(graph, self._values)
         self._narrow = narrow
         self.tensors = Tensors(self._flow, arrays, self._is_still_needed)
-        self._waiting: list[ir.Node] = []
-        self._awaited: set[Input] = set()  # the results of those
+        self._waiting: dict[ir.Node, None] = {}  # in the graph's order
         self._absorbed: set[ir.Node] = set()
         self._features = FeatureNodes(self._flow, self.tensors, arrays, self._ready, self._absorbed)
         self._to_come = {node for node in graph if node.outputs[0] in self._flow.varying}
@@ -73,8 +70,7 @@ class _Lowering:
                 return
         except NotInPlaceError:
             pass
-        self._waiting.append(node)
-        self._awaited.update(node.outputs)
+        self._waiting[node] = None
 
     def finish(self) -> None:
         self._run_library()
@@ -82,16 +78,7 @@ class _Lowering:
             self._undelivered.remove(result)
             self.tensors.deliver(result)
 
-    def _lies_between_library_nodes(self, node: ir.Node) -> bool:
-        """As an attention's mask does. Taking it would cut their piece in two."""
-        readers = self._flow.readers(node.outputs[0])
-        feeds_the_library = bool(readers) and all(r.op_type in MOSTLY_LEFT for r in readers)
-        is_light = node.op_type not in ("Conv", "ConvTranspose", "MatMul")
-        return is_light and feeds_the_library and not self._awaited.isdisjoint(node.inputs)
-
     def _take(self, node: ir.Node) -> bool:
-        if self._lies_between_library_nodes(node):
-            return False
         if node.op_type in movements.OF_ONE_TENSOR:
             return self._move(node)
         if node.op_type in (*ACTIVATIONS, "Add", "Mul", "Sub"):
@@ -141,20 +128,22 @@ class _Lowering:
     def _exists(self, value: Input) -> bool:
         return value in self.tensors.places or value not in self._flow.varying
 
+    def _is_awaited(self, value: Input) -> bool:
+        return value is not None and value.producer() in self._waiting
+
     def _ready(self, *values: Input) -> list[Addresses]:
-        if not self._awaited.isdisjoint(values):
+        if any(map(self._is_awaited, values)):
             self._run_library()
         return [self.tensors.of(value) for value in values]
 
     def _run_library(self) -> None:
-        nodes = self._waiting
-        self._waiting = []
-        self._awaited.clear()
+        nodes = list(self._waiting)
+        self._waiting.clear()
         add_piece(nodes, self._flow, self.tensors)
 
     def _move(self, node: ir.Node) -> bool:
         source, *steering = node.inputs
-        if source in self._awaited or not self._flow.varying.isdisjoint(steering):
+        if self._is_awaited(source) or not self._flow.varying.isdisjoint(steering):
             return False
         results = movements.moved(node, self.tensors.of(source), self._values)
         self.tensors.places.update(zip(node.outputs, results, strict=True))
@@ -188,8 +177,7 @@ class _Lowering:
         if not is_for_the_kernels(node, self._flow):
             return False
         name = name_of(node.outputs[0])
-        if node.inputs[0] in self._awaited:
-            self._run_library()
+        self._ready(node.inputs[0])
         fused = fused_with(node, self._flow, self._exists)
         if self._narrow.get(name):
             add_narrow_convolution(node, fused, self._narrow, self._flow, self.tensors)

@@ -87,6 +87,17 @@ class Blocks:
         blocks = self.blocks[:, vectors] + shares * (VECTOR_BYTES // word.channels)
         return replace(self, blocks=blocks, lanes=np.arange(count))
 
+    def in_halves(self) -> Self:
+        """Of bytes that `fills_halves`. Each half-vector is a whole block once it is shorts."""
+        vectors, halves = np.divmod(np.arange(len(self.lanes) // (LANES // 2)), 2)
+        blocks = self.blocks[:, vectors] + halves * (VECTOR_BYTES // 2)
+        return replace(self, blocks=blocks, lanes=np.arange(2 * len(self.lanes)))
+
+    @property
+    def fills_halves(self) -> bool:
+        count = len(self.lanes)
+        return count % (LANES // 2) == 0 and np.array_equal(self.lanes, np.arange(count))
+
     def in_tiles(self, rows: Table, columns: Table) -> Self:
         """Each is (tiles, the indices that each takes). Those beyond the picture are padding."""
         return replace(self, rows=_taken(self.rows, rows), columns=_taken(self.columns, columns))

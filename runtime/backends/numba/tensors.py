@@ -110,18 +110,17 @@ class Tensors:
     def with_dense_rows(self, source: Addresses) -> Addresses:
         """An (N, C, H, W) tensor, copied if its pixels are not neighbours in memory."""
         shape = source.shape
-        dense = [4 * math.prod(shape[axis + 1 :]) for axis in range(4)]
-        if all(Addresses.strided(shape, 0, dense).agrees_along(source, axis) for axis in (2, 3)):
+        if all(Addresses.dense(shape, 0).agrees_along(source, axis) for axis in (2, 3)):
             return source
-        target = Addresses.strided(shape, self.memory.new(4 * math.prod(shape)).start, dense)
+        target = Addresses.dense(shape, self.memory.new(4 * math.prod(shape)).start)
         self.copy(source, target)
         return target
 
     def _in_buffer(self, value: Input, buffer: Buffer) -> Addresses:
         shape = self._values[value].shape
-        dense = [4 * math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
-        strides = dense if buffer.array is None else buffer.array.strides
-        return Addresses.strided(shape, buffer.start, strides)
+        if buffer.array is None:
+            return Addresses.dense(shape, buffer.start)
+        return Addresses.strided(shape, buffer.start, buffer.array.strides)
 
     def put_in_buffer(self, value: Input, buffer: Buffer) -> None:
         self.whole_buffers[value] = buffer

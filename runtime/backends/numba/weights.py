@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from lfrt.kernels.layers.jobs import LANES
 from lfrt.kernels.layers.simd import PRODUCT_VECTORS
-from lfrt.kernels.layers.winograd import Algorithm, Matrix
+from lfrt.kernels.layers.winograd import ON_BYTES, Algorithm, Matrix
 from lfrt.runtime.backends.numba.memory import aligned_copy, aligned_zeros
 from lfrt.runtime.backends.numba.tables import Blocks
 
@@ -70,9 +70,39 @@ def as_shorts(weights: NDArray[np.float32], down: Algorithm, across: Algorithm) 
     # Each weight may be rounded up by a half.
     largest_sum = (2**31 - 1) // (largest_short(depth) + 1) - depth / 2
     scales = np.maximum(sizes.sum(1) / largest_sum, sizes.max(1) / (2**15 - 1)) + TINY
-    shorts = np.rint(weights / scales[:, None]).astype(np.int16)
-    words = np.ascontiguousarray(shorts.swapaxes(1, 2)).view(np.int32).swapaxes(1, 2)
-    return Shorts(words, aligned_copy(gains), aligned_copy(scales))
+    return Shorts(_in_pairs(weights / scales[:, None]), aligned_copy(gains), aligned_copy(scales))
+
+
+def _in_pairs(weights: NDArray[Any]) -> NDArray[np.int32]:
+    shorts = np.rint(weights).astype(np.int16)
+    return np.ascontiguousarray(shorts.swapaxes(1, 2)).view(np.int32).swapaxes(1, 2)
+
+
+def _unpacked_bytes(words: NDArray[np.int32]) -> NDArray[np.float32]:
+    """The words are (rows, columns, inputs, outputs), and so is the result."""
+    weight = np.ascontiguousarray(words.swapaxes(2, 3)).view(np.int8)
+    return weight.swapaxes(2, 3).astype(np.float32)
+
+
+def suits_exact_shorts(words: NDArray[np.int32]) -> bool:
+    """Whether this filter of bytes is a 3x3 whose sums fit 32 bits at every point of `ON_BYTES`,
+    whatever the pixels are."""
+    if words.shape[:2] != (ON_BYTES.taps,) * 2:
+        return False
+    from_pixels = np.kron(ON_BYTES.from_pixels, ON_BYTES.from_pixels)
+    largest_points = 255 * np.maximum(from_pixels.clip(0).sum(1), (-from_pixels).clip(0).sum(1))
+    from_taps = np.abs(ON_BYTES.from_taps / ON_BYTES.row_scales)
+    weight_sums = np.abs(_unpacked_bytes(words)).sum(2).reshape(ON_BYTES.taps**2, -1)
+    largest_sums = largest_points[:, None] * (np.kron(from_taps, from_taps) @ weight_sums)
+    return bool(largest_sums.max() < 2**31)
+
+
+def as_exact_shorts(words: NDArray[np.int32]) -> Shorts:
+    """Of such a filter. Its fractions move to the scales, and there are no gains."""
+    whole = (ON_BYTES.from_taps / ON_BYTES.row_scales)[:, None]
+    weights = transformed(_unpacked_bytes(words), whole, whole)
+    scales = np.kron(ON_BYTES.row_scales, ON_BYTES.row_scales).repeat(weights.shape[2], 1)
+    return Shorts(_in_pairs(weights), aligned_zeros(0), aligned_copy(scales))
 
 
 def in_panels(weights: NDArray[Any]) -> NDArray[Any]:

@@ -10,8 +10,8 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from lfrt.graphs.graph import attributes_of
-from lfrt.kernels.layers.jobs import Axis, Table, Word
-from lfrt.kernels.layers.winograd import ALGORITHMS, DIRECT, Algorithm
+from lfrt.kernels.layers.jobs import Axis, Table
+from lfrt.kernels.layers.winograd import ALGORITHMS, DIRECT, NUMBERED, ON_BYTES, Algorithm
 from lfrt.runtime.backends.numba.memory import blocks_for
 
 # Multiplications of a vector that take as long as one point's vector through a transform, and as
@@ -59,7 +59,7 @@ class Window(NamedTuple):
         return padded.reshape(algorithm.points, len(parts), -1)[:, :, : self.taps]
 
     def axis(self, algorithm: Algorithm) -> Axis:
-        number = ALGORITHMS.index(algorithm)
+        number = NUMBERED.index(algorithm)
         return Axis(number, algorithm.points, algorithm.results, self.parts(algorithm))
 
 
@@ -83,20 +83,32 @@ class Method(NamedTuple):
         return self.down is self.across is DIRECT
 
 
-def cheapest_method(
-    down: Window, across: Window, inputs: int, outputs: int, word: Word = Word.FLOAT
+def _method(
+    windows: Sequence[Window], pair: Sequence[Algorithm], inputs: int, outputs: int
 ) -> Method:
-    """Winograd's transforms magnify rounding too much for any word but a float."""
-    choices = [
-        window.algorithms() if word is Word.FLOAT else (DIRECT,) for window in (down, across)
-    ]
-    methods = []
-    for algorithms in itertools.product(*choices):
-        pairs = list(zip((down, across), algorithms, strict=True))
-        points = math.prod(len(window.written(a)) * a.points for window, a in pairs)
-        parts = math.prod(window.parts(algorithm) for window, algorithm in pairs)
-        vector_cost = DIRECT_COST if Method(0, *algorithms).is_direct else TRANSFORM_COST
-        vectors = parts * blocks_for(inputs) + blocks_for(outputs)
-        cost = points * (parts * inputs * blocks_for(outputs) + vectors * vector_cost)
-        methods.append(Method(cost, *algorithms))
+    """`inputs` are the words of a pixel, as the matrix kernel reads them."""
+    axes = list(zip(windows, pair, strict=True))
+    points = math.prod(
+        len(window.written(algorithm)) * algorithm.points for window, algorithm in axes
+    )
+    parts = math.prod(window.parts(algorithm) for window, algorithm in axes)
+    vector_cost = DIRECT_COST if Method(0, *pair).is_direct else TRANSFORM_COST
+    vectors = parts * blocks_for(inputs) + blocks_for(outputs)
+    return Method(points * (parts * inputs * blocks_for(outputs) + vectors * vector_cost), *pair)
+
+
+def cheapest_method(down: Window, across: Window, inputs: int, outputs: int) -> Method:
+    """For floats."""
+    pairs = itertools.product(down.algorithms(), across.algorithms())
+    methods = [_method((down, across), pair, inputs, outputs) for pair in pairs]
+    return min(methods, key=lambda method: method.cost)
+
+
+def cheapest_narrow_method(
+    windows: Sequence[Window], words: int, outputs: int, widens_to_shorts: bool
+) -> Method:
+    """The algorithms for floats would magnify the rounding of BF16 or of bytes too much."""
+    methods = [_method(windows, (DIRECT, DIRECT), words, outputs)]
+    if widens_to_shorts and all(window.stride == 1 for window in windows):
+        methods.append(_method(windows, (ON_BYTES, ON_BYTES), 2 * words, outputs))
     return min(methods, key=lambda method: method.cost)
