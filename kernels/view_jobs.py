@@ -6,16 +6,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lfrt.core.arrays import Array
-from lfrt.core.view_weights import LAST, MIN_NEARNESS, NEARNESS_POWER
+from lfrt.core.view_weights import LAST, MIN_NEARNESS, MIN_SHARE, NEARNESS_POWER
 from lfrt.kernels.pixels import Frame
 
 CAMERA_PLACES = np.array([(0, 0), (0, 1), (1, 0), (1, 1)])
 MAP_BYTES = 4 * 13 * 4  # at most, for each pixel: what `Renderer.pack` keeps of the four cameras
+CARRIED_VIEWS = 4  # to which a GPU carries a pair's heights at a time
+PAIR_BYTES = MAP_BYTES // 2 + CARRIED_VIEWS * 2 * 2 * 4
 DISPARITY_SCALE = -1 / LAST  # from pixels between the cameras, to pixels for each step of the grid
 
 
 class ViewMaps(NamedTuple):
-    """The network's tensors for the whole frame. The first three are (4, planes, H, W)."""
+    """The network's tensors for the whole frame. The first three are (cameras, planes, H, W)."""
 
     surface: Array
     seeds: Array
@@ -31,6 +33,7 @@ class Drawing(NamedTuple):
     picture: Array  # (views, rows, columns, channels)
     disparity: Array | None  # (views, rows, columns, 1)
     non_finite: Array
+    disparity_scale: float = DISPARITY_SCALE
 
 
 class Renderer(Protocol):
@@ -45,3 +48,9 @@ def aims_at(positions: NDArray[np.float32]) -> NDArray[np.float32]:
     offsets = positions[:, None] / LAST - CAMERA_PLACES
     nearness = (np.prod(1 - np.abs(offsets), -1) + MIN_NEARNESS) ** NEARNESS_POWER
     return np.dstack([offsets, np.abs(offsets).max(-1), nearness]).astype(np.float32)
+
+
+def pair_aims_at(positions: NDArray[np.float32]) -> NDArray[np.float32]:
+    offsets = positions[:, 1:] / np.float32(LAST) - np.float32([0, 1])
+    distances = np.abs(offsets)
+    return np.dstack([0 * offsets, offsets, distances, (1 - distances).clip(MIN_SHARE)])

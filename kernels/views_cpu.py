@@ -4,6 +4,7 @@ import inspect
 import math
 from collections import namedtuple
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,22 +16,28 @@ from lfrt.kernels import lanes, primitives, twins, views
 from lfrt.kernels.cpu_compiler import INLINED, cpu_kernel
 from lfrt.kernels.pixels import Frame
 from lfrt.kernels.primitives import SURFACE_PLANES, Scene, axes_of, minimum, to_float
-from lfrt.kernels.view_jobs import DISPARITY_SCALE, Drawing, ViewMaps
+from lfrt.kernels.view_jobs import Drawing, ViewMaps
 from lfrt.kernels.views import Aim, Aims, aspect_of, clamp, view_pixel
 
 ROWS_A_TASK = 8
 PACKED_ROWS_A_TASK = 128
 
+
+def register_functions(module: ModuleType) -> None:
+    for _, function in inspect.getmembers(module, inspect.isfunction):
+        if function.__module__ == module.__name__:
+            register_jitable(**INLINED)(function)
+
+
 for _function in (primitives.saturate, primitives.nearest):
     register_jitable(**INLINED)(_function)
-for _, _function in inspect.getmembers(views, inspect.isfunction):
-    if _function.__module__ == views.__name__:
-        register_jitable(**INLINED)(_function)
+register_functions(views)
 
 
 class Colouring(NamedTuple):
     to_pixels: NDArray[np.float32]  # 3x4, from YCbCr
     white: float  # where integers saturate; 0 for floats
+    disparity_scale: float
 
 
 # With the surface as (cameras · its fields, H, W) too, for where the lanes read neighbours.
@@ -38,12 +45,14 @@ CpuScene = namedtuple("CpuScene", [*Scene._fields, "planes"], defaults=[None])
 
 
 class CpuRenderer:
+    cameras = 4
+
     def __init__(self, size: tuple[int, int], allocate: Callable[..., Any]) -> None:
         height, width = size
         self._scene = CpuScene(
-            allocate([4, height, width, SURFACE_PLANES]),
-            allocate([4, height, width, 2]),
-            allocate([4, 2 * height, 2 * width, 1]),
+            allocate([self.cameras, height, width, SURFACE_PLANES]),
+            allocate([self.cameras, height, width, 2]),
+            allocate([self.cameras, 2 * height, 2 * width, 1]),
             *axes_of(height, width),
             aspect=1.0,
             inverse_aspect=1.0,
@@ -79,10 +88,11 @@ class CpuRenderer:
         scale = twins.scale_of(frame)
         # Numba has no float16, and highlights are rare, so NumPy finishes both of those.
         is_direct = picture.dtype != np.float16 and scale.knee == math.inf
-        colouring = Colouring(frame.colour.to_pixels, 0.0)
+        colouring = Colouring(frame.colour.to_pixels, 0.0, drawing.disparity_scale)
         if is_direct:
             white = float(scale.limit) if frame.colour.is_integer else 0.0
-            colouring = Colouring(frame.colour.to_pixels / np.float32(scale.gain), white)
+            to_pixels = frame.colour.to_pixels / np.float32(scale.gain)
+            colouring = colouring._replace(to_pixels=to_pixels, white=white)
         disparity = drawing.disparity
         if disparity is None:
             disparity = np.empty((*picture.shape[:3], 0), np.float32)
@@ -91,12 +101,15 @@ class CpuRenderer:
             rows = np.s_[:, start : start + ROWS_A_TASK]
             target = picture[rows] if is_direct else np.zeros(picture[rows].shape, np.float32)
             targets = target, disparity[rows], drawing.non_finite.reshape(1)
-            _draw_rows(self._scene, drawing.aims, colouring, *targets, top + start, left)
+            self.draw_rows(self._scene, drawing.aims, colouring, *targets, top + start, left)
             if not is_direct:
                 with np.errstate(over="ignore"):
                     twins.store_pixels(target, picture[rows], frame)
 
         for_each(draw_strip, range(0, picture.shape[1], ROWS_A_TASK))
+
+    def draw_rows(self, *arguments: Any) -> None:
+        _draw_rows(*arguments)
 
 
 @cpu_kernel
@@ -110,7 +123,7 @@ def _interleave(planes, pixels, top, bottom):
 
 
 @register_jitable(**INLINED)
-def _aim(aims, view, camera):
+def aim_of(aims, view, camera):
     fields = aims[view, camera]
     return Aim(fields[0], fields[1], fields[2], fields[3])
 
@@ -129,35 +142,42 @@ def _channel(pixel, colouring, channel):
     return clamp(value, 0.0, colouring.white) + 0.5 if colouring.white else value
 
 
+@register_jitable(**INLINED)
+def write_pixels(pixel, colouring, picture, disparity, non_finite, view, row, column):
+    if not abs(pixel.luma) < math.inf:
+        non_finite[0] = 1
+    size = picture.itemsize
+    is_packed = picture.shape[3] == 3 and picture.strides[2:] == (3 * size, size)
+    if is_packed and column + lanes.WIDTH <= picture.shape[2]:
+        channels = (
+            _channel(pixel, colouring, 0),
+            _channel(pixel, colouring, 1),
+            _channel(pixel, colouring, 2),
+        )
+        lanes.store_interleaved(picture[view, row], column, channels)
+    else:
+        for channel in range(picture.shape[3]):
+            _write(picture, view, row, column, channel, _channel(pixel, colouring, channel))
+    if disparity.shape[3]:
+        _write(disparity, view, row, column, 0, pixel.disparity * colouring.disparity_scale)
+
+
 @cpu_kernel
 def _draw_rows(scene, aims, colouring, picture, disparity, non_finite, top, left):
     """Row by row through all the views, so that the rows that they read stay in the cache."""
     last_column = scene.surface.shape[2] - 1
-    size = picture.itemsize
-    is_packed = picture.shape[3] == 3 and picture.strides[2:] == (3 * size, size)
     for row in range(picture.shape[1]):
         y = to_float(lanes.lane_numbers() * 0 + (top + row))
         for view in range(picture.shape[0]):
             aim = Aims(
-                _aim(aims, view, 0), _aim(aims, view, 1), _aim(aims, view, 2), _aim(aims, view, 3)
+                aim_of(aims, view, 0),
+                aim_of(aims, view, 1),
+                aim_of(aims, view, 2),
+                aim_of(aims, view, 3),
             )
             if aim.top_left.nearness == 0:
                 continue
             for column in range(0, picture.shape[2], lanes.WIDTH):
                 x = to_float(minimum(lanes.lane_numbers() + (left + column), last_column))
                 pixel = view_pixel(scene, aim, y, x)
-                if not abs(pixel.luma) < math.inf:
-                    non_finite[0] = 1
-                if is_packed and column + lanes.WIDTH <= picture.shape[2]:
-                    channels = (
-                        _channel(pixel, colouring, 0),
-                        _channel(pixel, colouring, 1),
-                        _channel(pixel, colouring, 2),
-                    )
-                    lanes.store_interleaved(picture[view, row], column, channels)
-                else:
-                    for channel in range(picture.shape[3]):
-                        value = _channel(pixel, colouring, channel)
-                        _write(picture, view, row, column, channel, value)
-                if disparity.shape[3]:
-                    _write(disparity, view, row, column, 0, pixel.disparity * DISPARITY_SCALE)
+                write_pixels(pixel, colouring, picture, disparity, non_finite, view, row, column)

@@ -53,13 +53,12 @@ def examined(
 ) -> Capture:
     """`rig` and `orientation` are the options. `is_rig` is false for the corners of a dense scene,
     which one lens or one renderer made."""
-    can_be_fitted = frames[0].shape[:2] == fitting.FITTED_GRID
     found = None
     order = None
     if rig not in (AUTO, NO_RIG):
         found = Rig.load(rig)
         order = found.orientation
-    elif rig == AUTO and is_rig and can_be_fitted:
+    elif rig == AUTO and is_rig and fitting.can_be_fitted(frames[0].shape):
         found, order = _fitted(frames, encoding, source)
     if orientation == AUTO:
         orientation = announced(order or measured_order(frames, encoding), source)
@@ -69,7 +68,8 @@ def examined(
 def _fitted(
     frames: Sequence[NDArray[Any]], encoding: Encoding, source: object
 ) -> tuple[Rig | None, str]:
-    geometry = fitting.fit_geometry(fitting.corner_lumas(frames, encoding), source)
+    grid = frames[0].shape[0], frames[0].shape[1]
+    geometry = fitting.fit_geometry(fitting.camera_lumas(frames, encoding), source, grid)
     is_in_doubt = geometry.doubt and geometry.report["matched"] < MOSTLY
     if is_in_doubt and min(frames[0].shape[2:4]) >= SMALLEST_JUDGED:
         terminal.aside.print(f"note: {source} is taken as aligned. {geometry.doubt}")
@@ -77,7 +77,7 @@ def _fitted(
     if difference.size < LEAST_TONE_DIFFERENCE:
         if geometry.correction is None:
             return None, geometry.orientation
-        difference = difference._replace(tone=tone.Tone())
+        difference = difference._replace(tone=tone.Tone.neutral(grid[0] * grid[1]))
     rig = Rig.of(frames[0], encoding, geometry, difference)
     if geometry.correction:
         finding = f"Aligning {source}. {rig}"

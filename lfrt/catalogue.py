@@ -17,11 +17,11 @@ from lfrt.export.frontend.onnx_file import OnnxFile
 from lfrt.export.frontend.research_code import find_factory, follows_basiclfsr, make_module
 from lfrt.export.frontend.sources import Source
 from lfrt.model import Description
-from lfrt.nets import distgasr, guided, lfttsr, live, vslfafe
+from lfrt.nets import distgasr, guided, lfttsr, live, pair, vslfafe
 from lfrt.nets.family import children
 
 SHIPPED = Path(__file__).parent / "nets" / "weights"
-FAMILIES = (live.FAMILY, guided.FAMILY, distgasr.FAMILY, lfttsr.FAMILY, vslfafe.FAMILY)
+FAMILIES = (live.FAMILY, pair.FAMILY, guided.FAMILY, distgasr.FAMILY, lfttsr.FAMILY, vslfafe.FAMILY)
 NETWORKS = {name: config for family in FAMILIES for name, config in family.configs.items()}
 
 

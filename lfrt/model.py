@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import Any, Literal, Self
 
 from lfrt.core.errors import Error
-from lfrt.core.grid import Grid, GridShape
+from lfrt.core.grid import Grid, GridShape, holds_shape
 
 ColourKind = Literal["luma", "rgb", "ycbcr", "map"]
 
@@ -13,6 +13,9 @@ ColourKind = Literal["luma", "rgb", "ycbcr", "map"]
 VIEWS = "views"  # (cameras, planes, H, W)
 POSITIONS = "positions"  # (views wanted, 2): row and column on the output grid
 DENSE = "dense"  # the result: (OUT² or views wanted, planes·scale², H, W)
+# Maps that the runtime finds for a stereo pair, if a model takes them: each camera's disparity,
+# where that is sure, and the sign toward the cameras.
+MATCHES = ("first_disparity", "second_disparity", "first_is_sure", "second_is_sure", "near_sign")
 
 LAYOUTS = {
     "mosaic": "b c (u h) (v w)",
@@ -147,6 +150,31 @@ class Description:
     def of_the_module(self) -> Self:
         """Without the watches that a build has added."""
         return replace(self, watches=tuple(each for each in self.watches if not each.precision))
+
+    @property
+    def is_matched(self) -> bool:
+        """Whether it takes the `MATCHES`."""
+        return set(MATCHES) <= {port.name for port in self.inputs}
+
+    @property
+    def given_inputs(self) -> list[Port]:
+        """The further ones that a caller passes."""
+        return [port for port in self.further_inputs if port.name not in MATCHES]
+
+    @property
+    def beyond(self) -> float:
+        """How far outside its cameras a view may stand, in baselines."""
+        return 0.5 if self.is_matched else 0
+
+    def spans(self, cameras: GridShape) -> bool:
+        """Whether it runs on these cameras, by making each view from those around it."""
+        own = self.grid.cameras
+        is_alike = all(
+            (ours > 1) == (theirs > 1) for ours, theirs in zip(own, cameras, strict=True)
+        )
+        is_dense = own[0] > 1 and holds_shape(cameras, self.grid.scene)
+        fits = self.takes_positions and max(own) == 2 and not self.given_inputs
+        return fits and is_alike and not is_dense
 
     @property
     def further_inputs(self) -> list[Port]:

@@ -10,11 +10,12 @@ from numpy.typing import NDArray
 from lfrt.capture import Capture
 from lfrt.core import terminal, tone
 from lfrt.core.errors import Error
-from lfrt.core.fitting import FITTED_GRID, Geometry
+from lfrt.core.fitting import Geometry, can_be_fitted
 from lfrt.core.orientation import Position
 from lfrt.core.paper_tiling import run_paper_tiles
 from lfrt.core.rig import Rig
 from lfrt.runtime.engine import Engine
+from lfrt.settings import ViewOptions
 
 CONFIDENT_MISMATCH = 0.4
 NOTICEABLE_TONE = 0.02
@@ -41,11 +42,14 @@ def reconstruct(
     tiling: str = "exact",
     select: list[Position] | None = None,
     images: Mapping[str, Any] | None = None,
+    grid: ViewOptions = ViewOptions(),
 ) -> Result:
     shares = []
 
     def network(views: NDArray[Any]) -> NDArray[Any]:
-        result: NDArray[Any] = engine(views, select=select, images=images)
+        result: NDArray[Any] = engine(
+            views, select=select, views=grid.sides(), span=grid.span, images=images
+        )
         shares.append(engine.stats.unmatched)
         return result
 
@@ -66,15 +70,16 @@ def views_of(
     wanted: list[Position] | None,
     tiling: str = "exact",
     images: Mapping[str, Any] | None = None,
+    grid: ViewOptions = ViewOptions(),
 ) -> Result:
     """The cameras, the positions and the result are all as stored. Wanted views form one row."""
     if tiling == "paper" and capture.rig:  # a rig is for whole frames
         cameras = capture.rig.apply(cameras, bits=capture.encoding.bits)
         capture = replace(capture, rig=None)
     capture.set_on(engine)
-    views, unmatched, *_ = reconstruct(engine, cameras, tiling, wanted, images)
+    views, unmatched, *_ = reconstruct(engine, cameras, tiling, wanted, images, grid)
     result = Result(views[None] if wanted else views, unmatched, False, _is_uncalibrated(engine))
-    if not is_mismatched(engine, unmatched) or cameras.shape[:2] != FITTED_GRID:
+    if not is_mismatched(engine, unmatched) or not can_be_fitted(cameras.shape):
         return result
     # The model's measure takes a difference of tone for parallax, so it is taken again without.
     difference = tone.measure([cameras], capture.encoding)

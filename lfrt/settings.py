@@ -12,6 +12,7 @@ from lfrt.core.ordering import AUTO
 from lfrt.core.orientation import orientation_named
 from lfrt.core.units import parse_pair
 from lfrt.kernels.driver import gpu_count
+from lfrt.model import Description
 from lfrt.runtime.engine import Engine
 from lfrt.runtime.loading import Model, load, open_bundles
 
@@ -69,4 +70,21 @@ class InputOptions:
         """One light field, or one image for each camera."""
         if len(paths) > 1:
             return open_listed(paths, self.sides())
-        return open_views(paths[0], self.layout, self.sides(), self.key)
+        stored = open_views(paths[0], self.layout, self.sides(), self.key)
+        # Panels over each other are cameras side by side.
+        return stored.as_row() if self.layout == "mosaic" and stored.grid[1] == 1 else stored
+
+
+@dataclass(frozen=True)
+class ViewOptions:
+    views: str | None = None
+    span: float = 1
+
+    def __post_init__(self) -> None:
+        self.sides()
+
+    def sides(self) -> tuple[int, int] | None:
+        return parse_pair(self.views, "--views", "1x7") if self.views else None
+
+    def result(self, description: Description) -> tuple[int, int]:
+        return self.sides() or description.grid.result

@@ -18,7 +18,7 @@ class Chain(Engine):
         *self._earlier, self._last = engines
         first = engines[0]
         self._describe(
-            reduce(_joined, (engine.manifest for engine in engines)),
+            reduce(joined, (engine.manifest for engine in engines)),
             first._device,
             self._last.backend,
             " + ".join(dict.fromkeys(engine.precision for engine in engines)),
@@ -63,7 +63,7 @@ class Chain(Engine):
             engine.close()
 
 
-def _joined(first: Manifest, second: Manifest) -> Manifest:
+def joined(first: Manifest, second: Manifest) -> Manifest:
     before = first.description.on(second.description.grid.cameras)
     after = second.description.on(before.grid.result)
     # Where only the later model adds views, the cameras stand where it has them.

@@ -11,6 +11,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from lfrt.core.aliases import Arrays, PathLike, UserArray
 from lfrt.core.errors import Error
+from lfrt.core.grid import GridShape
 from lfrt.core.precisions import FP32
 from lfrt.model import VIEWS
 from lfrt.runtime.backends.base import LayerTime
@@ -123,6 +124,8 @@ class Engine:
         frames: Frames,
         *,
         select: Select = None,
+        views: GridShape | None = None,
+        span: float = 1,
         out: UserArray | tuple[UserArray, ...] | None = None,
         stream: object = None,
         disparity: bool = False,
@@ -132,17 +135,20 @@ class Engine:
         """Make the views, in the input's dtype and where the input lives.
 
         `frames` is (U, V, H, W, 3) colour, (U, V, H, W, 1) grey or (U, V, H, W) luma, or a list
-        of the cameras' frames. With `select`, the result's two view axes become one. Given GPU
+        of the cameras' frames. `views` is the result's grid, from the first camera to the last,
+        and `span` widens or narrows that stretch about its middle.
+        With `select`, the result's two view axes become one. Given GPU
         arrays and a `stream`, the call returns once the work is ordered on that stream.
         `outputs` names further results, which follow the views in a tuple; `disparity=True` is
         short for ["disparity"]. `images` are the further inputs of a model that has some.
         """
-        call = Call(select, out, stream, _named(outputs, disparity), images or {})
+        call = Call(select, out, stream, _named(outputs, disparity), images or {}, views, span)
         with self._device.current():
             return self._answer(self._callers_request(frames, call))
 
     def _answer(self, request: Request, taken: Callable[[], None] | None = None) -> Any:
-        *earlier, last = request.each_view() if self._runs_each_view else [request]
+        parts = request.each_view() if self._runs_each_view else request.each_cell()
+        *earlier, last = list(parts) or [request]
         for part in earlier:
             self._run(part)
         self._run(last, taken)
@@ -165,6 +171,8 @@ class Engine:
         frames: Iterable[Frames],
         *,
         select: Select = None,
+        views: GridShape | None = None,
+        span: float = 1,
         disparity: bool = False,
         depth: int = 4,
         on_lag: Literal["wait", "drop"] = "wait",
@@ -178,7 +186,7 @@ class Engine:
         """
         if on_lag not in ("wait", "drop") or depth < 1:
             raise Error("`on_lag` is 'wait' or 'drop', and `depth` is at least 1.")
-        call = Call(select, outputs=_named((), disparity))
+        call = Call(select, outputs=_named((), disparity), views=views, span=span)
         device = self._device
         drops = on_lag == "drop"
 
@@ -237,7 +245,7 @@ class Engine:
             leading = () if form.layout else cameras
             black = np.broadcast_to(np.zeros(shape, dtype), (*leading, *shape))
             images = {}
-            for port in description.inputs[1:]:
+            for port in description.given_inputs:
                 image_size = height * port.scale, width * port.scale
                 is_map = port.colour == "map"
                 images[port.name] = (
@@ -302,12 +310,15 @@ class Engine:
         from lfrt.core.encoding import Encoding
 
         cameras = self._executor.last_cameras()
-        grid = self.manifest.description.grid.cameras
-        if cameras is None or grid != fitting.FITTED_GRID:
+        rig = self._format.rig
+        grid = rig.grid if rig else self.manifest.description.grid.cameras
+        if cameras is None or not fitting.can_be_fitted(grid):
             return None
+        if len(cameras) != grid[0] * grid[1]:  # only the last few of more cameras are kept
+            grid = self.manifest.description.grid.cameras
         frame = cameras.reshape(*grid, *cameras.shape[1:])
-        lumas = fitting.corner_lumas([frame], Encoding.of(frame))
-        return fitting.fit_geometry(lumas, None).report.get("misalignment")
+        lumas = fitting.camera_lumas([frame], Encoding.of(frame))
+        return fitting.fit_geometry(lumas, None, grid).report.get("misalignment")
 
     def reset_stats(self) -> None:
         self._executor.collect()

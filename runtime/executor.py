@@ -4,6 +4,7 @@ import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
@@ -148,7 +149,8 @@ class Executor:
             try:
                 if self._ready is None:
                     self._prepare(request, graph, workload, plan)
-                return self._begin(request, self._recorder.record, self.progress)
+                record = partial(self._recorder.record, continues=request.continues)
+                return self._begin(request, record, self.progress)
             except (OutOfMemoryError, MemoryError) as error:
                 cause = brief(error)  # leaving the handler lets go of the failed attempt's buffers
             self._release()
@@ -197,6 +199,8 @@ class Executor:
         job = self._device.begin(request, workspace.plan.window, record)
         try:
             self._input.run(request, job)
+            if workspace.manifest.description.is_matched and not request.maps:
+                request = self._input.matched(request, job)
             workspace.run(request, job, progress)
             job.submit()
         except BaseException:

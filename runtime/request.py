@@ -11,6 +11,7 @@ from lfrt.core.aliases import UserArray
 from lfrt.core.arrays import Array, DeviceArray
 from lfrt.core.conversion import RawFrame
 from lfrt.core.errors import Error
+from lfrt.core.grid import GridShape
 from lfrt.core.orientation import AS_STORED, ORIENTATIONS, Orientation
 from lfrt.kernels.pixels import SLOT, ColourTransform, Space, adapting_colour, colour_for
 from lfrt.model import Port
@@ -21,11 +22,12 @@ from lfrt.runtime.input.cameras import (
     cameras_in,
     check_alignment,
     describe,
+    spanned_grid,
     stored_grid,
 )
 from lfrt.runtime.input.format import PLAIN, FrameFormat
 from lfrt.runtime.interop import empty_like, stream_handle, view_of
-from lfrt.runtime.selection import Select, Selection, select_views
+from lfrt.runtime.selection import Arrangement, Select, Selection, select_views
 
 Allocate = Callable[..., Array]
 
@@ -41,6 +43,7 @@ class Output:
     colour: ColourTransform
     scale: int
     is_picture: bool
+    keeps_cameras: bool  # a view that stands at a camera is a copy of that
 
 
 class Caller(NamedTuple):
@@ -59,6 +62,8 @@ class Call:
     stream: object = None
     outputs: Sequence[str] = ()  # beside the result
     images: Mapping[str, UserArray] = field(default_factory=dict)
+    views: GridShape | None = None
+    span: float = 1
 
 
 class Relay(NamedTuple):
@@ -83,6 +88,7 @@ class Request:
     converted_bytes: int  # of cameras' pixels that lfrt made, which count toward its memory limit
     graph: int | None = None  # this one of the bundle's graphs, whatever the frame's size
     scale: Array | None = None  # on the device, once the input step has a place for it
+    continues: bool = False  # the request before it was for other views of the same frame
 
     @property
     def size(self) -> tuple[int, int]:
@@ -118,6 +124,32 @@ class Request:
                 outputs=[replace(output, parts=[(alone, view)]) for output, view in outputs],
             )
 
+    def each_cell(self) -> Iterator["Request"]:
+        """For more cameras than the model takes: a request for each group of neighbours."""
+        row_length = self.selection.shape[-1]
+        for number, (cameras, views, selection) in enumerate(self.selection.cells):
+            # Each run stays within a row of the result, and so within one of an output's parts.
+            breaks = np.flatnonzero((np.diff(views) != 1) | (views[1:] % row_length == 0)) + 1
+            runs = np.split(np.arange(len(views)), breaks)
+            outputs = []
+            for output in self.outputs:
+                slots = _slots_for(selection, output.keeps_cameras)
+                length = len(output.parts[0][0])
+                places = (divmod(int(views[run[0]]), length) for run in runs)
+                parts = [
+                    (slots[run], output.parts[part][1][start : start + len(run)])
+                    for run, (part, start) in zip(runs, places, strict=True)
+                ]
+                outputs.append(replace(output, parts=parts))
+            yield replace(
+                self,
+                cameras=[self.cameras[camera] for camera in cameras],
+                raws=[self.raws[camera] for camera in cameras if self.raws],
+                selection=selection,
+                outputs=outputs,
+                continues=number > 0,
+            )
+
     def transferred_bytes(self) -> int:
         """Of the input and the results that are on the host, for each pixel position."""
         arrays = [*self.cameras, *(part for output in self.outputs for _, part in output.parts)]
@@ -151,11 +183,15 @@ class RequestMaker:
         if self.manifest.description.each_view:
             description = self.manifest.description.on(stored_grid(frames, form))
             maker = replace(self, manifest=replace(self.manifest, description=description))
-        cameras = cameras_in(frames, call.images, maker.manifest, form, streams.view)
+        reader = maker.manifest
+        if spanned := spanned_grid(frames, form, reader.description):
+            reading = replace(reader.description, views_in=spanned, views_out=spanned)
+            reader = replace(reader, description=reading)
+        cameras = cameras_in(frames, call.images, reader, form, streams.view)
         first = cameras.pixels[0]
         is_raw = first.ndim == 2 and first.dtype.kind == "f" and not form.bits
         colour = colour_for("luma", first.dtype) if is_raw else self._colour(first, form)
-        return maker._assembled(cameras, colour, call, relay, streams, is_raw)
+        return maker._assembled(cameras, colour, call, relay, streams, is_raw, spanned)
 
     def raw_request(self, planes: NDArray[Any], call: Call, graph: int | None) -> Request:
         """For the gates: the frames are the network's own planes, and so are the results."""
@@ -174,6 +210,7 @@ class RequestMaker:
         relay: Relay,
         streams: _Streams,
         is_raw: bool,
+        spanned: GridShape | None = None,
     ) -> Request:
         description = self.manifest.description
         is_on_gpu = isinstance(cameras.read[0], DeviceArray)
@@ -189,6 +226,7 @@ class RequestMaker:
             raw=is_raw,
             every=bool(call.outputs),
             orientation=relay.result_order,
+            arrangement=Arrangement(spanned, call.views, call.span),
         )
         receiver = caller
         if relay.stays_on_device and caller.on_gpu != (self.allocate_on_gpu is not None):
@@ -261,12 +299,20 @@ class _Results(NamedTuple):
             result = out
             array = self.streams.view(out)
             _check_out(out, array, shape, dtype, on_gpu, self.cameras.read)
-        slots = self.selection.slots.copy()
-        if is_map or not is_result:
-            slots["captured"] = -1
+        keeps_cameras = is_result and not is_map
+        slots = _slots_for(self.selection, keeps_cameras)
         parts = _parts(slots, array if pixel else array[..., None])
         colour = colour_for("luma", dtype) if is_plane else self.colour
-        return Output(tensor, result, parts, colour, scale, colour is self.colour)
+        if port.name == "disparity" and self.selection.step != 1:
+            colour = replace(colour, to_pixels=colour.to_pixels * np.float32(self.selection.step))
+        return Output(tensor, result, parts, colour, scale, colour is self.colour, keeps_cameras)
+
+
+def _slots_for(selection: Selection, keeps_cameras: bool) -> NDArray[Any]:
+    slots = selection.slots.copy()
+    if not keeps_cameras:
+        slots["captured"] = -1
+    return slots
 
 
 def _check_out(

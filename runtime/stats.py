@@ -89,16 +89,26 @@ class Recorder:
         with self._lock:
             self._counts[event] += 1
 
-    def record(self, report: Report) -> None:
+    def record(self, report: Report, continues: bool = False) -> None:
+        """If it `continues` a frame, its times are added to that one's, and the worse values stay."""
         with self._lock:
-            self._counts["frames"] += 1
+            was_out = continues and self._is_out_of_range()
+            before = self._watched if continues else {}
+            self._counts["frames"] += not continues
             self._counts["non_finite"] += report.bad_input or report.bad_output
-            self._watched = {n: v for n, v in report.watched.items() if n in self._limits}
-            if any(value > self._limits[name] for name, value in self._watched.items()):
-                self._counts["out_of_range"] += 1
-            for phase, milliseconds in report.milliseconds.items():
-                self._times[phase].append(milliseconds)
-            self._times["frame"].append(sum(report.milliseconds.values()))
+            self._watched = {
+                name: max(value, before.get(name, value))
+                for name, value in report.watched.items()
+                if name in self._limits
+            }
+            self._counts["out_of_range"] += self._is_out_of_range() and not was_out
+            phases = report.milliseconds | {"frame": sum(report.milliseconds.values())}
+            for phase, milliseconds in phases.items():
+                times = self._times[phase]
+                times.append(milliseconds + (times.pop() if continues and times else 0))
+
+    def _is_out_of_range(self) -> bool:
+        return any(value > self._limits[name] for name, value in self._watched.items())
 
     def snapshot(self) -> Stats:
         with self._lock:

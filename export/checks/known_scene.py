@@ -14,8 +14,8 @@ from lfrt.core.metrics import psnr
 from lfrt.core.resizing import enlarge, shrink
 from lfrt.core.scenes.generator import SceneLayer, render, true_disparity
 from lfrt.core.scenes.textures import noise
-from lfrt.export.checks.cases import as_planes, luma_in
-from lfrt.model import VIEWS, Description
+from lfrt.export.checks.cases import as_planes, luma_in, with_images
+from lfrt.model import Description
 
 # In pixels for each view, from far to near. A network that adds views is trained for little
 # parallax. For any other, more parallax tells a wrong layout better.
@@ -93,8 +93,8 @@ class KnownScene:
 
     @cached_property
     def inputs(self) -> Arrays:
-        inputs = {VIEWS: as_planes(self.cameras, self.description)}
-        for port in self.description.inputs[1:]:
+        inputs = with_images(as_planes(self.cameras, self.description), self.description)
+        for port in self.description.given_inputs:
             views = self._rgb(port.scale)
             centre = as_planes(views[len(views) // 2, views.shape[1] // 2], self.description)
             inputs[port.name] = self.disparity(port.scale) if port.colour == "map" else centre
@@ -103,7 +103,7 @@ class KnownScene:
     def disparity(self, scale: int) -> NDArray[Any]:
         """Of the central view."""
         side = max(self.size) * scale
-        square = true_disparity(_layers(side, scale, self._disparities), 0, 0, side)
+        square = true_disparity(_layers(side, scale, self._disparities), 0, 0, side, side)
         return square[: self.size[0] * scale, : self.size[1] * scale] / scale
 
     @property

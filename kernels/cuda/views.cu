@@ -138,6 +138,21 @@ struct DrawArguments {
     Aims aims[Views];  // they travel with the launch, so moving views upload nothing
 };
 
+__device__ __forceinline__ Scene scene_of(const Maps& maps) {
+    const FrameConstants& constants = *maps.constants;
+    return {maps, constants.aspect, constants.inverse_aspect, constants.near};
+}
+
+template <class T, int Views>
+__device__ __forceinline__ void write_pixel(const DrawArguments<Views>& a, const Blend& pixel, unsigned view, unsigned y, unsigned x) {
+    const Stride *p = a.picture.strides, *d = a.disparity.strides;
+    float ycbcr[3] = {pixel.luma, pixel.blue, pixel.red};
+    store_pixel<T>(a.picture.data + view * p[0] + y * p[1] + x * p[2], p[3], a.colour, ycbcr, a.maps.constants->scale);
+    if (a.disparity.data)
+        *(float*)(a.disparity.data + view * d[0] + y * d[1] + x * d[2]) = pixel.disparity * a.disparity_scale;
+    if (!is_finite(pixel.luma)) *a.non_finite = 1;
+}
+
 // Blocks that follow each other make the same pixels of other views, and so share their reads.
 template <class T, int Views>
 __global__ void __launch_bounds__(BLOCK_COLUMNS* BLOCK_ROWS, 4) draw_views(const __grid_constant__ DrawArguments<Views> a) {
@@ -145,14 +160,5 @@ __global__ void __launch_bounds__(BLOCK_COLUMNS* BLOCK_ROWS, 4) draw_views(const
     unsigned x = blockIdx.y * BLOCK_COLUMNS + threadIdx.x % BLOCK_COLUMNS;
     unsigned y = blockIdx.z * BLOCK_ROWS + threadIdx.x / BLOCK_COLUMNS;
     if (y >= a.rows || x >= a.columns || a.aims[view].top_left.nearness == 0) return;
-    const FrameConstants& constants = *a.maps.constants;
-    Scene scene = {a.maps, constants.aspect, constants.inverse_aspect, constants.near};
-    Blend pixel = view_pixel(scene, a.aims[view], a.top + y, a.left + x);
-
-    const Stride *p = a.picture.strides, *d = a.disparity.strides;
-    float ycbcr[3] = {pixel.luma, pixel.blue, pixel.red};
-    store_pixel<T>(a.picture.data + view * p[0] + y * p[1] + x * p[2], p[3], a.colour, ycbcr, constants.scale);
-    if (a.disparity.data)
-        *(float*)(a.disparity.data + view * d[0] + y * d[1] + x * d[2]) = pixel.disparity * a.disparity_scale;
-    if (!is_finite(pixel.luma)) *a.non_finite = 1;
+    write_pixel<T>(a, view_pixel(scene_of(a.maps), a.aims[view], a.top + y, a.left + x), view, y, x);
 }

@@ -15,10 +15,13 @@ from lfrt.batch.outputs import Form
 from lfrt.batch.tasks import Task, segments
 from lfrt.capture import NO_RIG
 from lfrt.core.errors import Error, brief
+from lfrt.core.io.naming import usual_grid
+from lfrt.core.io.takes import Take
 from lfrt.core.ordering import AUTO
 from lfrt.core.rig import Rig
 from lfrt.runtime.bundle.folder import MANIFEST, open_bundle
-from lfrt.settings import EngineOptions, InputOptions
+from lfrt.scenes import ModelChoice
+from lfrt.settings import EngineOptions, InputOptions, ViewOptions
 
 SEGMENT = re.compile(r"_\d{6,}$")
 
@@ -38,30 +41,45 @@ def failure(task: Task, error: Exception) -> Outcome:
 @dataclass(frozen=True)
 class BatchJob:
     ledger: Ledger
-    models: tuple[str | Path, ...]
+    models: ModelChoice
     form: Form
     running: EngineOptions
     reading: InputOptions
     force: bool
     rig: str = "auto"
     focus: float | None = None
+    spread: ViewOptions = ViewOptions()
 
     @cached_property
     def settings(self) -> str:
         """All that changes the pictures. A back end does not, and nor does an exact tiling."""
         running = self.running
-        bundles = [(open_bundle(model).path / MANIFEST).read_text("utf-8") for model in self.models]
+        bundles = [
+            (open_bundle(model).path / MANIFEST).read_text("utf-8")
+            for model in self.models.possible
+        ]
         inexact = running.precision, running.accept_tiling_error
         rig = self.rig if self.rig in (AUTO, NO_RIG) else Rig.load(self.rig).corrections()
         stated = {
             "depth": running.bits,
             "rig": None if rig == AUTO else rig,
             "plane of focus": self.focus,
+            "views": None if self.spread == ViewOptions() else asdict(self.spread),
             "tiles": [running.tile, running.memory_limit] if running.accept_tiling_error else None,
         }
         # Options that were left out do not count, so that adding one outdates no record.
         options = [{name: value} for name, value in stated.items() if value is not None]
         return _digest([bundles, inexact, asdict(self.form), asdict(self.reading), *options])
+
+    def take(self, task: Task) -> Take:
+        grid = self.reading.sides()
+        if grid is None and (self.reading.layout or (self.models.named and len(task.paths) > 1)):
+            row = 1, len(task.paths)
+            description = self.models.description(row if self.models.named else (2, 2))
+            is_left_open = not self.reading.layout and description.spans(usual_grid(row[1]))
+            grid = row if description.spans(row) and row[1] > 1 else description.grid.cameras
+            grid = None if is_left_open else grid
+        return Take(task.paths, grid, self.reading.layout)
 
     def entry(self, task: Task) -> Entry:
         recipe = _digest([self.settings, task.stamps(), str(task.frames)])
@@ -72,10 +90,8 @@ class BatchJob:
     def named(self, tasks: Sequence[Task], segment: int | None) -> Iterator[Task]:
         """Each task, or its segments, under the first of its names that no other input holds."""
         taken: set[str] = set()
-        description = open_bundle(self.models[0]).manifest.description
         for task in tasks:
-            cameras = description.on((1, len(task.paths))).grid.cameras
-            parts = segments(task, segment, cameras, self.reading.layout)
+            parts = segments(task, segment, self.take)
             for name in task.names():
                 renamed = [
                     replace(part, name=name + part.name.removeprefix(task.name)) for part in parts

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from lfrt.core.display import QUILT_GRID, quilt, quilt_grid
 from lfrt.core.encoding import Encoding
 from lfrt.core.errors import Error
+from lfrt.core.grid import GridShape
 from lfrt.core.io import images, writing
 from lfrt.core.io.animation import write_animation
 from lfrt.core.io.sound import Sound
@@ -43,11 +44,11 @@ class Form:
         if self.image_format != "png" and self.kind in ("npy", "mat", "h5", "video"):
             raise Error(f"--to {self.kind} writes no images. Leave --image-format out.")
 
-    def positions(self, description: Description) -> list[Position] | None:
+    def positions(self, description: Description, result: GridShape) -> list[Position] | None:
         """A display moves only sideways, so a quilt is the central row, as finely as possible."""
         if self.kind != "quilt":
             return list(self.select) if self.select else None
-        rows, columns = description.grid.result
+        rows, columns = result
         count = QUILT_GRID[0] * QUILT_GRID[1] if description.takes_positions else columns
         return [((rows - 1) // 2, column) for column in np.linspace(0, columns - 1, count).tolist()]
 

@@ -1,5 +1,6 @@
 """What is measured once for a scene, or for a whole take, before its frames are made."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -15,13 +16,14 @@ from lfrt.capture import NO_RIG, Capture, examined
 from lfrt.core import tone
 from lfrt.core.display import parallax_of
 from lfrt.core.encoding import Encoding
-from lfrt.core.fitting import FITTED_GRID, Geometry
+from lfrt.core.fitting import SQUARE, Geometry, InOneRowError, can_be_fitted
 from lfrt.core.io.takes import Take
 from lfrt.core.ordering import AUTO
 from lfrt.core.orientation import AS_STORED, ORIENTATIONS
 from lfrt.core.rig import Rig
 from lfrt.model import Description
 from lfrt.reconstruction import NOTICEABLE_TONE
+from lfrt.scenes import Scene
 
 SUSPICIOUS_LEVELS = 0.015  # between the cameras' mean levels: past it, their tone is measured
 
@@ -39,7 +41,7 @@ class Setup:
         capture = self.capture
         if not self.matches_each_frame:
             return capture
-        known = capture.rig.tone if capture.rig else tone.Tone()
+        known = capture.rig.tone if capture.rig else tone.Tone.neutral(math.prod(cameras.shape[:2]))
         small = thumbnails(cameras, capture.encoding) ** known.exponents[:, None, None, None]
         levels = small.mean((1, 2)) * known.gains
         if (np.ptp(levels, axis=0) <= SUSPICIOUS_LEVELS * levels.mean(0)).all():
@@ -51,20 +53,20 @@ class Setup:
         return replace(capture, rig=rig.with_tone(difference.tone))
 
 
-def scene_setup(
-    job: BatchJob,
-    model: Description,
-    cameras: NDArray[Any],
-    encoding: Encoding,
-    name: str,
-    is_rig: bool,
-) -> Setup:
-    capture = examined([cameras], encoding, name, job.rig, job.reading.orientation, is_rig=is_rig)
-    is_for_display = job.form.kind in ("quilt", "video")
-    return Setup(capture, _convergence(job, model, capture, [cameras] if is_for_display else []))
+def scene_setup(job: BatchJob, scene: Scene) -> Setup:
+    shown = [scene.cameras] if job.form.kind in ("quilt", "video") else []
+    return Setup(scene.capture, _convergence(job, scene.description, scene.capture, shown))
 
 
-def take_setup(job: BatchJob, model: Description, take: Take, name: str) -> Setup:
+def take_setup(job: BatchJob, take: Take, name: str) -> Setup:
+    try:
+        return _take_setup(job, take, name)
+    except InOneRowError as error:
+        return _take_setup(job, take.as_row(job.models.row_order(error, name)), name)
+
+
+def _take_setup(job: BatchJob, take: Take, name: str) -> Setup:
+    model = job.models.description(take.grid)
     samples = take.samples()
     encoding = Encoding.of(
         samples[0] if len(samples) == 1 else np.stack(samples)[:, :, :, ::3, ::3],
@@ -72,7 +74,7 @@ def take_setup(job: BatchJob, model: Description, take: Take, name: str) -> Setu
         take.facts,
         name,
     )
-    has_four = model.grid.cameras == FITTED_GRID
+    has_four = take.grid == SQUARE
     lags = find_lags(take, encoding, ORIENTATIONS[AS_STORED].steps(), None) if has_four else []
     if any(lags):
         take = take.in_step(lags)
@@ -91,7 +93,7 @@ def take_setup(job: BatchJob, model: Description, take: Take, name: str) -> Setu
         if lag
     ]
     toward = _convergence(job, model, capture, samples if job.form.kind == "quilt" else [])
-    return Setup(capture, toward, take, notes, has_four and job.rig != NO_RIG)
+    return Setup(capture, toward, take, notes, can_be_fitted(take.grid) and job.rig != NO_RIG)
 
 
 def _examined(
@@ -119,9 +121,10 @@ def _convergence(
     found = [parallax_of(capture.corrected(frame), capture.encoding) for frame in frames]
     shift = (
         float(np.median([each.middle for each in found]))
-        * (model.grid.cameras[1] - 1)
+        * (frames[0].shape[1] - 1)
+        * job.spread.span
         * model.scale
     )
     if job.focus is not None:
-        shift = job.focus * (model.grid.result[1] - 1)
+        shift = job.focus * (job.spread.result(model)[1] - 1)
     return Convergence(shift, int(np.sign(sum(each.near for each in found))))

@@ -3,17 +3,16 @@
 import hashlib
 import itertools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from os.path import commonprefix
 from pathlib import Path
 
 from lfrt.batch.ledger import Ledger
 from lfrt.core.errors import Error
-from lfrt.core.grid import GridShape
 from lfrt.core.io import images, video
 from lfrt.core.io.files import holds_views, is_eslf, scenes_beside, visible
-from lfrt.core.io.naming import by_corner
+from lfrt.core.io.naming import by_corner, by_side
 from lfrt.core.io.takes import Take
 
 
@@ -77,7 +76,7 @@ def _is_video(path: Path) -> bool:
 
 
 def _by_corner(videos: list[Path]) -> tuple[Path, ...]:
-    return tuple(itertools.chain(*by_corner(videos) or ()))
+    return tuple(itertools.chain(*by_corner(videos) or [by_side(videos) or ()]))
 
 
 def _tasks_in(path: Path, output: Path, single_images: bool) -> list[Task]:
@@ -117,11 +116,11 @@ def _single(path: Path) -> Task:
     return Task(named.name if path.is_dir() else named.stem, (path,), _is_video(path))
 
 
-def segments(task: Task, length: int | None, cameras: GridShape, layout: str | None) -> list[Task]:
+def segments(task: Task, length: int | None, open_take: Callable[[Task], Take]) -> list[Task]:
     if not (length and task.is_take):
         return [task]
     try:
-        take = Take(task.paths, cameras, layout)
+        take = open_take(task)
     except Error:  # the task will fail by itself
         return [task]
     cuts = (range(start, min(start + length, len(take))) for start in range(0, len(take), length))

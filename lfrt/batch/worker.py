@@ -14,13 +14,14 @@ from lfrt.batch.setups import Setup, scene_setup, take_setup
 from lfrt.batch.tasks import Task
 from lfrt.batch.watching import Watcher
 from lfrt.capture import Capture
-from lfrt.core.crops import cameras_of
+from lfrt.core import terminal
 from lfrt.core.errors import Error
-from lfrt.core.intake import refuse_black
-from lfrt.core.io.takes import Take
+from lfrt.core.grid import GridShape
 from lfrt.reconstruction import check_match, is_mismatched, views_of
-from lfrt.runtime.selection import select_views
+from lfrt.runtime.engine import Engine
+from lfrt.runtime.selection import Arrangement, select_views
 from lfrt.runtime.streaming import FrameStream
+from lfrt.scenes import Models, scene_of
 
 WAITING_RESULTS = 2
 
@@ -32,6 +33,7 @@ class _Progress:
     task: Task
     entry: Entry = field(init=False)
     setup: Setup = field(init=False)
+    grid: GridShape = field(init=False)  # as it is stored, which decides the model
     moments: Sequence[int] = (0,)
     watcher: Watcher | None = None
     notes: list[str] = field(default_factory=list)
@@ -48,13 +50,29 @@ class TakeFrame(NamedTuple):
 class Worker:
     def __init__(self, job: BatchJob) -> None:
         self.job = job
-        self.engine = job.running.load(job.models, many_frames=True)
-        self._description = description = self.engine.manifest.description
-        if description.makes_map and job.form.kind not in ("npy", "mat", "h5"):
-            raise Error("The result is a map, which a picture would clip. Use --to npy, mat or h5.")
-        if not description.each_view:  # refuse at once
-            select_views(description, job.form.positions(description), raw=False, every=False)
+        self._engines: dict[Models, Engine] = {}
+        if job.models.named:  # refuse at once
+            description = self._engine_for((2, 2)).manifest.description
+            if description.makes_map and job.form.kind not in ("npy", "mat", "h5"):
+                raise Error(
+                    "The result is a map, which a picture would clip. Use --to npy, mat or h5."
+                )
+            if not description.each_view:
+                arrangement = Arrangement(None, job.spread.sides(), job.spread.span)
+                wanted = job.form.positions(description, job.spread.result(description))
+                select_views(description, wanted, raw=False, every=False, arrangement=arrangement)
         self._last_take: tuple[object, Setup] | None = None  # its segments share it
+
+    def _engine_for(self, grid: GridShape) -> Engine:
+        models = self.job.models.for_grid(grid)
+        if models not in self._engines:
+            self._engines[models] = self.job.running.load(models, many_frames=True)
+            terminal.aside.print(f"Running {self._engines[models]}")
+        return self._engines[models]
+
+    def close(self) -> None:
+        for engine in self._engines.values():
+            engine.close()
 
     def run(
         self, tasks: Iterable[Task], advanced: Callable[[float], object] = float
@@ -93,25 +111,23 @@ class Worker:
 
     def _scene(self, progress: _Progress) -> Iterable[NDArray[Any]]:
         task = progress.task
-        stored = self.job.reading.open(task.paths[0])
-        description = self._description.on(stored.grid)
-        cameras = cameras_of(stored, description.grid)
-        encoding = stored.encoding(cameras, self.job.running.bits)
-        refuse_black(cameras, encoding, task.name)
-        is_rig = stored.grid == (2, 2)
-        progress.setup = scene_setup(self.job, description, cameras, encoding, task.name, is_rig)
-        return [cameras]
+        job = self.job
+        stored = job.reading.open(task.paths[0])
+        settings = job.running.bits, job.rig, job.reading.orientation
+        scene = scene_of(stored, job.models, task.name, *settings)
+        progress.setup = scene_setup(job, scene)
+        progress.grid = scene.stored.grid
+        return [scene.cameras]
 
     def _take(self, progress: _Progress) -> Iterable[NDArray[Any]]:
         task = progress.task
         if self._last_take is None or self._last_take[0] != (task.paths, task.stamps()):
-            description = self._description.on((1, len(task.paths)))
-            take = Take(task.paths, description.grid.cameras, self.job.reading.layout)
-            setup = take_setup(self.job, description, take, task.name)
+            setup = take_setup(self.job, self.job.take(task), task.name)
             self._last_take = (task.paths, task.stamps()), setup
         progress.setup = self._last_take[1]
         found = progress.setup.take
         assert found is not None
+        progress.grid = found.grid
         moments = task.frames or range(len(found))
         progress.moments = found.whole(moments)
         progress.watcher = Watcher(found.camera_name, progress.setup.capture.encoding)
@@ -140,18 +156,19 @@ class Worker:
     ) -> NDArray[Any]:
         form = self.job.form
         watcher = progress.watcher
-        description = self._description.on(cameras.shape[:2])
-        wanted = form.positions(description)
+        engine = self._engine_for(progress.grid)
+        description = engine.manifest.description.on(cameras.shape[:2])
+        shape = self.job.spread.result(description)
+        wanted = form.positions(description, shape)
         # A display's views move the right way, however the cameras were stored.
         if form.kind == "quilt" and wanted:
-            shape = description.grid.result
             wanted = [capture.order.stored_position(position, shape) for position in wanted]
-        result = views_of(self.engine, cameras, capture, wanted)
+        result = views_of(engine, cameras, capture, wanted, grid=self.job.spread)
         if watcher is None:
-            progress.notes += check_match(progress.task.name, self.engine, result, self.job.force)
+            progress.notes += check_match(progress.task.name, engine, result, self.job.force)
         elif result.has_uneven_tone:
             watcher.see_uneven_tone(number)
-        elif result.unmatched and is_mismatched(self.engine, result.unmatched):
+        elif result.unmatched and is_mismatched(engine, result.unmatched):
             watcher.see_mismatch(number, result.unmatched)
         if watcher and result.is_uncalibrated:
             watcher.see_uncalibrated(number)

@@ -12,7 +12,8 @@ from lfrt.core import terminal
 from lfrt.core.crops import cameras_of
 from lfrt.core.encoding import Encoding, FileFacts
 from lfrt.core.errors import Error
-from lfrt.core.grid import CORNERS_OF_7X7
+from lfrt.core.fitting import SQUARE
+from lfrt.core.grid import CORNERS_OF_7X7, Grid, holds_shape
 from lfrt.core.io import images
 from lfrt.core.io.atomic import refuse_existing
 from lfrt.core.io.takes import Take
@@ -43,12 +44,16 @@ def align(
     facts = FileFacts()
     for task in tasks:
         if task.is_take:
-            take = Take(task.paths, (2, 2), reading.layout)
+            take = Take(
+                task.paths, reading.sides() or (SQUARE if reading.layout else None), reading.layout
+            )
             frames += take.samples()
             facts = take.facts
         else:
             stored = reading.open(*task.paths)
-            frames.append(cameras_of(stored, CORNERS_OF_7X7))
+            is_dense = holds_shape(stored.grid, CORNERS_OF_7X7.scene)
+            own = Grid.of(stored.grid, stored.grid)
+            frames.append(cameras_of(stored, CORNERS_OF_7X7 if is_dense else own))
             facts = stored.facts()
     if len({(frame.shape, frame.dtype) for frame in frames}) > 1:
         raise Error("The inputs differ in size or depth. Name those of one rig.")

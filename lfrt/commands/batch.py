@@ -20,8 +20,9 @@ from lfrt.core.display import check_focus
 from lfrt.core.errors import Error
 from lfrt.core.io import video
 from lfrt.core.rig import Rig
-from lfrt.runtime.bundle.folder import DEFAULT_MODEL, open_bundle, shipped_names
-from lfrt.settings import EngineOptions, InputOptions
+from lfrt.runtime.bundle.folder import open_bundle, shipped_names
+from lfrt.scenes import ModelChoice
+from lfrt.settings import EngineOptions, InputOptions, ViewOptions
 
 
 def batch(
@@ -34,6 +35,7 @@ def batch(
     model: options.Models = None,
     running: EngineOptions = EngineOptions(),
     reading: InputOptions = InputOptions(),
+    spread: ViewOptions = ViewOptions(),
     rig: options.RigChoice = "auto",
     focus: options.Focus = None,
     select: options.Select = None,
@@ -62,13 +64,14 @@ def batch(
         Rig.load(rig)  # refuse a bad one at once
     job = BatchJob(
         Ledger(output.resolve()),
-        tuple(map(_as_workers_find_it, model or [DEFAULT_MODEL])),
+        ModelChoice(tuple(map(_as_workers_find_it, model or ()))),
         Form(to, image_format, tuple(dict.fromkeys(wanted)) if wanted else None),
         running,
         reading,
         force,
         rig if rig in ("auto", "none") else str(Path(rig).resolve()),
         focus,
+        spread,
     )
     tasks = find_tasks(inputs, output, reading.layout is not None)
     has_takes = any(task.is_take for task in tasks)
@@ -139,8 +142,7 @@ def _outcomes(
         if ray:
             results = run_on_ray(job, pending, ray, workers)
         else:
-            worker = Worker(job)
-            terminal.aside.print(f"Running {resources.enter_context(worker.engine)}")
+            worker = resources.enter_context(closing(Worker(job)))
             results = worker.run(pending, advanced)
         for count, outcome in enumerate(resources.enter_context(closing(results)), 1):
             advanced(len(tasks) - len(pending) + count - done)

@@ -20,6 +20,7 @@ from lfrt.reconstruction import reconstruct
 from lfrt.runtime.bundle.folder import open_bundle
 from lfrt.runtime.choosing import choose_engine
 from lfrt.runtime.engine import Engine
+from lfrt.scenes import ModelChoice
 from lfrt.settings import EngineOptions, InputOptions
 
 COLUMNS = {
@@ -50,8 +51,9 @@ def evaluate(
         check_figure(figure)
     stored = [reading.open(path) for given in scenes for path in _scenes_named(given)]
     with ExitStack() as engines:
+        models = ModelChoice(tuple(model or ())).for_grid(stored[0].grid)
         pixels = len(stored) * stored[0].view_pixels()
-        engine = engines.enter_context(running.load(model, pixels=pixels))
+        engine = engines.enter_context(running.load(models, pixels=pixels))
         description = engine.manifest.description
         unrefined = None
         if model and len(model) == 1 and description.preview:

@@ -11,9 +11,9 @@ from lfrt.core import terminal
 from lfrt.core.io.files import ImageLayout
 from lfrt.core.orientation import NAMED
 from lfrt.runtime.backends.table import BACKENDS
-from lfrt.runtime.bundle.folder import DEFAULT_MODEL
+from lfrt.runtime.bundle.folder import DEFAULT_MODEL, ROW_MODEL
 from lfrt.runtime.engine import Engine
-from lfrt.settings import EngineOptions, InputOptions
+from lfrt.settings import EngineOptions, InputOptions, ViewOptions
 
 Json = terminal.Json
 
@@ -23,7 +23,8 @@ Models = Annotated[
     list[str] | None,
     Option(
         "--model",
-        help=f"A bundle or a shipped name; several are a chain. Default: {DEFAULT_MODEL}.",
+        help=f"A bundle or a shipped name; several are a chain. Default: {DEFAULT_MODEL}, or "
+        f"{ROW_MODEL} for a row.",
     ),
 ]
 Backend = Annotated[str, Option(help=f"auto, {', '.join(BACKENDS)}.")]
@@ -59,6 +60,10 @@ RigChoice = Annotated[
 
 # What is written.
 Select = Annotated[list[str] | None, Option(help="Only these views, as in --select 3,0 3,6.")]
+Views = Annotated[
+    str | None, Option(help="The result's grid, from the first camera to the last, as in 1x7.")
+]
+Span = Annotated[float, Option(help="Widens or narrows that stretch about its middle.")]
 Force = Annotated[bool, Option("--force", help="Write the views even if the cameras do not match.")]
 ImageFormat = Annotated[str, Option(help="Of the images written: png, tif, bmp or jpg.")]
 Focus = Annotated[
@@ -99,6 +104,7 @@ GROUPS: dict[type, dict[str, object]] = {
         "bits": Bits,
     },
     InputOptions: {"layout": Layout, "grid": Grid, "key": Key, "orientation": Orientation},
+    ViewOptions: {"views": Views, "span": Span},
 }
 
 

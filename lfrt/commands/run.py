@@ -8,18 +8,17 @@ import numpy as np
 import typer
 from numpy.typing import NDArray
 
-from lfrt.capture import examined
 from lfrt.commands import options, parsing
 from lfrt.core import display, terminal
-from lfrt.core.crops import Stored, cameras_of
+from lfrt.core.crops import Stored
 from lfrt.core.errors import Error, brief
 from lfrt.core.grid import Grid, shape_text
-from lfrt.core.intake import refuse_black
 from lfrt.core.io import animation, images, writing
 from lfrt.core.io.atomic import refuse_existing, staged
 from lfrt.core.io.files import ImageLayout
 from lfrt.reconstruction import check_match, views_of, warn_of
-from lfrt.settings import EngineOptions, InputOptions
+from lfrt.scenes import ModelChoice, scene_of
+from lfrt.settings import EngineOptions, InputOptions, ViewOptions
 
 
 def run(
@@ -36,6 +35,7 @@ def run(
     model: options.Models = None,
     running: EngineOptions = EngineOptions(),
     reading: InputOptions = InputOptions(),
+    spread: ViewOptions = ViewOptions(),
     rig: options.RigChoice = "auto",
     image: Annotated[
         list[str] | None,
@@ -78,27 +78,25 @@ def run(
     further = {
         name: _further_input(Path(str(f))) for name, f in map(parsing.assignment, image or ())
     }
-    with running.load(model, pixels=stored.view_pixels()) as engine:
-        description = engine.manifest.description.on(stored.grid)
-        if description.makes_map:
-            writing.check_map_output(output)
-        one_image = refocus or description.makes_map or description.grid.view_count == 1
-        output_layout = "mosaic" if one_image else output_layout
-        writing.check_output(output, output_layout, image_format)
-        cameras = cameras_of(stored, description.grid)
-        if stored.grid != cameras.shape[:2]:
-            say(_what_is_taken(stored, description.grid))
-        encoding = stored.encoding(cameras, running.bits)
-        refuse_black(cameras, encoding, stored.path)
-        is_rig = stored.grid == (2, 2) and not description.each_view
-        capture = examined(
-            [cameras], encoding, stored.path, rig, reading.orientation, is_rig=is_rig
-        )
+    choice = ModelChoice(tuple(model or ()))
+    description = choice.description(stored.grid)
+    if description.makes_map:
+        writing.check_map_output(output)
+    one_image = refocus or description.makes_map or description.grid.view_count == 1
+    output_layout = "mosaic" if one_image else output_layout
+    writing.check_output(output, output_layout, image_format)
+    stored, description, cameras, capture = scene_of(
+        stored, choice, stored.path, running.bits, rig, reading.orientation
+    )
+    encoding = capture.encoding
+    if stored.grid != cameras.shape[:2]:
+        say(_what_is_taken(stored, description.grid))
+    with running.load(choice.for_grid(stored.grid), pixels=stored.view_pixels()) as engine:
         say(f"Running {engine}")
         started = time.perf_counter()
         with terminal.progress_bar("Reconstructing", 1) as reach:
             engine.watch(reach)
-            result = views_of(engine, cameras, capture, wanted, tiling, further)
+            result = views_of(engine, cameras, capture, wanted, tiling, further, spread)
         seconds = time.perf_counter() - started
     warn_of(check_match(stored.path, engine, result, force))
     dense = result.views

@@ -63,7 +63,7 @@ def train(
     generated: Annotated[int, typer.Option(min=1, help="How many scenes to generate.")] = 1000,
     photos: Annotated[
         Path | None,
-        typer.Option(help="A folder of photographs, as textures for `live`'s generated scenes."),
+        typer.Option(help="A folder of photographs, as textures for `live` and `pair`."),
     ] = None,
     seed: Annotated[int, typer.Option(min=0)] = 0,
     device: Annotated[
@@ -84,9 +84,11 @@ def train(
     from lfrt.nets.lfttsr.network import LFTTSR
     from lfrt.nets.lfttsr.resizing import SCALE
     from lfrt.nets.live.network import Live
+    from lfrt.nets.pair.network import Pair
     from lfrt.training import loop as training
     from lfrt.training import starting
     from lfrt.training.live import GeneratedRigs
+    from lfrt.training.pair import GeneratedPairs
 
     if threads:
         torch.set_num_threads(threads)
@@ -102,7 +104,9 @@ def train(
         raise Error(f"This network shrinks its patches, so --patch is a multiple of {SCALE}.")
     planes = _ycbcr if isinstance(module, LFTTSR) and module.config.planes == 3 else luma_of
     samples: Patches | GeneratedRigs
-    if isinstance(module, Live) and not scenes:
+    if isinstance(module, Pair) and scenes:
+        raise Error("pair learns from generated scenes only. Give your pictures as --photos.")
+    if isinstance(module, Live | Pair) and not scenes:
         files = (
             [file for file in visible(photos) if file.suffix.lower() in images.SUFFIXES]
             if photos and photos.is_dir()
@@ -110,11 +114,8 @@ def train(
         )
         if photos and not files:
             raise Error(f"{photos} holds no pictures. Name a folder of photographs.")
-        samples = GeneratedRigs(
-            settings.patch,
-            seed,
-            list(map(_photograph, files)),
-        )
+        kind = GeneratedPairs if isinstance(module, Pair) else GeneratedRigs
+        samples = kind(settings.patch, seed, list(map(_photograph, files)))
     else:
         found = (
             _read(scenes, views, reading)

@@ -1,7 +1,7 @@
-"""How four cameras disagree, measured on corners that all of them see. It needs no chart.
+"""How a rig's cameras disagree, measured on corners that all of them see. It needs no chart.
 
-In a perfect rig, a point's four positions have three unknowns: where it is, and its disparity.
-The other five numbers are zero, and each camera's correction is solved for so that they become so.
+In a perfect rig, a point's positions in all the cameras have three unknowns: where it is, and its
+disparity. The other numbers are zero, and each camera's correction is solved for so that they become so.
 """
 
 from collections.abc import Iterable, Sequence
@@ -13,6 +13,7 @@ import numpy as np
 from lfrt.core.aliases import Floats
 from lfrt.core.depth_order import dense_flow
 from lfrt.core.errors import Error
+from lfrt.core.grid import GridShape
 from lfrt.core.matching import is_kept_back
 from lfrt.core.orientation import ORIENTATIONS
 
@@ -25,7 +26,9 @@ NOISE = 0.12  # of a tracked position, in pixels
 # How large each term usually is, as a share of half the frame's diagonal. The first three are
 # shift and roll. Then come zoom, two of shear, two of tilt, and barrel distortion.
 USUAL = np.array([0.02, 0.02, 0.02, 0.006, 0.002, 0.002, 0.008, 0.008, 0.02])
-SHARED = 0.0001  # the same, for the mean of a term over the four cameras
+SHARED = 0.0001  # the same, for the mean of a term over the cameras
+SHARED_ROLL = 0.02  # of a row, whose line need not be level
+ROLL = 2
 SIMPLE_TERMS = 3
 WORTH_MORE_TERMS, WORTH_REORDERING = 0.85, 0.7  # of the error without them
 ALIGNED = 0.35  # pixels of misalignment, below which a correction blurs more than it mends
@@ -39,8 +42,9 @@ class TextureError(Error):
 
 
 class Tracks(NamedTuple):
-    places: Floats  # (points, 4, 2): x and y in each camera
+    places: Floats  # (points, cameras, 2): x and y in each
     size: tuple[int, int]
+    grid: GridShape = (2, 2)
 
     def thinned(self) -> "Tracks":
         return self._replace(places=self.places[:: max(1, len(self.places) // 600)])
@@ -50,17 +54,18 @@ class Tracks(NamedTuple):
 
 
 class Solution(NamedTuple):
-    terms: Floats  # (4, 9), for the cameras as they are stored
+    terms: Floats  # (cameras, 9), for them as they are stored
+    steps: Floats  # (cameras, 2): where each stands
     aspect: float  # the vertical baseline over the horizontal
     orientation: str
     error: float  # what is left, in pixels
 
 
-def track(lumas: Iterable[Floats]) -> Tracks:
-    """Each frame is (4, H, W), from `exposed_luma`."""
+def track(lumas: Iterable[Floats], grid: GridShape = (2, 2)) -> Tracks:
+    """Each frame is (cameras, H, W), from `exposed_luma`."""
     frames = list(lumas)
     places = np.concatenate(list(map(_track_one, frames)))
-    return Tracks(places[:: max(1, -(-len(places) // MOST_POINTS))], frames[0].shape[1:])
+    return Tracks(places[:: max(1, -(-len(places) // MOST_POINTS))], frames[0].shape[1:], grid)
 
 
 def _track_one(lumas: Floats) -> Floats:
@@ -68,7 +73,7 @@ def _track_one(lumas: Floats) -> Floats:
     level = lumas.mean()
     contrast = lumas.std((1, 2))
     if min(height, width) < 32 or contrast.min() <= 0.2 * contrast.max():  # a camera shows nothing
-        return np.empty((0, 4, 2))
+        return np.empty((0, len(lumas), 2))
     # With equal means and the slowest shading removed, exposure cannot pull a track.
     equal = [luma * (level / max(luma.mean(), 1e-6)) for luma in lumas]
     first, *others = (
@@ -80,7 +85,7 @@ def _track_one(lumas: Floats) -> Floats:
     spacing = max(3, (height * width / CORNERS_A_FRAME) ** 0.5 / 1.6)
     starts = cv2.goodFeaturesToTrack(first, CORNERS_A_FRAME, 0.003, spacing, blockSize=5)
     if starts is None:
-        return np.empty((0, 4, 2))
+        return np.empty((0, len(lumas), 2))
     settings: Any = {"winSize": (15, 15), "maxLevel": 2, "flags": cv2.OPTFLOW_USE_INITIAL_FLOW}
     places = [starts[:, 0]]
     good = np.ones(len(starts), bool)
@@ -127,35 +132,52 @@ def displacements(places: Floats, size: tuple[int, int]) -> Floats:
     return np.asarray(radius * np.stack([np.stack(across, -1), np.stack(down, -1)], -2))
 
 
-def _constraints(aspect: float) -> Floats:
-    """(5, 8): an orthonormal basis of what a point and its disparity cannot explain."""
-    steps = np.array([(0, 0), (1, 0), (0, aspect), (1, aspect)])
-    explained = np.stack([np.tile((1, 0), 4), np.tile((0, 1), 4), steps.ravel()], 1)
+def _constraints(steps: Floats) -> Floats:
+    """(2·cameras - 3, 2·cameras): an orthonormal basis of what a point and its disparity cannot
+    explain."""
+    explained = np.column_stack([np.tile(np.eye(2), (len(steps), 1)), steps.ravel()])
     return np.asarray(np.linalg.svd(explained)[0][:, 3:].T)
+
+
+def _steps_of(tracks: Tracks, orientation: str, aspect: float) -> Floats:
+    """A row's cameras may be unevenly spaced, which shows where the scene has depth."""
+    steps = ORIENTATIONS[orientation].steps(aspect, tracks.grid)
+    if tracks.grid[0] == 1:
+        across = tracks.places[..., 0] - tracks.places[:, :1, 0]
+        across = across - across.mean(0)
+        steps[:, 0] = (across[:, -1] @ across + len(across) * steps[:, 0]) / (
+            across[:, -1] @ across[:, -1] + len(across)
+        )
+    return steps
 
 
 def _solve(tracks: Tracks, orientation: str, count: int, aspect: float = 1) -> Solution:
     """Iteratively reweighted least squares for the first `count` terms. Of the corrections that fit
     equally, the prior picks the smallest, so the picture as a whole stays where it was."""
-    order = ORIENTATIONS[orientation].cameras((2, 2))
-    places = tracks.places[:, order]
-    basis = _constraints(aspect)
+    places = tracks.places
+    points, cameras, _ = places.shape
+    steps = _steps_of(tracks, orientation, aspect)
+    basis = _constraints(steps)
     moves = displacements(places, tracks.size)[..., :count] * USUAL[:count]
-    design = np.einsum("kca,ncat->nkct", basis.reshape(5, 4, 2), moves).reshape(5 * len(places), -1)
-    wrong = (places.reshape(-1, 8) @ basis.T).ravel()
-    terms = np.zeros(4 * count)
+    design = np.einsum("kca,ncat->nkct", basis.reshape(-1, cameras, 2), moves)
+    design = design.reshape(points * len(basis), -1)
+    wrong = (places.reshape(points, -1) @ basis.T).ravel()
+    terms = np.zeros(cameras * count)
     # What all the cameras share shows only faintly, so without clear evidence it is left alone.
-    prior = np.eye(4 * count) + np.kron(np.ones((4, 4)) / 16, np.diag(USUAL[:count] / SHARED) ** 2)
+    shared = np.full(count, SHARED)
+    shared[ROLL] = SHARED_ROLL if tracks.grid[0] == 1 else SHARED
+    means = np.full((cameras, cameras), 1 / cameras**2)
+    prior = np.eye(len(terms)) + np.kron(means, np.diag(USUAL[:count] / shared) ** 2)
     for _ in range(8):
-        errors = np.square(wrong + design @ terms).reshape(-1, 5).mean(1)
-        weights = (1 / (1 + errors / max(NOISE**2, np.median(errors))) ** 2).repeat(5)
+        errors = np.square(wrong + design @ terms).reshape(points, -1).mean(1)
+        weights = (1 / (1 + errors / max(NOISE**2, np.median(errors))) ** 2).repeat(len(basis))
         # Tracks are not independent, so they count as a few hundred at most.
         weighted = design.T * weights * min(1, 300 / len(places)) / NOISE**2
         terms = -np.linalg.solve(weighted @ design + prior, weighted @ wrong)
-    errors = np.sqrt(np.square(wrong + design @ terms).reshape(-1, 5).mean(1))
-    stored = np.zeros((4, len(USUAL)))
-    stored[order, :count] = terms.reshape(4, count) * USUAL[:count]
-    return Solution(stored, aspect, orientation, float(np.percentile(errors, 65)))
+    errors = np.sqrt(np.square(wrong + design @ terms).reshape(points, -1).mean(1))
+    every = np.zeros((cameras, len(USUAL)))
+    every[:, :count] = terms.reshape(cameras, count) * USUAL[:count]
+    return Solution(every, steps, aspect, orientation, float(np.percentile(errors, 65)))
 
 
 def check_cover(tracks: Tracks) -> None:
@@ -163,22 +185,23 @@ def check_cover(tracks: Tracks) -> None:
     if len(tracks.places) < LEAST_POINTS or len(cells) < LEAST_COVER:
         raise TextureError(
             f"The frames have too little texture to align the cameras: {len(tracks.places)} "
-            "corners are seen by all four. Use frames with detail all over, at several distances."
+            "corners are seen by all of them. Use frames with detail all over, at several distances."
         )
 
 
 def check_fit(tracks: Tracks, solution: Solution) -> None:
     if solution.error > WORST_FIT * max(1, max(tracks.size) / 1000):
+        where = "side by side" if tracks.grid[0] == 1 else "at the corners of a rectangle"
         raise TextureError(
             f"No correction aligns these cameras: they still differ by {solution.error:.1f} "
-            "pixels. Use frames of one moment, from cameras at the corners of a rectangle."
+            f"pixels. Use frames of one moment, from cameras {where}."
         )
 
 
 def solve(tracks: Tracks, orientations: Sequence[str]) -> Solution:
     """In the first of the `orientations`, unless another explains the tracks far better."""
     first, *others = (_solve(tracks.thinned(), name, len(USUAL)) for name in orientations)
-    other = min(others, key=lambda each: each.error)
+    other = min(others, key=lambda each: each.error, default=first)
     best = other if other.error < WORTH_REORDERING * first.error else first
     return solve_in_order(tracks, best.orientation)
 
@@ -190,18 +213,20 @@ def solve_in_order(tracks: Tracks, orientation: str) -> Solution:
     def error_at(logarithm: float) -> float:
         return _solve(tracks.thinned(), orientation, len(USUAL), np.exp(logarithm)).error
 
-    found = minimize_scalar(
-        error_at, bounds=(-0.9, 0.9), method="bounded", options={"xatol": 0.004}
-    )
-    aspect = float(np.exp(found.x)) if found.fun < WORTH_MORE_TERMS * error_at(0) else 1
+    aspect = 1.0
+    if tracks.grid[0] > 1:
+        found = minimize_scalar(
+            error_at, bounds=(-0.9, 0.9), method="bounded", options={"xatol": 0.004}
+        )
+        aspect = float(np.exp(found.x)) if found.fun < WORTH_MORE_TERMS * error_at(0) else 1
     simple = _solve(tracks, orientation, SIMPLE_TERMS, aspect)
     full = _solve(tracks, orientation, len(USUAL), aspect)
     return full if full.error < WORTH_MORE_TERMS * simple.error else simple
 
 
 def offsets_at(solution: Solution, places: Floats, size: tuple[int, int]) -> Floats:
-    """(4, 2, rows, columns): how far from each of these corrected (rows, columns, 2) it is read."""
-    sources = np.stack([places] * 4)
+    """(cameras, 2, rows, columns): how far from each of these corrected (rows, columns, 2) it is read."""
+    sources = np.stack([places] * len(solution.terms))
     # The terms move a seen point to its right place, and this finds the inverse.
     for _ in range(10):
         moves = np.einsum("cyxat,ct->cyxa", displacements(sources, size), solution.terms)
@@ -220,7 +245,6 @@ def misalignment(tracks: Tracks, solution: Solution) -> float:
     """In pixels: how far the camera that is most off must move, as a root mean square."""
     moves = np.einsum("ncat,ct->nca", displacements(tracks.places, tracks.size), solution.terms)
     # A move that only changes every disparity alike does no harm.
-    order = ORIENTATIONS[solution.orientation].cameras((2, 2))
-    basis = _constraints(solution.aspect)
-    harmful = (moves[:, order].reshape(-1, 8) @ basis.T @ basis).reshape(-1, 4, 2)
+    basis = _constraints(solution.steps)
+    harmful = (moves.reshape(len(moves), -1) @ basis.T @ basis).reshape(moves.shape)
     return float(np.sqrt(np.square(harmful).sum(2).mean(0)).max())

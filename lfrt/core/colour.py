@@ -56,6 +56,11 @@ def ycbcr(pixels: NDArray[Any]) -> NDArray[np.float32]:
     return np.asarray(rgb @ RGB_TO_YCBCR.T.astype(np.float32) + YCBCR_OFFSET, np.float32)
 
 
+def rgb_of(planes: NDArray[Any]) -> NDArray[np.float32]:
+    """The inverse of `ycbcr`, with white at 1."""
+    return np.asarray((planes - YCBCR_OFFSET) @ np.linalg.inv(RGB_TO_YCBCR).T, np.float32)
+
+
 def luma(pixels: NDArray[Any]) -> NDArray[np.float32]:
     """(..., 3) RGB or (..., 1) grey pixels to (...) luma. Grey counts as R = G = B."""
     weights = RGB_TO_YCBCR[0] if pixels.shape[-1] == 3 else RGB_TO_YCBCR[0].sum(keepdims=True)

@@ -1,7 +1,7 @@
 """The views that a command takes from a stored grid."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +27,16 @@ class Stored:
         """It decodes one view to find out."""
         height, width = self.take([0], [0]).shape[2:4]
         return int(height * width)
+
+    def as_row(self, order: Sequence[int] | None = None) -> "Stored":
+        """With its views, counted row by row, side by side in that order."""
+        numbers = np.arange(self.grid[0] * self.grid[1]) if order is None else np.array(order)
+
+        def take(rows: Sequence[int], columns: Sequence[int]) -> NDArray[Any]:
+            views = self.take(range(self.grid[0]), range(self.grid[1]))
+            return views.reshape(1, -1, *views.shape[2:])[:, numbers[list(columns)]]
+
+        return replace(self, grid=(1, len(numbers)), take=take)
 
     def encoding(self, views: NDArray[Any], bits: int | None = None) -> Encoding:
         """Of views that were taken from it. `bits` is what the user stated."""

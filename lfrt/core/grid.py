@@ -14,11 +14,11 @@ from lfrt.core.limits import MAX_VIEWS
 GridShape = tuple[int, int]  # rows and columns of views
 
 
-def as_shape(given: Any) -> GridShape:
+def as_shape(given: Any, most: int = MAX_VIEWS) -> GridShape:
     """One number is a square."""
     sides = (given, given) if np.ndim(given) == 0 else given
-    if np.shape(sides) != (2,) or not all(n in range(1, MAX_VIEWS + 1) for n in sides):
-        raise Error(f"A grid is rows and columns, each from 1 to {MAX_VIEWS}, not {given}.")
+    if np.shape(sides) != (2,) or not all(n in range(1, most + 1) for n in sides):
+        raise Error(f"A grid is rows and columns, each from 1 to {most}, not {given}.")
     return int(sides[0]), int(sides[1])
 
 

@@ -22,7 +22,7 @@ def frames_in(
     bits: int | None = None,
     layout: str | None = None,
     channel_order: str = "rgb",
-    grid: GridShape = (2, 2),
+    grid: GridShape | None = None,
 ) -> list[NDArray[Any]]:
     """Each is (U, V, H, W[, C]). `frames` is one frame, or several."""
     if layout not in (None, "mosaic", "macpi") or channel_order not in ("rgb", "bgr"):
@@ -31,7 +31,7 @@ def frames_in(
         buffers = list(_buffers_in(frames))
     except (TypeError, ValueError, RuntimeError) as error:
         raise Error("The frames are not pictures on the host. Pass NumPy arrays.") from error
-    rows, columns = grid
+    rows, columns = grid = grid or ((2, 2) if layout else _grid_of(frames, len(buffers)))
     if not buffers or (not layout and len(buffers) % (rows * columns)):
         raise Error(
             f"Got {len(buffers)} pictures. Pass frames of {rows * columns}, as "
@@ -43,6 +43,17 @@ def frames_in(
     if layout:
         return [to_views(p, "mosaic" if layout == "mosaic" else "macpi", grid) for p in pictures]
     return list(np.reshape(pictures, (-1, *grid, *pictures[0].shape)))
+
+
+def _grid_of(frames: Any, pictures: int) -> GridShape:
+    """An array's own. Otherwise fours are 2x2, and a few others are one row."""
+    first = frames[0] if isinstance(frames, list | tuple) and frames else frames
+    shape: tuple[int, ...] = getattr(first, "shape", ())
+    if len(shape) >= 5 and shape[-1] <= MAX_CHANNELS:
+        return shape[-5], shape[-4]
+    if isinstance(first, list | tuple) and len(first) == 3 and pictures == 3 * len(frames):
+        return (3, 3) if len(frames) == 3 else (1, 3)
+    return (1, pictures) if pictures in (2, 3) else (2, 2)
 
 
 def _is_picture(item: Any) -> bool:

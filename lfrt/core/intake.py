@@ -29,6 +29,13 @@ def black_cameras(levels: NDArray[Any]) -> NDArray[np.bool_]:
 
 
 def refuse_black(views: NDArray[Any], encoding: Encoding, source: object) -> None:
+    if len(views) == 1:
+        levels = np.minimum(encoding.to_unit(views[0, :, ::2, ::2]), HEADROOM)
+        for camera in np.flatnonzero(black_cameras(levels.reshape(len(levels), -1).mean(1))):
+            raise Error(
+                f"In {source}, picture {camera + 1} of the row is black. Check that camera."
+            )
+        return
     corners = encoding.to_unit(views[:, :, ::2, ::2][np.ix_([0, -1], [0, -1])])
     levels = np.minimum(corners, HEADROOM).reshape(4, -1).mean(1)
     if black := [n for n, dark in zip(CORNER_NAMES, black_cameras(levels), strict=True) if dark]:

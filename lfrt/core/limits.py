@@ -7,6 +7,7 @@ from lfrt.core.errors import Error
 from lfrt.core.units import format_bytes
 
 MAX_VIEWS = 32  # a side
+MAX_SELECTED = 1024  # views that one call makes
 MAX_SIDE = 16384  # pixels of one view
 EXTERNAL_DATA_KEY = "location"  # ONNX names another file with it, so no stage may hold it
 MAX_IMAGE_PIXELS = 2**30  # of one file, as OpenCV has it

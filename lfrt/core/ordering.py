@@ -11,23 +11,14 @@ from lfrt.core.encoding import Encoding
 from lfrt.core.fitting import best_order, corner_lumas
 from lfrt.core.grid import Grid
 from lfrt.core.intake import refuse_black
-from lfrt.core.orientation import (
-    AS_STORED,
-    OF_A_GRID,
-    OF_FOUR_CAMERAS,
-    ORIENTATIONS,
-    orientation_named,
-)
+from lfrt.core.orientation import ORIENTATIONS, orientation_named, orientations_of
 
 AUTO = "auto"
 
 
 def measured_order(frames: Sequence[NDArray[Any]], encoding: Encoding) -> str:
     rows, columns = frames[0].shape[:2]
-    if rows != columns or rows == 1:  # the test needs two baselines of one length
-        return AS_STORED
-    names = OF_FOUR_CAMERAS if rows == 2 else OF_A_GRID
-    return best_order(corner_lumas(frames, encoding), names)
+    return best_order(corner_lumas(frames, encoding), orientations_of((rows, columns)))
 
 
 def announced(name: str, source: object) -> str:

@@ -35,10 +35,11 @@ class Orientation(NamedTuple):
         numbers = np.arange(shape[0] * shape[1]).reshape(shape)
         return list(self.shuffled or self.apply(numbers).ravel().tolist())
 
-    def steps(self, aspect: float = 1) -> NDArray[np.float32]:
-        """(4, 2): for each stored corner, the x and y of its place on the grid."""
-        steps = np.zeros((4, 2), np.float32)
-        steps[self.cameras((2, 2))] = (0, 0), (1, 0), (0, aspect), (1, aspect)
+    def steps(self, aspect: float = 1, shape: GridShape = (2, 2)) -> NDArray[np.float32]:
+        """(cameras, 2): for each stored one, the x and y of its place, from 0 to 1 across the grid."""
+        places = np.array(list(np.ndindex(shape)))[:, ::-1] * (1, aspect) / (max(shape) - 1)
+        steps = np.zeros(places.shape, np.float32)
+        steps[self.cameras(shape)] = places
         return steps
 
     def apply(self, views: NDArray[Any]) -> NDArray[Any]:
@@ -94,6 +95,13 @@ for _order in itertools.permutations(range(4)):
 OF_FOUR_CAMERAS = OF_A_GRID + tuple(
     name for name, each in ORIENTATIONS.items() if each.shuffled and 0 in each.shuffled[:2]
 )
+
+
+def orientations_of(shape: GridShape) -> tuple[str, ...]:
+    """Those that parallax tells apart, which needs two baselines of one length."""
+    if shape == (2, 2):
+        return OF_FOUR_CAMERAS
+    return OF_A_GRID if shape[0] == shape[1] > 1 else (AS_STORED,)
 
 
 def orientation_named(name: object) -> Orientation:

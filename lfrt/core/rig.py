@@ -81,6 +81,7 @@ class Rig:
         channel_order: str = "rgb",
         bits: int | None = None,
         layout: str | None = None,
+        grid: GridShape | None = None,
         pixel_format: str | None = None,
         matrix: str = "bt601",
         full_range: bool = False,
@@ -98,14 +99,20 @@ class Rig:
             white_balance=white_balance,
             gamma=gamma,
         )
-        views = frames_in(frames, pixels, bits, layout, channel_order)
+        views = frames_in(frames, pixels, bits, layout, channel_order, grid)
         bits = pixels.depth(views[0].dtype, bits) if pixels else bits
         return cls.fit_views(views, Encoding.of(views[0], bits), "these frames")
 
     @classmethod
     def fit_views(cls, frames: Sequence[NDArray[Any]], encoding: Encoding, source: object) -> Self:
-        """`fit`, for frames (2, 2, H, W[, C]) in RGB."""
-        geometry = fitting.fit_geometry(fitting.corner_lumas(frames, encoding), source)
+        """`fit`, for frames (U, V, H, W[, C]) in RGB."""
+        grid = frames[0].shape[0], frames[0].shape[1]
+        if not fitting.can_be_fitted(grid):
+            raise Error(
+                f"Cannot fit {shape_text(grid)} cameras. Pass a row or a grid of 2 to "
+                f"{fitting.MOST_FITTED}."
+            )
+        geometry = fitting.fit_geometry(fitting.camera_lumas(frames, encoding), source, grid)
         if geometry.doubt:
             raise geometry.doubt
         return cls.of(frames[0], encoding, geometry, tones.measure(frames, encoding))
@@ -120,14 +127,16 @@ class Rig:
     ) -> Self:
         """For frames `like` this one."""
         size = like.shape[2], like.shape[3]
-        offsets = np.zeros((4, 2, TERMS, TERMS), np.float32)
+        grid = like.shape[0], like.shape[1]
+        offsets = np.zeros((math.prod(grid), 2, TERMS, TERMS), np.float32)
         if geometry.correction:
             places = np.stack(np.meshgrid(*_fitted_places(size)[::-1]), -1)
             offsets = _series(alignment.offsets_at(geometry.correction, places, size), size)[0]
         gains, exponents, shading = difference.tone
         report = geometry.report | {"gain_difference": difference.size}
         whites = {like.dtype.name: white_level(like.dtype, encoding.bits)}
-        return cls(size, offsets, gains, geometry.orientation, report, exponents, shading, whites)
+        orientation = geometry.orientation
+        return cls(size, offsets, gains, orientation, report, exponents, shading, whites, grid)
 
     @property
     def tone(self) -> Tone:

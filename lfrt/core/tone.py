@@ -1,4 +1,4 @@
-"""How four cameras differ in gain, gamma and shading, measured where they see the same points."""
+"""How cameras differ in gain, gamma and shading, measured where they see the same points."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -25,7 +25,7 @@ ROUNDS = 5
 
 
 class Tone(NamedTuple):
-    """The fields of each camera's `Curve`. They bring it to the mean of the four."""
+    """The fields of each camera's `Curve`. They bring it to the mean of them all."""
 
     gains: NDArray[np.float32] = np.ones((4, 3), np.float32)
     exponents: NDArray[np.float32] = np.ones(4, np.float32)
@@ -43,8 +43,8 @@ class Difference(NamedTuple):
 
 
 class _Samples(NamedTuple):
-    levels: Floats  # (points, 4, channels), as logarithms
-    terms: Floats  # (points, 4, SHADING_TERMS)
+    levels: Floats  # (points, cameras, channels), as logarithms
+    terms: Floats  # (points, cameras, SHADING_TERMS)
     is_kept_back: NDArray[np.bool_]
 
 
@@ -97,9 +97,9 @@ def _sampled(frame: NDArray[Any], encoding: Encoding) -> _Samples:
 
 
 class _Fit(NamedTuple):
-    """Each camera's level is the four's mean, plus an offset, a slope on that mean, and shading."""
+    """Each camera's level is their mean, plus an offset, a slope on that mean, and shading."""
 
-    offsets: Floats  # (4, frames, channels)
+    offsets: Floats  # (cameras, frames, channels)
     slopes: Floats
     shading: Floats
     error: float  # on the samples that were kept back
@@ -107,7 +107,7 @@ class _Fit(NamedTuple):
 
 
 def _fitted(samples: _Samples, frames: NDArray[Any], has_gamma: bool, has_shading: bool) -> _Fit:
-    points, _, channels = samples.levels.shape
+    points, cameras, channels = samples.levels.shape
     mean = samples.levels.mean(1)
     apart = samples.levels - mean[:, None]
     groups = (frames[:, None] * channels + np.arange(channels)).ravel()
@@ -117,7 +117,7 @@ def _fitted(samples: _Samples, frames: NDArray[Any], has_gamma: bool, has_shadin
     usable = (trust**2 * ~samples.is_kept_back[:, None]).ravel()
     solutions = []
     predicted = np.zeros_like(apart)
-    for camera in range(4):
+    for camera in range(cameras):
         shading = samples.terms[:, camera].repeat(channels, 0)
         design = np.column_stack(
             [np.eye(count)[groups], mean.ravel() * has_gamma, shading * has_shading]
@@ -134,7 +134,7 @@ def _fitted(samples: _Samples, frames: NDArray[Any], has_gamma: bool, has_shadin
         predicted[:, camera] = (design @ solution).reshape(points, channels)
     found = np.array(solutions)
     return _Fit(
-        found[:, :count].reshape(4, -1, channels),
+        found[:, :count].reshape(cameras, -1, channels),
         found[:, count],
         found[:, count + 1 :],
         _error(apart - predicted, trust, samples.is_kept_back),
@@ -149,11 +149,12 @@ def _error(apart: Floats, trust: Floats, chosen: NDArray[np.bool_]) -> float:
 def measure(
     frames: Sequence[NDArray[Any]], encoding: Encoding, *, known: Tone | None = None
 ) -> Difference:
-    """For frames (2, 2, H, W[, C]). It finds none unless a correction clearly helps.
+    """For frames (U, V, H, W[, C]). It finds none unless a correction clearly helps.
 
     With a `known` tone, only its gains are measured again, as for each frame of a take.
     """
-    none = Difference() if known is None else Difference(known)
+    before = known or Tone.neutral(frames[0].shape[0] * frames[0].shape[1])
+    none = Difference(before)
     sampled = [_sampled(frame, encoding) for frame in frames]
     sampled = [each for each in sampled if len(each.levels) >= LEAST_SAMPLES]
     if not sampled:
@@ -162,7 +163,6 @@ def measure(
     numbers = np.repeat(np.arange(len(sampled)), [len(each.levels) for each in sampled])
     if not LEAST_SAMPLES / 10 < samples.is_kept_back.sum() < len(numbers) / 2:
         return none
-    before = known or Tone()
     levels = before.exponents[:, None] * samples.levels
     levels += np.log(before.gains)[:, : levels.shape[2]]
     levels += np.einsum("pct,ct->pc", samples.terms, before.shading)[..., None]

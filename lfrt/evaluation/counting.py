@@ -54,7 +54,9 @@ def counted_launches(
     description = bundle.manifest.description
     frames = device.empty([*description.grid.cameras, height, width, 3], np.uint8)
     images = {
-        port.name: device.empty([height * port.scale, width * port.scale, 3], np.uint8)
+        port.name: device.empty([height * port.scale, width * port.scale], np.float32)
+        if port.colour == "map"
+        else device.empty([height * port.scale, width * port.scale, 3], np.uint8)
         for port in description.inputs[1:]
     }
     graph = StageBackends(bundle, kinds, PRECISIONS[precision], device, use_kernel=True)

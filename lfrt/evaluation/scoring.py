@@ -32,7 +32,7 @@ class Trial:
         scale = description.scale
         if description.makes_map or not (scale > 1 or description.grid.adds_views):
             raise Error("This model adds neither views nor pixels to score. Use `lfrt verify`.")
-        for port in description.inputs[1:]:
+        for port in description.given_inputs:
             if port.colour == "map" or scale % port.scale:
                 raise Error(f"A scene holds nothing that could be {port.name!r}. Use `lfrt run`.")
         roomy = strict or min(scene.shape[2:4]) >= 2 * metrics.BORDER + metrics.SSIM_WINDOW
@@ -67,7 +67,7 @@ class Trial:
         rows, columns = self.stored.shape[:2]
         centre = to_unit(self.stored[None, None, rows // 2, columns // 2])
         images = {}
-        for port in self.description.inputs[1:]:
+        for port in self.description.given_inputs:
             smaller = self.description.scale // port.scale
             images[port.name] = self._as_given(shrink(centre, smaller) if smaller > 1 else centre)
         return {name: image[0, 0] for name, image in images.items()}

@@ -77,7 +77,7 @@ def noise_frame(
     """RGB bytes for each camera, and for any further image."""
     rng = np.random.default_rng(0)
     images = dict[str, Any]()
-    for port in description.inputs[1:]:
+    for port in description.given_inputs:
         size = height * port.scale, width * port.scale
         is_map = port.colour == "map"
         images[port.name] = (

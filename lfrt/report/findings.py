@@ -40,7 +40,7 @@ def examine(
     """`views` is a dense scene, which is then the truth, or else what the model takes."""
     description = engine.manifest.description.on(views.shape[:2])
     grid = description.grid
-    if description.makes_map or description.inputs[1:] or grid.result != grid.scene:
+    if description.makes_map or description.given_inputs or grid.result != grid.scene:
         raise Error(
             "A report shows a light field that is made from views alone. Use `lfrt run` for this "
             "model."

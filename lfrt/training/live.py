@@ -45,10 +45,11 @@ class GeneratedRigs:
     def fingerprint(self) -> str:
         return hashlib.sha256(b"".join(photo.tobytes() for photo in self.photos)).hexdigest()
 
+    def sample(self, seed: tuple[int, ...], views: int) -> RigSample:
+        return rig_sample(seed, self.patch, views, self.photos)
+
     def batch(self, step: int, size: int, views: int) -> RigSample:
-        samples = (
-            rig_sample((self.seed, step, n), self.patch, views, self.photos) for n in range(size)
-        )
+        samples = (self.sample((self.seed, step, n), views) for n in range(size))
         return RigSample(*map(np.stack, zip(*samples, strict=True)))
 
 

@@ -15,6 +15,7 @@ from lfrt.core.io.atomic import staged
 from lfrt.nets.lfttsr.network import LFTTSR
 from lfrt.training.live import GeneratedRigs, TrueGeometry
 from lfrt.training.objectives import LargerViews, NewViews
+from lfrt.training.pair import GeneratedPairs, MatchedPairs
 from lfrt.training.patches import Patches
 from lfrt.training.recipes import Recipe
 
@@ -46,8 +47,10 @@ class Trainer:
         self.step = 0
         self.epoch_steps = max(1, patches.count // recipe.batch)
         self.total_steps = recipe.total_steps(self.epoch_steps)
-        self._objective: NewViews | LargerViews | TrueGeometry
-        if isinstance(patches, GeneratedRigs):
+        self._objective: NewViews | LargerViews | TrueGeometry | MatchedPairs
+        if isinstance(patches, GeneratedPairs):
+            self._objective = MatchedPairs(network, recipe, patches, self.total_steps)
+        elif isinstance(patches, GeneratedRigs):
             self._objective = TrueGeometry(network, recipe, patches, self.total_steps)
         else:
             kind = LargerViews if isinstance(network, LFTTSR) else NewViews

@@ -38,8 +38,8 @@ def starting_point(
     if isinstance(network, LFTTSR):
         network.zero_residuals()
         return network, RECIPES[recipe or ("lfttsr-small" if network.config.packed else "lfttsr")]
-    usual = {"live": "live", "guided": "guided", "vslfafe-small": "quick"}.get(name or "", "paper")
-    return network, RECIPES[recipe or usual]
+    usual = name if name in RECIPES else "quick" if name == "vslfafe-small" else "paper"
+    return network, RECIPES[recipe or str(usual)]
 
 
 def initialised(config: Config, seed: int) -> VSLFAFE:

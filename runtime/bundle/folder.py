@@ -21,6 +21,7 @@ MANIFEST = "manifest.json"
 ENGINES = "engines"
 SHIPPED = Path(__file__).parents[1] / "bundles"
 DEFAULT_MODEL = "live"
+ROW_MODEL = "pair"  # what the commands take for cameras in a row
 
 
 class Reference(NamedTuple):

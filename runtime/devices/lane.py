@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lfrt.core.arrays import Array, DeviceArray, array_at
-from lfrt.core.limits import MAX_VIEWS
+from lfrt.core.limits import MAX_SELECTED
 from lfrt.core.threads import copy_in_threads
 from lfrt.kernels.driver import Gpu, release
 from lfrt.kernels.ops import Ops
@@ -30,7 +30,7 @@ BAD_INPUT = 0
 BAD_OUTPUT = 1
 WATCHED = 2
 VALUES = 64
-MAILBOX_WORDS = VALUES + 2 * MAX_VIEWS**2
+MAILBOX_WORDS = VALUES + 2 * MAX_SELECTED
 
 
 class Lane:

@@ -1,5 +1,6 @@
 """The forms in which a caller may hand over a frame, each seen as one array for each camera."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -13,7 +14,8 @@ from lfrt.core.conversion import RawFrame
 from lfrt.core.errors import Error
 from lfrt.core.grid import GridShape, as_shape, holds_shape, shape_text
 from lfrt.core.layouts import to_views
-from lfrt.core.limits import MAX_SIDE
+from lfrt.core.limits import MAX_SIDE, MAX_VIEWS
+from lfrt.model import Description
 from lfrt.runtime.bundle.manifest import Manifest
 from lfrt.runtime.input.format import FrameFormat
 
@@ -107,6 +109,25 @@ def stored_grid(frames: Frames, form: FrameFormat) -> GridShape:
     return form.rig.grid if form.rig else as_shape((1, len(frames)))
 
 
+def spanned_grid(frames: Frames, form: FrameFormat, description: Description) -> GridShape | None:
+    """The cameras' own, if they are more than the model's and it can span them."""
+    own = description.grid.cameras
+    if form.layout:
+        stored = form.grid or own
+    elif form.rig:
+        stored = form.rig.grid
+    elif not isinstance(frames, list | tuple):
+        stored = tuple(getattr(frames, "shape", own)[:2])
+    elif frames and isinstance(frames[0], list | tuple) and not form.pixel_format:
+        stored = len(frames), len(frames[0])
+    else:
+        side = math.isqrt(len(frames))
+        is_square = own[0] > 1 and side**2 == len(frames)
+        stored = (side, side) if is_square else (1, len(frames))
+    is_larger = len(stored) == 2 and stored != own and max(stored) <= MAX_VIEWS
+    return stored if is_larger and description.spans(stored) else None
+
+
 def _listed(
     frames: Frames, manifest: Manifest, view: Callable[[Any], Any]
 ) -> tuple[Any, list[Any]]:
@@ -155,7 +176,9 @@ def _further_inputs(
     images: Mapping[str, UserArray], manifest: Manifest, like: Array, view: Callable[[Any], Array]
 ) -> tuple[list[Array], list[Array]]:
     """The pictures and the maps. Each pixel of a larger one's cells counts as one more camera."""
-    ports = manifest.description.further_inputs
+    description = manifest.description
+    # A stored reference brings its matches along.
+    ports = description.further_inputs if images else description.given_inputs
     if set(images) != {port.name for port in ports}:
         wanted = " and ".join(repr(port.name) for port in ports) or "no other image"
         raise Error(

@@ -59,12 +59,17 @@ class FrameFormat:
 
     def check_for(self, manifest: Manifest) -> None:
         description = manifest.description
-        if self.converts and description.inputs[1:]:
+        if self.converts and description.given_inputs:
             raise Error(
                 f"{manifest.name} takes {description.cameras} pictures. A rig or a pixel format "
                 "is for views alone."
             )
-        if self.rig and description.on(self.rig.grid).grid.cameras != self.rig.grid:
+        is_spanned = self.rig is not None and description.spans(self.rig.grid)
+        if (
+            self.rig
+            and not is_spanned
+            and description.on(self.rig.grid).grid.cameras != self.rig.grid
+        ):
             raise Error(
                 f"The rig is for {shape_text(self.rig.grid)} cameras, but {manifest.name} takes "
                 f"{shape_text(description.grid.cameras)}. Use a rig of those cameras."

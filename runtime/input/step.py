@@ -20,6 +20,7 @@ class InputStep:
         self._device = device
         self._arrays: dict[str, Array] = {}
         self._uploaded_offsets: object = None
+        self._near: int | None = None  # which the later pairs of a row share
         # (cameras, H, W, C) of the last frame, in the grid's order.
         self.converted: Array | None = None
 
@@ -63,6 +64,20 @@ class InputStep:
             else:  # a frame on the host crosses to a GPU one tile at a time
                 for index, value in enumerate(twins.measured_scale(frame)):
                     ops.fill(request.scale[index : index + 1], value)
+
+    def matched(self, request: Request, job: FrameJob) -> Request:
+        """With a stereo pair's matches as its maps. They are found on the CPU, whatever the device."""
+        from lfrt.core.stereo import match  # OpenCV is slow to import
+
+        with phase(job, "match"):
+            pictures = [
+                c if isinstance(c, np.ndarray) else self._device.read(c) for c in request.cameras
+            ]
+            matches = match(
+                pictures[0], pictures[1], near=self._near if request.continues else None
+            )
+            self._near = matches.near if matches.is_near_clear else None
+        return replace(request, maps=[plane[..., None] for plane in matches.planes()])
 
     def _rig_arrays(self, raw: RawFrame, job: FrameJob) -> list[Array]:
         """What a GPU needs to move this camera's pixels."""

@@ -2,7 +2,7 @@
 kernel that does both."""
 
 from lfrt.runtime.output.base import StageKernel
-from lfrt.runtime.output.views import ViewsKernel
+from lfrt.runtime.output.views import PairKernel, ViewsKernel
 
 # By the name that a model's description gives to its last part.
-KERNELS: dict[str, type[StageKernel]] = {"views": ViewsKernel}
+KERNELS: dict[str, type[StageKernel]] = {"views": ViewsKernel, "pair": PairKernel}

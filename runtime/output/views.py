@@ -1,4 +1,4 @@
-"""`kernels.views` as a last stage."""
+"""`kernels.views` or `kernels.pair_views` as a last stage."""
 
 import weakref
 from collections.abc import Callable, Iterator, Mapping
@@ -11,7 +11,17 @@ from numpy.typing import NDArray
 from lfrt.core.arrays import Array
 from lfrt.core.errors import brief
 from lfrt.kernels.launcher import Launcher
-from lfrt.kernels.view_jobs import MAP_BYTES, Drawing, Renderer, ViewMaps, aims_at
+from lfrt.kernels.pair_gpu import GpuPairRenderer
+from lfrt.kernels.view_jobs import (
+    DISPARITY_SCALE,
+    MAP_BYTES,
+    PAIR_BYTES,
+    Drawing,
+    Renderer,
+    ViewMaps,
+    aims_at,
+    pair_aims_at,
+)
 from lfrt.kernels.views_gpu import GpuRenderer
 from lfrt.runtime.bundle.manifest import Manifest
 from lfrt.runtime.devices.base import Device, FrameJob, phase
@@ -22,6 +32,8 @@ from lfrt.runtime.request import Request
 
 class ViewsKernel:
     bytes_a_pixel: ClassVar[int] = MAP_BYTES
+    _aims_at = staticmethod(aims_at)
+    _on_gpu: ClassVar[type[GpuRenderer]] = GpuRenderer
 
     def __init__(
         self,
@@ -41,12 +53,17 @@ class ViewsKernel:
         height, width = self._view_maps.surface.shape[2:]
         self._renderer: Renderer
         if device.gpu:
-            self._renderer = GpuRenderer((height, width), allocate, cast(Launcher, device.ops))
+            self._renderer = self._on_gpu((height, width), allocate, cast(Launcher, device.ops))
         else:
             with _failures_as_kernel_errors():
-                from lfrt.kernels.views_cpu import CpuRenderer  # Numba is slow to import
+                on_cpu = self._on_cpu()
+            self._renderer = on_cpu((height, width), allocate)
 
-            self._renderer = CpuRenderer((height, width), allocate)
+    @staticmethod
+    def _on_cpu() -> Callable[..., Renderer]:
+        from lfrt.kernels.views_cpu import CpuRenderer  # Numba is slow to import
+
+        return CpuRenderer
 
     def view_groups(self, request: Request) -> list[slice]:
         return [slice(0, len(request.selection.positions))]
@@ -61,16 +78,29 @@ class ViewsKernel:
                 self._renderer.pack(self._view_maps, frame)
                 self._packed_for = weakref.ref(job)
             for slots, picture, disparity in _paired(pictures, maps):
-                aims = aims_at(request.selection.positions[slots["source"]])
+                aims = self._aims_at(request.selection.positions[slots["source"]])
                 is_captured = slots["captured"] >= 0
                 if disparity is None:
                     aims[is_captured] = 0
-                drawing = Drawing(aims, picture, disparity, job.bad_output)
+                scale = DISPARITY_SCALE * request.selection.step
+                drawing = Drawing(aims, picture, disparity, job.bad_output, scale)
                 self._renderer.draw(drawing, frame, box.rows.start, box.columns.start)
                 rows, columns = box.size
                 for slot in np.flatnonzero(is_captured):
                     camera = frame.cameras[slots["captured"][slot]][frame.top :, frame.left :]
                     self._device.ops.copy(camera[:rows, :columns], picture[int(slot)])
+
+
+class PairKernel(ViewsKernel):
+    bytes_a_pixel = PAIR_BYTES
+    _aims_at = staticmethod(pair_aims_at)
+    _on_gpu = GpuPairRenderer
+
+    @staticmethod
+    def _on_cpu() -> Callable[..., Renderer]:
+        from lfrt.kernels.pair_cpu import CpuPairRenderer
+
+        return CpuPairRenderer
 
 
 def _paired(

@@ -1,10 +1,9 @@
 """Light fields from disk: folders of views, single images and array files."""
 
-import math
 import os
 import re
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Callable, Sequence
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -16,8 +15,9 @@ from lfrt.core.crops import Stored
 from lfrt.core.encoding import FileFacts, is_same_colour_space
 from lfrt.core.errors import Error, brief
 from lfrt.core.grid import as_shape
-from lfrt.core.io import containers, images, naming
+from lfrt.core.io import containers, images, naming, stereo_files
 from lfrt.core.layouts import to_views
+from lfrt.core.packing import cropped_to_fit, packing_of, panels_of
 
 ImageLayout = Literal["mosaic", "macpi"]
 ESLF_GRID = (14, 14)
@@ -45,7 +45,7 @@ def read(
 ) -> NDArray[Any]:
     """Every stored view, as (U, V, H, W, C) in the stored dtype and without alpha.
 
-    A single image needs its `layout` and `grid`. `key` picks among a container's arrays. Luma,
+    A single image needs its `layout` and `grid`, unless it holds one row of cameras. `key` picks among a container's arrays. Luma,
     which is stored with no colour axis, stays (U, V, H, W).
     """
     stored = open_views(as_path(path), layout, grid, key)
@@ -72,14 +72,22 @@ def open_views(
         limits.check_bytes(path, path.stat().st_size)
     except OSError as error:
         raise Error(f"Cannot read {path}: {error.strerror}. Check the path.") from error
+    facts: Callable[[], FileFacts] = FileFacts
+    is_image = path.suffix.lower() in images.SUFFIXES
     if path.suffix.lower() in containers.SUFFIXES:
         views = _open_container(path, grid, key)
-    elif path.suffix.lower() in images.SUFFIXES:
+    elif is_image and (layout or is_eslf(path)):
         views = _open_image(path, layout, grid)
+        facts = partial(images.image_facts, path)
+    elif is_image or is_stereo_file(path):
+        pictures, found = stereo_files.read_pictures(path)
+        views = _as_one_row(path, pictures, grid)
+        facts = partial(FileFacts, *found)
+        grid = grid and (1, max(grid))
     else:
         raise Error(
-            f"lfrt does not read {path.name}. Give a folder of views, an image, .npy, .npz, .mat "
-            "or .h5."
+            f"lfrt does not read {path.name}. Give a folder of views, an image, .mpo, .heic, .npy, "
+            ".npz, .mat or .h5."
         )
 
     if grid not in (None, views.shape[:2]):
@@ -93,9 +101,30 @@ def open_views(
             taken[u, v] = views[rows[u], columns[v]]
         return taken
 
-    is_image = path.suffix.lower() in images.SUFFIXES
-    facts = partial(images.image_facts, path) if is_image else FileFacts
     return Stored(path, (views.shape[0], views.shape[1]), take, facts)
+
+
+def is_stereo_file(path: Path) -> bool:
+    return path.suffix.lower() in stereo_files.SUFFIXES
+
+
+def _as_one_row(
+    path: Path, pictures: list[NDArray[Any]], grid: tuple[int, int] | None
+) -> NDArray[Any]:
+    """A file's several pictures, or else the panels of its one."""
+    if len(pictures) == 1:
+        packing = grid or packing_of(pictures[0], path)
+        if packing is None or min(packing) > 1:
+            raise _single_image(path)
+        pictures = panels_of(pictures[0], packing)
+    return np.stack(cropped_to_fit(pictures))[None]
+
+
+def _single_image(path: Path) -> Error:
+    return Error(
+        f"{path} is a single image. Give its layout (mosaic or macpi) and its grid, "
+        "as in --layout macpi --grid 7x7, or --grid 1x2 for a pair side by side."
+    )
 
 
 def _allocate(source: Path, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
@@ -138,7 +167,9 @@ def scenes_beside(folder: Path, entries: list[Path] | None = None) -> list[Path]
     """Its folders and array files. Beside views, those are often depth maps, so each is tried."""
     entries = visible(folder) if entries is None else entries
     inner = [
-        e for e in entries if e.is_dir() or e.suffix.lower() in containers.SUFFIXES or is_eslf(e)
+        e
+        for e in entries
+        if e.is_dir() or e.suffix.lower() in containers.SUFFIXES or is_eslf(e) or is_stereo_file(e)
     ]
     if not holds_views(folder, entries):
         return inner
@@ -159,7 +190,7 @@ def holds_views(folder: Path, entries: list[Path] | None = None) -> bool:
         rf"(\w+_)?({'|'.join(map(re.escape, inputs)) or '(?!)'})([\W_]+[a-zA-Z]+)?"
     )
     views = [p for p in pictures if not previews.fullmatch(p.stem)]
-    return len(views) >= 4 and not (
+    return len(views) >= (4 if inputs else 2) and not (
         inputs and all(naming.COMPANIONS.search(v.stem.lower()) for v in views)
     )
 
@@ -184,28 +215,39 @@ def _open_folder(folder: Path, grid: tuple[int, int] | None) -> Stored:
 
 
 def open_listed(paths: Sequence[Path], grid: tuple[int, int] | None = None) -> Stored:
-    """One image for each camera of a square grid, row by row."""
-    side = math.isqrt(len(paths))
-    if side**2 != len(paths) or any(path.suffix.lower() not in images.SUFFIXES for path in paths):
+    """One image for each camera, row by row."""
+    if any(path.suffix.lower() not in images.SUFFIXES for path in paths):
         raise Error(
             f"Got {len(paths)} inputs. Name one light field, or one image for each camera, row by "
             "row. For many light fields, use `lfrt batch`."
         )
-    if grid not in (None, (side, side)):
-        raise Error(f"{len(paths)} images are {side}x{side} views. Leave --grid out.")
-    return _open_files(paths[0].parent, [paths[row * side :][:side] for row in range(side)])
+    rows, columns = grid or naming.usual_grid(len(paths))
+    if rows * columns != len(paths):
+        remedy = "Leave --grid out." if grid else "Give their --grid."
+        raise Error(f"{len(paths)} images are not {rows}x{columns} views. {remedy}")
+    return _open_files(paths[0].parent, [paths[row * columns :][:columns] for row in range(rows)])
 
 
 def _open_files(folder: Path, files: Sequence[Sequence[Path]]) -> Stored:
     limits.check_field(folder, (len(files), len(files[0]), 1, 1), 1)
 
+    listed = [file for row in files for file in row]
+
+    @cache
+    def of_a_rig() -> dict[Path, NDArray[Any]]:
+        return dict(zip(listed, cropped_to_fit(list(map(images.read_image, listed))), strict=True))
+
+    def picture(file: Path) -> NDArray[Any]:
+        """A few cameras are read together, since they may have to be cropped to one size."""
+        return of_a_rig()[file] if len(listed) <= naming.LONGEST_ROW else images.read_image(file)
+
     def take(rows: Sequence[int], columns: Sequence[int]) -> NDArray[Any]:
         first_file = files[rows[0]][columns[0]]
-        first = images.read_image(first_file)
+        first = picture(first_file)
         views = _allocate(folder, (len(rows), len(columns), *first.shape), first.dtype)
         for u, v in np.ndindex(views.shape[:2]):
             file = files[rows[u]][columns[v]]
-            view = images.read_image(file) if u or v else first
+            view = picture(file) if u or v else first
             if (view.shape[:2], view.dtype) != (first.shape[:2], first.dtype):
                 raise Error(
                     f"{file} is {_describe(view)}, but {first_file.name} is {_describe(first)}. "
@@ -236,8 +278,8 @@ def _open_image(path: Path, layout: str | None, grid: tuple[int, int] | None) ->
         layout = layout or "macpi"
         grid = grid or ESLF_GRID
     if layout not in ("mosaic", "macpi") or grid is None:
-        raise Error(
-            f"{path} is a single image. Give its layout (mosaic or macpi) and its grid, "
-            "as in --layout macpi --grid 7x7."
-        )
-    return to_views(images.read_image(path), "mosaic" if layout == "mosaic" else "macpi", grid)
+        raise _single_image(path)
+    image = images.read_image(path)
+    if layout == "mosaic" and sorted(grid) == [1, 2]:  # a stereo pair may have an odd pixel
+        image = image[: len(image) // grid[0] * grid[0], : image.shape[1] // grid[1] * grid[1]]
+    return to_views(image, "mosaic" if layout == "mosaic" else "macpi", grid)

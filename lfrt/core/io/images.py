@@ -33,11 +33,18 @@ PNM_HEADER = re.compile(rb"P([2356])(?:(?:\s|#[^\n]*\n)+(\d+)){3}")
 
 
 def read_image(path: Path) -> NDArray[Any]:
-    """OpenCV decodes, because Pillow would cut 16-bit colour to 8 bits. Alpha is dropped."""
+    return decode_image(path, None)
+
+
+def decode_image(path: Path, data: bytes | None) -> NDArray[Any]:
+    """Of that part of the file, or all of it. Alpha is dropped.
+
+    OpenCV decodes, because Pillow would cut 16-bit colour to 8 bits.
+    """
     level = cv2.utils.logging.setLogLevel(cv2.utils.logging.LOG_LEVEL_SILENT)
     try:
         check_bytes(path, path.stat().st_size)
-        data = path.read_bytes()
+        data = path.read_bytes() if data is None else data
         if data.startswith(TIFF_SIGNATURES):
             return read_tiff(path, data)
         if data.startswith(PNG_SIGNATURE):

@@ -27,6 +27,7 @@ ROW_AND_COLUMN = re.compile(
 )
 TWO_INDICES = re.compile(r"(?:^|[\W_])(\d+)[\W_](\d+)$")
 COLUMN_FIRST = re.compile(r"(?<![a-z])(c|col|column)[\W_]*\d+[\W_]*(r|row)[\W_]*\d+$")
+LONGEST_ROW = 9  # that needs no grid to be named
 HOW_TO_NAME = "Name the views by row and column, as in view_00_06.png."
 
 
@@ -35,6 +36,8 @@ def arrange(folder: Path, files: Iterable[Path], grid: tuple[int, int] | None) -
     files = list(files)
     if grid in (None, (2, 2)) and (corners := by_corner(files)):
         return corners
+    if grid in (None, (1, 2)) and (sides := by_side(files)):
+        return [sides]
     views = _largest_family(folder, files)
     fields = list(zip(*views.values(), strict=True))
     varying = [index for index, field in enumerate(fields) if len(set(field)) > 1]
@@ -69,10 +72,27 @@ def by_corner(files: list[Path]) -> list[list[Path]] | None:
     patterns = [
         rf"(?<![a-z])({level}[\W_]*{side}|{side}[\W_]+{level})(?![a-z])" for level, side in places
     ]
-    words = {file: re.sub(r"(?<=[a-z])(?=[A-Z])", "_", file.stem).lower() for file in files}
-    found = [[file for file in files if re.search(p, words[file])] for p in patterns]
+    found = [[file for file in files if re.search(p, _words_of(file))] for p in patterns]
     each_once = len(files) == 4 and all(len(named) == 1 for named in found)
     return _in_rows([named[0] for named in found], 2) if each_once else None
+
+
+def by_side(files: list[Path]) -> list[Path] | None:
+    """Two files with names like `left.jpg` and `IMG_R.jpg`."""
+    patterns = (r"(?<![a-z])(left|l)(?![a-z])", r"(?<![a-z])(right|r)(?![a-z])")
+    found = [[file for file in files if re.search(p, _words_of(file))] for p in patterns]
+    each_once = len(files) == 2 and found[0] != found[1] and all(len(named) == 1 for named in found)
+    return [named[0] for named in found] if each_once else None
+
+
+def _words_of(file: Path) -> str:
+    return re.sub(r"(?<=[a-z])(?=[A-Z])", "_", file.stem).lower()
+
+
+def usual_grid(cameras: int) -> tuple[int, int]:
+    """A square if they fill one, and else a row. More than a row's are a square with gaps."""
+    side = math.isqrt(cameras)
+    return (1, cameras) if side**2 != cameras and cameras <= LONGEST_ROW else (side, side)
 
 
 def _largest_family(folder: Path, files: Iterable[Path]) -> Numbered:
@@ -110,7 +130,7 @@ def _by_row_and_column(folder: Path, views: Numbered) -> list[list[Path]]:
 
 def _by_count(folder: Path, views: Numbered, grid: tuple[int, int] | None) -> list[list[Path]]:
     numbered = sorted(_one_each(views).items())
-    height, width = grid or (math.isqrt(len(numbered)),) * 2
+    height, width = grid or usual_grid(len(numbered))
     if height * width != len(numbered):
         shape = f"{height}x{width}" if grid else "square"
         raise Error(

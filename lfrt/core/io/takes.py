@@ -1,7 +1,6 @@
 """A rig's videos as one sequence of moments, with each camera's frame found by its time."""
 
 import copy
-import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -13,8 +12,10 @@ from lfrt.core.encoding import FileFacts
 from lfrt.core.errors import Error
 from lfrt.core.grid import GridShape, shape_text
 from lfrt.core.io import video
+from lfrt.core.io.naming import usual_grid
 from lfrt.core.io.sound import Sound
 from lfrt.core.layouts import to_views
+from lfrt.core.packing import cropped_to_fit, packing_of
 
 SAME_MOMENT = 0.51  # of the time between two frames
 RATE_TOLERANCE = 0.02  # 30 and 29.97 frames a second go together, and 30 and 25 do not
@@ -23,25 +24,29 @@ MISSING = -1
 
 
 class Take:
-    def __init__(self, paths: Sequence[Path], cameras: GridShape, layout: Any = None) -> None:
-        """One video for each camera, row by row, or a single one whose frames have this
-        `layout`."""
+    def __init__(
+        self, paths: Sequence[Path], grid: GridShape | None = None, layout: Any = None
+    ) -> None:
+        """One video for each camera, row by row. Or a single one: MV-HEVC, or with every camera in
+        each frame. Without a `grid`, that is found."""
+        indices = [video.index_of(path) for path in paths]
+        eyes = [0] * len(paths)
+        if len(paths) == 1 and indices[0].is_stereo and not layout:
+            paths, indices, eyes = [*paths] * 2, indices * 2, [0, 1]
         self.paths = paths
-        self._cameras = cameras
-        self._layout = layout if len(paths) == 1 else None
-        count = cameras[0] * cameras[1]
+        self._indices = indices
+        self._readers = list(map(video.Reader, paths, indices, eyes))
+        self._layout = (layout or "mosaic") if len(paths) == 1 else None
+        self._stored = grid or (self._packing() if self._layout else usual_grid(len(paths)))
+        count = self._stored[0] * self._stored[1]
         if len(paths) != count and not self._layout:
-            remedy = (
-                "If its frames hold every camera, give --layout mosaic."
-                if len(paths) == 1
-                else "Give each take its own folder."
-            )
             raise Error(
-                f"There are {len(paths)} videos, but the model takes {shape_text(cameras)} "
-                f"cameras. {remedy}"
+                f"There are {len(paths)} videos, which are not {shape_text(self._stored)} cameras. "
+                "Give each take its own folder."
             )
-        self._indices = indices = [video.index_of(path) for path in paths]
-        self._readers = list(map(video.Reader, paths, indices))
+        # Panels over each other are cameras side by side.
+        self.grid = (1, count) if self._layout and self._stored[1] == 1 else self._stored
+        self._order = list(range(count))
         times = [np.array(index.seconds) for index in indices]
         self._step = _common_step(paths, indices)
         if max(each[0] for each in times) > min(each[-1] for each in times):
@@ -56,6 +61,20 @@ class Take:
         self.frames = self._paired(self._times)
         # Sixteen bits may well be a container for fewer.
         self.facts = FileFacts(indices[0].depth if indices[0].depth < 16 else None)
+
+    def _packing(self) -> GridShape:
+        middle = self._readers[0].frame(len(self._indices[0].seconds) // 2)
+        if packing := packing_of(middle, self.paths[0]):
+            return packing
+        raise Error(
+            "There is only one video. If its frames hold every camera, give --layout mosaic."
+        )
+
+    def as_row(self, order: Sequence[int]) -> "Take":
+        take = copy.copy(self)
+        take.grid = 1, len(order)
+        take._order = list(order)
+        return take
 
     @property
     def _reach(self) -> float:
@@ -96,8 +115,8 @@ class Take:
         pixels = self._readers[camera % len(self._readers)].frame(number)
         if not self._layout:
             return pixels
-        views = to_views(pixels, self._layout, self._cameras)
-        return np.asarray(views[divmod(camera, self._cameras[1])])
+        views = to_views(pixels, self._layout, self._stored)
+        return np.asarray(views[divmod(camera, self._stored[1])])
 
     def read_camera(self, camera: int, numbers: Sequence[int]) -> Iterator[NDArray[Any]]:
         return (self._view(camera, number) for number in numbers)
@@ -105,10 +124,11 @@ class Take:
     def read(self, moments: Sequence[int]) -> Iterator[NDArray[Any]]:
         """(U, V, H, W, 3) for each of these whole moments."""
         for moment in moments:
-            views = list(itertools.starmap(self._view, enumerate(self.frames[moment].tolist())))
+            numbers = self.frames[moment].tolist()
+            views = cropped_to_fit([self._view(camera, numbers[camera]) for camera in self._order])
             if len({(view.shape, view.dtype) for view in views}) > 1:
                 raise Error("The videos differ in size or depth. Convert them to one.")
-            yield np.stack(views).reshape(*self._cameras, *views[0].shape)
+            yield np.stack(views).reshape(*self.grid, *views[0].shape)
 
     def spread(self, count: int) -> list[int]:
         """Whole moments from all over the take, so that every part of it is judged alike."""
@@ -132,7 +152,8 @@ class Take:
         return None
 
     def camera_name(self, camera: int) -> str:
-        return f"camera {camera}" if self._layout else self.paths[camera].name
+        is_shared = len(set(self.paths)) == 1
+        return f"camera {camera}" if is_shared else self.paths[camera].name
 
 
 def _common_step(paths: Sequence[Path], indices: Sequence[video.Index]) -> float:

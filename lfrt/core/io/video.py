@@ -33,6 +33,7 @@ CONTAINERS = {
     "format_whitelist": "avi,h264,hevc,matroska,mov,mpegts,mxf",
     "protocol_whitelist": "file",
 }
+MULTILAYER = 1 << 21  # among a stream's dispositions
 BT709 = 1
 UNTAGGED = 2
 LARGEST_SD = (576, 1279)  # height and width. Players take a larger untagged video for BT.709.
@@ -47,6 +48,7 @@ class Index(NamedTuple):
     keyframes: list[tuple[int, int]]  # each one's frame number, and its packet's
     depth: int
     has_sound: bool
+    is_stereo: bool  # MV-HEVC, with a second layer for the other eye
 
 
 class _Packet(NamedTuple):
@@ -83,6 +85,9 @@ def index_of(path: Path) -> Index:
         kind = container.format.name
         depth = stream.format.components[0].bits if stream.format else 8
         has_sound = bool(container.streams.audio)
+        is_stereo = stream.codec_context.name == "hevc" and bool(
+            int(stream.disposition) & MULTILAYER
+        )
     shown = [packet for packet in packets if not packet.is_discarded]
     stamps = sorted({packet.pts for packet in shown if packet.pts is not None})
     # AVI and raw streams stamp their frames in the order of decoding, or not at all.
@@ -93,14 +98,14 @@ def index_of(path: Path) -> Index:
             float(number / rate if is_steady else (tick - ticks[0]) * unit)
             for number, tick in enumerate(ticks)
         ]
-        return Index(rate, seconds, None, [], depth, has_sound)
+        return Index(rate, seconds, None, [], depth, has_sound, is_stereo)
     keyframes = [
         (bisect.bisect_left(stamps, packet.pts or 0), number)
         for number, packet in enumerate(packets)
         if packet.is_keyframe
     ]
     seconds = [float(stamp * unit) for stamp in stamps]
-    return Index(rate, seconds, stamps, keyframes, depth, has_sound)
+    return Index(rate, seconds, stamps, keyframes, depth, has_sound, is_stereo)
 
 
 class Reader:
@@ -110,8 +115,9 @@ class Reader:
     keyframe before last, because a frame may refer to pictures before its own keyframe.
     """
 
-    def __init__(self, path: Path, index: Index) -> None:
+    def __init__(self, path: Path, index: Index, eye: int = 0) -> None:
         self._path = path
+        self._eye = eye
         self._index = index
         self._frames: Generator[tuple[int, Any, Fraction], None, None] | None = None
         self._first_needed = [0]  # a packet's number, which the decoding reads as it goes
@@ -125,7 +131,7 @@ class Reader:
         run = bisect.bisect_right(keyframes, number, key=lambda keyframe: keyframe[0]) - 1
         self._first_needed[0] = keyframes[run - 1][1] if run > 0 else 0
         if self._frames is None or self._last is None or number < self._last[0]:
-            self._frames = _numbered(self._path, self._index, self._first_needed)
+            self._frames = _numbered(self._path, self._index, self._eye, self._first_needed)
         self._last = None
         for reached, frame, aspect in self._frames:
             if reached == number and not frame.is_corrupt:
@@ -137,10 +143,12 @@ class Reader:
 
 
 def _numbered(
-    path: Path, index: Index, first_needed: list[int]
+    path: Path, index: Index, eye: int, first_needed: list[int]
 ) -> Generator[tuple[int, Any, Fraction], None, None]:
     """Each frame with its number and the shape of its pixels."""
     with _opened(path) as (container, stream):
+        if index.is_stereo:
+            stream.codec_context.options = {"view_ids": str(eye)}
         aspect = stream.sample_aspect_ratio or stream.codec_context.sample_aspect_ratio or 1
         numbers = {stamp: number for number, stamp in enumerate(index.stamps or ())}
         for count, frame in enumerate(_decoded(container, stream, first_needed)):

@@ -152,15 +152,17 @@ def _to_central(layer: SceneLayer, down: float, right: float) -> NDArray[Any]:
     return np.linalg.inv(np.eye(3) + np.outer([right, down, 0], layer.disparity))
 
 
-def true_disparity(layers: list[SceneLayer], down: float, right: float, size: int) -> Image:
-    """Of the nearest surface at each pixel of that square view."""
-    rows, columns = np.ogrid[:size, :size]
-    result = np.zeros((size, size), np.float32)
+def true_disparity(
+    layers: list[SceneLayer], down: float, right: float, height: int, width: int
+) -> Image:
+    """Of the nearest surface at each pixel of that view."""
+    rows, columns = np.ogrid[:height, :width]
+    result = np.zeros((height, width), np.float32)
     for index, layer in enumerate(layers):
         inverse = _to_central(layer, down, right)
         flags = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
         matrix = (layer.placement @ inverse)[:2]
-        covers = cv2.warpAffine(layer.opacity, matrix, (size, size), flags=flags) > 0.4
+        covers = cv2.warpAffine(layer.opacity, matrix, (width, height), flags=flags) > 0.4
         across, along, offset = layer.disparity @ inverse
         np.copyto(result, across * columns + along * rows + offset, where=covers | (index == 0))
     return result

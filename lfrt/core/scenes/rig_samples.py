@@ -60,7 +60,7 @@ def rig_sample(
         return ycbcr(to_unit(pixels)).transpose(2, 0, 1)
 
     def disparity(place: Sequence[float]) -> Image:
-        large = true_disparity(layers, place[0] - LAST / 2, place[1] - LAST / 2, drawn)
+        large = true_disparity(layers, place[0] - LAST / 2, place[1] - LAST / 2, drawn, drawn)
         small = cv2.resize(large, (side, side), interpolation=cv2.INTER_NEAREST_EXACT)
         return np.asarray(small[None] * np.float32(LAST * side / drawn))
 

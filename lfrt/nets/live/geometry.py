@@ -30,33 +30,35 @@ class SamplingGrid(NamedTuple):
 
     places: Tensor  # (1, 2, H, W): x and y, from -1 to 1 over the whole frame
     unit: Tensor  # (1, 2, 1, 1): how far one pixel of disparity moves them, along x and y
+    cameras: int = CAMERAS  # of each scene. Two are the first row of four.
 
 
-def partners(x: Tensor) -> Tensor:
-    """(4·N, ...) to (12·N, ...): each camera's three partners."""
-    order = torch.tensor([[c ^ pair for pair in (1, 2, 3)] for c in range(CAMERAS)]).flatten()
-    scenes = torch.unflatten(x, 0, (-1, CAMERAS))
+def partners(x: Tensor, cameras: int = CAMERAS) -> Tensor:
+    """(4·N, ...) to (12·N, ...): each camera's partners."""
+    order = torch.tensor([c ^ pair for c in range(cameras) for pair in range(1, cameras)])
+    scenes = torch.unflatten(x, 0, (-1, cameras))
     return scenes.index_select(1, order.to(x.device)).flatten(0, 1)
 
 
-def directions(like: Tensor) -> Tensor:
+def directions(like: Tensor, cameras: int = CAMERAS) -> Tensor:
     """(4·N, 3, 2): x and y from each camera to each partner."""
     steps = [
-        [[((c ^ pair) & 1) - (c & 1), ((c ^ pair) >> 1) - (c >> 1)] for pair in (1, 2, 3)]
-        for c in range(CAMERAS)
+        [[((c ^ pair) & 1) - (c & 1), ((c ^ pair) >> 1) - (c >> 1)] for pair in range(1, cameras)]
+        for c in range(cameras)
     ]
-    return torch.tensor(steps * (like.shape[0] // CAMERAS), dtype=torch.float32, device=like.device)
+    return torch.tensor(steps * (like.shape[0] // cameras), dtype=torch.float32, device=like.device)
 
 
 def seen_by_partners(images: Tensor, disparity: Tensor, sampling: SamplingGrid) -> Tensor:
     """One plane (4·N, 1, ...) at each of K disparities (4·N, K, h, w): (4·N, 3, K, h, w)."""
+    cameras = sampling.cameras
     count = disparity.shape[1]
     (height, width) = disparity.shape[2:]
-    steps = (directions(images) * sampling.unit.view(1, 1, 2))[:, :, None, None, None]
+    steps = (directions(images, cameras) * sampling.unit.view(1, 1, 2))[:, :, None, None, None]
     grids = disparity[:, None, ..., None] * steps + sampling.places.permute(0, 2, 3, 1)
     flat = grids.reshape(-1, count * height, width, 2)
-    seen = functional.grid_sample(partners(images), flat, "bilinear", "border", False)
-    return seen.reshape(-1, PAIRS, count, height, width)
+    seen = functional.grid_sample(partners(images, cameras), flat, "bilinear", "border", False)
+    return seen.reshape(-1, cameras - 1, count, height, width)
 
 
 def seen_on_planes(images: Tensor, base: Tensor, planes: Tensor, sampling: SamplingGrid) -> Tensor:
@@ -190,34 +192,34 @@ class Refined(NamedTuple):
 class Refine(nn.Module):
     """At full size, it picks a side at each depth edge and takes one Lucas-Kanade step."""
 
-    def __init__(self, channels: int, layers: int) -> None:
+    def __init__(self, channels: int, layers: int, pairs: int = PAIRS) -> None:
         super().__init__()
         dilations = [1 + index % 2 for index in range(layers)]
         self.reach = 10 + sum(dilations)
-        self.trunk = Trunk(conv(4 * PAIRS + 8 + HINTS + 4, channels, gain=1.2), dilations)
+        self.trunk = Trunk(conv(4 * pairs + 8 + HINTS + 4, channels, gain=1.2), dilations)
         self.maps_head = conv(channels, 6 + TRAITS + 4, 1, gain=0.05)
 
     def forward(
         self,
         views: Tensor,
-        half: Tensor,
+        guesses: Tensor,
         hints: Tensor,
         luma: Tensor,
-        all_half: Tensor,
+        all_disparity: Tensor,
         near: Tensor,
         sampling: SamplingGrid,
     ) -> Refined:
-        """`views`, `half` and `hints` are being worked on. `luma` and `all_half` are whole."""
+        """`guesses` are a first disparity, and the highest and lowest near it. `luma` and
+        `all_disparity` are whole, and the rest is being worked on."""
         own = views[:, :1]
-        guesses = enlarged(torch.cat([half, *extremes(half, 5)], 1))
         middle = guesses[:, :1]
         fixed = guesses.detach()
         errors = seen_by_partners(luma, fixed, sampling) - own[:, None]
-        theirs = seen_by_partners(all_half.detach(), fixed[:, :1], sampling)[:, :, 0]
+        theirs = seen_by_partners(all_disparity.detach(), fixed[:, :1], sampling)[:, :, 0]
         padded = functional.pad(own, [1] * 4, "replicate")
         across = (padded[:, :, 1:-1, 2:] - padded[:, :, 1:-1, :-2]) / 2
         down = (padded[:, :, 2:, 1:-1] - padded[:, :, :-2, 1:-1]) / 2
-        steps = directions(own)[..., None, None]
+        steps = directions(own, sampling.cameras)[..., None, None]
         slopes = across * steps[:, :, 0] + down * steps[:, :, 1]
         misses = errors[:, :, 0]
         apart = theirs - fixed[:, :1]
@@ -238,7 +240,7 @@ class Refine(nn.Module):
             squashed(box(own, 5) - own, 0.03),
             squashed(sums[:, 1:], 0.5),
             2 * step,
-            enlarged(hints.float()),
+            hints,
             views[:, 1:] * 8 - 4,
         ]
         answer = self.maps_head(self.trunk(torch.cat(seen, 1))).float()

@@ -15,7 +15,16 @@ from lfrt.model import DENSE, POSITIONS, VIEWS, Description, Part
 from lfrt.nets.descriptions import VIEWS_AT_POSITIONS
 from lfrt.nets.layers import conv
 from lfrt.nets.live import survey
-from lfrt.nets.live.geometry import HINTS, Refine, SamplingGrid, Sweep, places_of, smoothed
+from lfrt.nets.live.geometry import (
+    HINTS,
+    Refine,
+    SamplingGrid,
+    Sweep,
+    enlarged,
+    extremes,
+    places_of,
+    smoothed,
+)
 from lfrt.nets.live.rendering import SEED_REACH, doubled, render, seeds_of
 
 
@@ -128,8 +137,10 @@ class Live(nn.Module):
         all_half: Tensor,
     ) -> tuple[Tensor, Tensor]:
         """Each camera's disparity, traits and chroma, and its luma at twice the size."""
+        guesses = enlarged(torch.cat([half, *extremes(half, 5)], 1))
+        sampling = SamplingGrid(places, unit)
         refined = self.refine(
-            views, half, hints, all_luma, all_half, near, SamplingGrid(places, unit)
+            views, guesses, enlarged(hints.float()), all_luma, all_half, near, sampling
         )
         surface = torch.cat([refined.disparity, refined.traits, views[:, 1:]], 1)
         return surface, doubled(views[:, :1], refined.luma_change)

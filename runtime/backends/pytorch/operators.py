@@ -106,6 +106,13 @@ def scatter_nd(x: Tensor, indices: Tensor, updates: Tensor, reduction: str = "no
     return x.index_put(indices.unbind(-1), updates)
 
 
+def scatter_elements(
+    x: Tensor, indices: Tensor, updates: Tensor, axis: int = 0, reduction: str = "none"
+) -> Tensor:
+    _only(reduction=(reduction, "max"))
+    return x.scatter_reduce(axis, indices % x.shape[axis], updates, "amax")
+
+
 def pool(kind: str, x: Tensor, *, kernel_shape: Ints, **attributes: Any) -> Tensor:
     pads = attributes.get("pads", [0] * 4)
     _only(
@@ -329,6 +336,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "ReduceSum": functools.partial(reduce, torch.sum),
     "Reshape": reshape,
     "Resize": resize,
+    "ScatterElements": scatter_elements,
     "ScatterND": scatter_nd,
     "Shape": lambda x, start=0, end=None: torch.tensor(x.shape[start:end], dtype=torch.int64),
     "Slice": slice_,
