@@ -31,6 +31,9 @@ class Arrangement(NamedTuple):
     span: float = 1  # that stretch, widened or narrowed about its middle
 
 
+OWN_GRID = Arrangement()
+
+
 @dataclass(frozen=True)
 class Selection:
     shape: tuple[int, ...]  # the result's leading axes
@@ -55,7 +58,7 @@ def select_views(
     raw: bool,
     every: bool,
     orientation: Orientation | None = None,
-    arrangement: Arrangement = Arrangement(),
+    arrangement: Arrangement = OWN_GRID,
 ) -> Selection:
     """`raw` takes captured views from the network too; `every` has it make them regardless."""
     try:
@@ -72,7 +75,7 @@ def _checked_arrangement(description: Description, given: Arrangement) -> Arrang
         raise Error(f"`span` is a positive number, such as 1.5, and not {span!r}.")
     views = None if views is None else as_shape(views, MAX_SELECTED)
     if views in (None, description.grid.result) and span == 1 and cameras is None:
-        return Arrangement()
+        return OWN_GRID
     if not (description.takes_positions and description.grid.adds_views):
         raise Error(
             f"This model makes only its own {shape_text(description.grid.result)} views. Leave "

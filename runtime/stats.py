@@ -90,7 +90,7 @@ class Recorder:
             self._counts[event] += 1
 
     def record(self, report: Report, continues: bool = False) -> None:
-        """If it `continues` a frame, its times are added to that one's, and the worse values stay."""
+        """If it `continues` a frame, its times add to that one's, and the worse values stay."""
         with self._lock:
             was_out = continues and self._is_out_of_range()
             before = self._watched if continues else {}

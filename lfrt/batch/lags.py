@@ -1,5 +1,6 @@
 """Cameras that are out of step, found from what moves in a take."""
 
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -17,6 +18,7 @@ from lfrt.core.io.takes import Take
 MOST_LAG = 6  # frames
 WORKING_SIDE = 320
 MOMENTS = 3
+MOST_TOGETHER = 3
 PATCHES = 50
 MOVED = 0.02  # of the bright level
 STEP = 0.5  # of the disparities that are tried
@@ -25,7 +27,7 @@ Correct = Callable[[int, Floats], Floats]  # a camera, and its luma at full size
 
 
 def find_lags(take: Take, encoding: Encoding, steps: Floats, correct: Correct | None) -> list[int]:
-    """For each of four cameras, by how many frames later it shows what the others show.
+    """For each camera, by how many frames later it shows what the others show.
 
     They are all zero unless the moving parts match clearly better so.
     """
@@ -41,18 +43,26 @@ def find_lags(take: Take, encoding: Encoding, steps: Floats, correct: Correct | 
             for camera, lags in enumerate(choices)
         ]
         volumes.append(_correlations(lumas, steps))
-    second, third, fourth = (np.concatenate(camera, 1) for camera in zip(*volumes, strict=True))
-    if second.shape[1] < matching.LEAST_VOTES:
-        return [0] * 4
-    costs = np.array(
-        [[1 - (a + b + fourth).max(2) / 3 for b in third] for a in second]
-    )  # (each one's lags, patches)
-    best = np.unravel_index(costs.clip(max=matching.MATCHED).mean(3).argmin(), costs.shape[:3])
-    if not matching.clearly_better(costs[best], [costs[0, 0, 0]]):
-        return [0] * 4
+    others = [np.concatenate(camera, 1) for camera in zip(*volumes, strict=True)]
+    # Cameras that are tried together must agree on a disparity too, but their choices multiply.
+    groups = [others] if len(others) <= MOST_TOGETHER else [[each] for each in others]
+    best = [index for group in groups for index in _best_choices(group)]
     lags = [0, *(choices[camera][index] for camera, index in enumerate(best, 1))]
     usual = max(lags, key=lags.count)
     return [lag - usual for lag in lags]
+
+
+def _best_choices(cameras: list[Floats]) -> list[int]:
+    """Each one's index among its lags, from their correlations. The first stands for no lag."""
+    counts = [len(camera) for camera in cameras]
+    if cameras[0].shape[1] < matching.LEAST_VOTES:
+        return [0] * len(cameras)
+    *earlier, last = cameras
+    sums = (sum(chosen) + last for chosen in itertools.product(*earlier))
+    costs = np.concatenate([1 - each.max(2) / len(cameras) for each in sums])
+    best = int(costs.clip(max=matching.MATCHED).mean(1).argmin())
+    is_clear = matching.clearly_better(costs[best], [costs[0]])
+    return list(map(int, np.unravel_index(best if is_clear else 0, counts)))
 
 
 def _lumas(

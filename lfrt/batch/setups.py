@@ -16,10 +16,10 @@ from lfrt.capture import NO_RIG, Capture, examined
 from lfrt.core import tone
 from lfrt.core.display import parallax_of
 from lfrt.core.encoding import Encoding
-from lfrt.core.fitting import SQUARE, Geometry, InOneRowError, can_be_fitted
+from lfrt.core.fitting import Geometry, InOneRowError, can_be_fitted
 from lfrt.core.io.takes import Take
 from lfrt.core.ordering import AUTO
-from lfrt.core.orientation import AS_STORED, ORIENTATIONS
+from lfrt.core.orientation import AS_STORED
 from lfrt.core.rig import Rig
 from lfrt.model import Description
 from lfrt.reconstruction import NOTICEABLE_TONE
@@ -74,15 +74,15 @@ def _take_setup(job: BatchJob, take: Take, name: str) -> Setup:
         take.facts,
         name,
     )
-    has_four = take.grid == SQUARE
-    lags = find_lags(take, encoding, ORIENTATIONS[AS_STORED].steps(), None) if has_four else []
+    is_rig = can_be_fitted(take.grid) and not model.each_view
+    lags = find_lags(take, encoding, take.steps(), None) if is_rig else []
     if any(lags):
         take = take.in_step(lags)
     capture, samples = _examined(job, take, encoding, name)
     is_moved = capture.rig is not None and bool(capture.rig.offsets.any())
-    if has_four and not any(lags) and (is_moved or capture.orientation != AS_STORED):
+    if is_rig and not any(lags) and (is_moved or capture.orientation != AS_STORED):
         correct = capture.rig.moved if capture.rig and is_moved else None
-        lags = find_lags(take, encoding, capture.order.steps(), correct)
+        lags = find_lags(take, encoding, take.steps(capture.order), correct)
         if any(lags):
             take = take.in_step(lags)
             capture, samples = _examined(job, take, encoding, name)

@@ -1,7 +1,8 @@
 """How a rig's cameras disagree, measured on corners that all of them see. It needs no chart.
 
 In a perfect rig, a point's positions in all the cameras have three unknowns: where it is, and its
-disparity. The other numbers are zero, and each camera's correction is solved for so that they become so.
+disparity. The other numbers are zero, and each camera's correction is solved for so that they
+become so.
 """
 
 from collections.abc import Iterable, Sequence
@@ -185,7 +186,7 @@ def check_cover(tracks: Tracks) -> None:
     if len(tracks.places) < LEAST_POINTS or len(cells) < LEAST_COVER:
         raise TextureError(
             f"The frames have too little texture to align the cameras: {len(tracks.places)} "
-            "corners are seen by all of them. Use frames with detail all over, at several distances."
+            "corners are seen by them all. Use frames with detail all over, at several distances."
         )
 
 
@@ -225,7 +226,7 @@ def solve_in_order(tracks: Tracks, orientation: str) -> Solution:
 
 
 def offsets_at(solution: Solution, places: Floats, size: tuple[int, int]) -> Floats:
-    """(cameras, 2, rows, columns): how far from each of these corrected (rows, columns, 2) it is read."""
+    """(cameras, 2, rows, columns): how far from these corrected (rows, columns, 2) each reads."""
     sources = np.stack([places] * len(solution.terms))
     # The terms move a seen point to its right place, and this finds the inverse.
     for _ in range(10):

@@ -36,7 +36,7 @@ class Orientation(NamedTuple):
         return list(self.shuffled or self.apply(numbers).ravel().tolist())
 
     def steps(self, aspect: float = 1, shape: GridShape = (2, 2)) -> NDArray[np.float32]:
-        """(cameras, 2): for each stored one, the x and y of its place, from 0 to 1 across the grid."""
+        """(cameras, 2): each stored one's x and y, from 0 to 1 across the grid."""
         places = np.array(list(np.ndindex(shape)))[:, ::-1] * (1, aspect) / (max(shape) - 1)
         steps = np.zeros(places.shape, np.float32)
         steps[self.cameras(shape)] = places

@@ -16,18 +16,22 @@ MOST_PANELS = 9
 PANEL_SIDE = 128  # the longer one, at which two panels are compared
 MIN_PANEL_SIDE = 24
 PATCHES = 4  # along each axis of a panel
-ALONG, ACROSS = 0.22, 0.06  # of a panel: how far a patch is looked for in the next one
+# Of a panel's height and width: how far a patch is looked for in the next one.
+REACH = (0.06, 0.22)
 ALIKE = 0.7  # the correlation of a typical patch
+CLEARLY_LESS, NOISE = 0.5, 0.02  # of one less a correlation
 # Of a frame's side. Frames that differ by more are not of one rig.
 SIZE_SHARE, SIZE_PIXELS = 0.02, 4
 WIDEST_BORDER = 0.15  # of a film's frame
 BORDER_CONTRAST = 0.25  # of a usual line's
 
+Shares = tuple[float, float]
+
 
 def packing_of(image: NDArray[Any], source: object) -> GridShape | None:
     """1xN for panels side by side, Nx1 for panels over each other, and None for one picture."""
     grey = _grey(image, 1024)
-    across, down = _panels_along(grey), _panels_along(grey.T)
+    across, down = _panels_along(grey, REACH), _panels_along(grey.T, REACH[::-1])
     if across and down:
         raise Error(
             f"{source} repeats both across and down. Give its layout and its grid, as in "
@@ -42,38 +46,43 @@ def _grey(image: NDArray[Any], longest: int) -> Floats:
     return np.asarray(grey / np.float32(max(bright_level(grey), 1e-20)))
 
 
-def _panels_along(grey: Floats) -> int | None:
+def _panels_along(grey: Floats, reach: Shares) -> int | None:
     """The most that fit, since the halves of a strip of four are alike too."""
-    return next((n for n in range(MOST_PANELS, 1, -1) if _has_panels(grey, n)), None)
+    return next((n for n in range(MOST_PANELS, 1, -1) if _has_panels(grey, n, reach)), None)
 
 
-def _has_panels(grey: Floats, count: int) -> bool:
+def _has_panels(grey: Floats, count: int, reach: Shares) -> bool:
     size = np.array([len(grey), grey.shape[1] / count])
     height, width = (size * min(1, PANEL_SIDE / size.max())).astype(int).tolist()
     if min(height, width) < MIN_PANEL_SIDE:
         return False
     small = cv2.resize(grey, (count * width, height), interpolation=cv2.INTER_AREA)
     detail = cv2.GaussianBlur(small, (0, 0), 0.7) - cv2.GaussianBlur(small, (0, 0), 4)
-    found = [_best_matches(detail, panel * width, width) for panel in range(count - 1)]
+    found = [
+        _best_matches(detail, panel * width, width, width, reach) for panel in range(count - 1)
+    ]
     if min(map(len, found)) < PATCHES:
         return False
     period = width + np.median(np.concatenate(found)[:, 1])
-    are_alike = min(np.median(each[:, 0]) for each in found) > ALIKE
+    # A pattern that repeats by itself matches as well halfway to the next panel.
+    by_chance = np.median(_best_matches(detail, 0, width, width // 2, reach)[:, 0])
+    least = max(ALIKE, 1 - CLEARLY_LESS * (1 - by_chance) - NOISE)
+    are_alike = min(np.median(each[:, 0]) for each in found) > least and by_chance < 1 - 3 * NOISE
     return bool(are_alike and round(count * width / period) == count)
 
 
-def _best_matches(detail: Floats, start: int, width: int) -> Floats:
-    """For each patch of a panel that shows a place: its correlation in the next, and its move."""
+def _best_matches(detail: Floats, start: int, width: int, offset: int, reach: Shares) -> Floats:
+    """For each patch of a panel that shows a place: its correlation `offset` on, and its move."""
     height = len(detail)
     rows, columns = height // (PATCHES + 1), width // (PATCHES + 1)
-    down, across = round(ACROSS * height), round(ALONG * width)
+    down, across = round(reach[0] * height), round(reach[1] * width)
     found = []
     for row, column in np.ndindex(PATCHES, PATCHES):
         top, left = rows // 2 + row * rows, start + columns // 2 + column * columns
         patch = detail[top : top + rows, left : left + columns]
         # A level edge would match anywhere along itself.
         if (patch - patch.mean(1, keepdims=True)).std() > max(0.003, 0.4 * patch.std()):
-            first = left + width - across
+            first = left + offset - across
             window = detail[max(0, top - down) : top + rows + down, first:][
                 :, : columns + 2 * across
             ]

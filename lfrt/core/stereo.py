@@ -96,7 +96,7 @@ def _as_bytes(first: NDArray[Any], second: NDArray[Any], size: tuple[int, int]) 
 
 
 def _one_way(own: NDArray[np.uint8], other: NDArray[np.uint8], low: int, count: int) -> Floats:
-    """How far to the left the other picture has each pixel, from `low` on. NaN if that is unclear."""
+    """How far to the left the other picture has each pixel, from `low` on. NaN if unclear."""
     width = own.shape[1]
     # The matcher leaves out the columns that any of its disparities would take off the picture.
     columns = np.arange(-count, width + BLOCK)

@@ -66,7 +66,7 @@ class InputStep:
                     ops.fill(request.scale[index : index + 1], value)
 
     def matched(self, request: Request, job: FrameJob) -> Request:
-        """With a stereo pair's matches as its maps. They are found on the CPU, whatever the device."""
+        """With a stereo pair's matches as its maps. They are always found on the CPU."""
         from lfrt.core.stereo import match  # OpenCV is slow to import
 
         with phase(job, "match"):

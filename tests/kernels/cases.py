@@ -8,8 +8,9 @@ from lfrt.core.buffers import SHAPES, PixelFormat
 from lfrt.core.conversion import Curve
 from lfrt.core.rig import TERMS, Rig
 from lfrt.kernels import layouts, twins
+from lfrt.kernels.pair_gpu import GpuPairRenderer
 from lfrt.kernels.pixels import OCTAVES, SLOT, Frame, adapting_colour, colour_for
-from lfrt.kernels.view_jobs import Drawing, ViewMaps, aims_at
+from lfrt.kernels.view_jobs import CARRIED_VIEWS, Drawing, ViewMaps, aims_at, pair_aims_at
 from lfrt.kernels.views_gpu import CONSTANT_VALUES, MAP_VALUES, GpuRenderer
 from tests.kernels import view_cases
 
@@ -182,7 +183,29 @@ def views(run):
     assert run(draw, *targets, *geometry, *scratch)[2]
 
 
-ALL = [layout_changes, pixel_shuffles, windows, frames, scales, raw_buffers, views]
+def pair(run):
+    """Against `pair`'s own renderer, over more views than one launch takes."""
+    geometry, positions = view_cases.pair_geometry(), view_cases.PAIR_POSITIONS
+    size = geometry.surface.shape[2:]
+    frame = Frame([], colour_for("ycbcr", np.dtype("f4")))
+    scratch = [np.zeros((*size, 2, n), "f4") for n in MAP_VALUES.values()]
+    scratch += [np.zeros(CONSTANT_VALUES, "f4"), *np.zeros((2, CARRIED_VIEWS, 2, *size), "f4")]
+
+    def draw(ops, picture, disparity, flag, *arrays):
+        planes, spare = ViewMaps(*arrays[:5]), iter(arrays[5:])
+        cameras = frame._replace(cameras=[picture[0]] * 2)
+        renderer = GpuPairRenderer(size, lambda shape: next(spare), ops)
+        renderer.pack(planes, cameras)
+        renderer.draw(Drawing(pair_aims_at(positions), picture, disparity, flag), cameras, 1, 2)
+
+    targets = [np.zeros((len(positions), 7, 37, n), "f4") for n in (3, 1)]
+    picture, disparity, flag, *_ = run(draw, *targets, np.zeros(1, "i4"), *geometry, *scratch)
+    expected = view_cases.by_pairs_renderer(geometry, positions)[:, 1:8, 2:39]
+    view_cases.assert_same(np.concatenate([picture, disparity], -1), expected)
+    assert not flag
+
+
+ALL = [layout_changes, pixel_shuffles, windows, frames, scales, raw_buffers, views, pair]
 
 
 if __name__ == "__main__":  # AddressSanitizer must be the first library of a process

@@ -26,6 +26,7 @@ KERNELS = {
     ],
     "input.cu": ["unpack<unsigned char, true, false>", "resample<Half>"],
     "views.cu": ["pack_maps", "draw_views<unsigned char, 49>"],
+    "pair.cu": ["carry_heights<4>", "fill_holes<4>", "draw_pair<unsigned char, 4>"],
 }
 
 

@@ -8,9 +8,10 @@ import numpy as np
 import pytest
 
 from lfrt.evaluation.counting import cuda_machine_code
+from lfrt.kernels.pair_cpu import CpuPairRenderer
 from lfrt.kernels.pixels import Frame, colour_for
 from lfrt.kernels.translation import translated
-from lfrt.kernels.view_jobs import Drawing, aims_at
+from lfrt.kernels.view_jobs import Drawing, aims_at, pair_aims_at
 from lfrt.kernels.views_cpu import CpuRenderer
 from tests.kernels import view_cases
 
@@ -38,6 +39,18 @@ def test_a_smooth_scene_is_read_by_whole_vectors_with_the_same_result():
     renderer.draw(Drawing(aims_at(positions), picture, disparity, np.zeros(1, "i4")), frame, 3, 3)
     expected = view_cases.pixel_by_pixel(geometry, positions)[:, 3:6, 3:35]
     view_cases.assert_same(np.concatenate([picture, disparity], -1), expected)
+
+
+@pytest.mark.parametrize("near", [-1, 1])
+def test_a_pairs_kernel_gives_what_its_module_does(near):
+    geometry, positions = view_cases.pair_geometry(near), view_cases.PAIR_POSITIONS
+    frame = Frame([], colour_for("ycbcr", np.dtype("f4")))
+    renderer = CpuPairRenderer(geometry.surface.shape[2:], lambda shape: np.zeros(shape, "f4"))
+    renderer.pack(geometry, frame)
+    targets = [np.zeros((len(positions), 7, 37, n), "f4") for n in (3, 1)]
+    renderer.draw(Drawing(pair_aims_at(positions), *targets, np.zeros(1, "i4")), frame, 1, 2)
+    expected = view_cases.by_pairs_renderer(geometry, positions)[:, 1:8, 2:39]
+    view_cases.assert_same(np.concatenate(targets, -1), expected)
 
 
 @pytest.mark.parametrize("pixel", ["unsigned char", "unsigned short", "Half", "float"])

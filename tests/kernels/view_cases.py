@@ -1,12 +1,16 @@
 """Random maps for the views kernel, and what its source gives for them as plain Python."""
 
 import numpy as np
+import torch
 
 from lfrt.kernels import views
 from lfrt.kernels.primitives import Scene, axes_of
 from lfrt.kernels.view_jobs import DISPARITY_SCALE, ViewMaps, aims_at
+from lfrt.nets.live.geometry import SamplingGrid, places_of, unit_of
+from lfrt.nets.pair.rendering import render
 
 POSITIONS = np.float32([(2.5, 3), (6, 1.25)])
+PAIR_POSITIONS = np.float32([(0, column) for column in (-3, 0.7, 2.9, 5, 7.3)])
 HEIGHT, WIDTH, ASPECT = 9, 40, 0.8
 
 
@@ -40,6 +44,23 @@ def pixel_by_pixel(geometry, positions):
         for y, x in np.ndindex(HEIGHT, WIDTH):
             result[view, y, x] = views.view_pixel(scene, aims, y, x)[1:]
     return result * (1, 1, 1, DISPARITY_SCALE)
+
+
+def pair_geometry(near=-1):
+    """With steps of disparity, so that there are holes and hidden surfaces."""
+    surface, _, fine, unit, _ = geometry()
+    steps = np.random.default_rng(1).uniform(-9, 9, (2, HEIGHT, WIDTH // 8)).repeat(8, 2)
+    surface[:2, 0] = steps + surface[:2, 0] / 30
+    seeds = surface[:2, :1] + np.float32([0.1, -0.1])[:, None, None]
+    return ViewMaps(surface[:2], seeds, fine[:2], unit, np.float32([near]))
+
+
+def by_pairs_renderer(geometry, positions):
+    surface, seeds, fine, _, near = map(torch.from_numpy, geometry)
+    sampling = SamplingGrid(places_of(surface), unit_of(surface))
+    wanted = torch.from_numpy(positions)[None]
+    made = render(surface, seeds, fine, wanted, near.view(1, 1, 1, 1), sampling)
+    return torch.cat(made, 1).permute(0, 2, 3, 1).numpy()
 
 
 def assert_same(result, expected):

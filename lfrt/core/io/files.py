@@ -45,8 +45,8 @@ def read(
 ) -> NDArray[Any]:
     """Every stored view, as (U, V, H, W, C) in the stored dtype and without alpha.
 
-    A single image needs its `layout` and `grid`, unless it holds one row of cameras. `key` picks among a container's arrays. Luma,
-    which is stored with no colour axis, stays (U, V, H, W).
+    A single image needs its `layout` and `grid`, unless it holds one row of cameras. `key` picks
+    among a container's arrays. Luma, which is stored with no colour axis, stays (U, V, H, W).
     """
     stored = open_views(as_path(path), layout, grid, key)
     return stored.take(range(stored.grid[0]), range(stored.grid[1]))

@@ -15,6 +15,7 @@ from lfrt.core.io import video
 from lfrt.core.io.naming import usual_grid
 from lfrt.core.io.sound import Sound
 from lfrt.core.layouts import to_views
+from lfrt.core.orientation import AS_STORED, ORIENTATIONS, Orientation
 from lfrt.core.packing import cropped_to_fit, packing_of
 
 SAME_MOMENT = 0.51  # of the time between two frames
@@ -75,6 +76,10 @@ class Take:
         take.grid = 1, len(order)
         take._order = list(order)
         return take
+
+    def steps(self, order: Orientation = ORIENTATIONS[AS_STORED]) -> NDArray[np.float32]:
+        """Where each video's camera stands."""
+        return order.steps(1, self.grid)[np.argsort(self._order)]
 
     @property
     def _reach(self) -> float:
