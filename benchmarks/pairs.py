@@ -28,7 +28,8 @@ def with_a_crooked_camera(engine, row):
     made = engine(cameras, views=(1, 7), span=1.5)[0]
     engine.rig = None
     truth = [rig.apply(np.stack([view[DROP:]] * 2)[None])[0, 0] for view in row]
-    return scores(made[:, DROP:-DROP], np.stack(truth)[:, DROP:-DROP])[0]
+    between, _ = scores(made[:, DROP:-DROP], np.stack(truth)[:, DROP:-DROP])
+    return between + 20 * np.log10(rig.gains[0].mean())  # a darker picture has smaller errors
 
 
 parser = argparse.ArgumentParser(description=__doc__)

@@ -51,6 +51,6 @@ def aims_at(positions: NDArray[np.float32]) -> NDArray[np.float32]:
 
 
 def pair_aims_at(positions: NDArray[np.float32]) -> NDArray[np.float32]:
-    offsets = positions[:, 1:] / np.float32(LAST) - np.float32([0, 1])
+    offsets = positions[:, 1:] / np.float32(LAST) - np.arange(2, dtype=np.float32)
     distances = np.abs(offsets)
     return np.dstack([0 * offsets, offsets, distances, (1 - distances).clip(MIN_SHARE)])

@@ -76,7 +76,7 @@ def _is_video(path: Path) -> bool:
 
 
 def _by_corner(videos: list[Path]) -> tuple[Path, ...]:
-    return tuple(itertools.chain(*by_corner(videos) or [by_side(videos) or ()]))
+    return tuple(itertools.chain(*by_corner(videos) or [by_side(videos) or []]))
 
 
 def _tasks_in(path: Path, output: Path, single_images: bool) -> list[Task]:

@@ -65,9 +65,11 @@ def _has_panels(grey: Floats, count: int, reach: Shares) -> bool:
         return False
     period = width + np.median(np.concatenate(found)[:, 1])
     # A pattern that repeats by itself matches as well halfway to the next panel.
-    by_chance = np.median(_best_matches(detail, 0, width, width // 2, reach)[:, 0])
+    by_chance = float(np.median(_best_matches(detail, 0, width, width // 2, reach)[:, 0]))
     least = max(ALIKE, 1 - CLEARLY_LESS * (1 - by_chance) - NOISE)
-    are_alike = min(np.median(each[:, 0]) for each in found) > least and by_chance < 1 - 3 * NOISE
+    are_alike = (
+        min(float(np.median(each[:, 0])) for each in found) > least and by_chance < 1 - 3 * NOISE
+    )
     return bool(are_alike and round(count * width / period) == count)
 
 

@@ -42,7 +42,7 @@ SETTINGS = {
     "mode": cv2.STEREO_SGBM_MODE_HH4,
 }
 
-Pictures = list[NDArray[np.uint8]]
+Pictures = list[NDArray[Any]]  # of bytes
 
 
 class Matches(NamedTuple):
@@ -121,7 +121,7 @@ def _both_ways(pictures: Pictures, low: float, high: float) -> tuple[Floats, NDA
 
     for_each(find, (0, 1))
     width = disparity.shape[2]
-    moves = np.nan_to_num(disparity) * np.float32([[[1]], [[-1]]])
+    moves = np.nan_to_num(disparity) * np.array([[[1]], [[-1]]], np.float32)
     landing = np.rint(np.arange(width, dtype=np.float32) + moves).astype(np.int32)
     inside = landing.clip(0, width - 1)
     theirs = np.take_along_axis(disparity[::-1], inside, 2)

@@ -39,9 +39,10 @@ class MatchedPairs:
         recipe = self.recipe
         batch = self.pairs.batch(step, recipe.batch, recipe.views)
         shrinks = np.random.default_rng((self.pairs.seed, step)).choice(SHRINKS, recipe.batch)
+        pictures = rgb_of(batch.cameras.transpose(0, 1, 3, 4, 2))
         matches = [
-            stereo.match(*rgb_of(cameras.transpose(0, 2, 3, 1)), shrink, int(near.flat[0]))
-            for cameras, shrink, near in zip(batch.cameras, shrinks, batch.near, strict=True)
+            stereo.match(pair[0], pair[1], shrink, int(near.flat[0]))
+            for pair, shrink, near in zip(pictures, shrinks, batch.near, strict=True)
         ]
         first = np.stack([each.disparity[:, None] for each in matches])
         sure = np.stack([each.is_sure[:, None] for each in matches]).astype(np.float32)

@@ -54,7 +54,7 @@ RECIPES = {
     "quick": QUICK,
     "guided": GUIDED,
     "live": replace(GUIDED, batch=3, steps=24_000, muon_rate=0.004),
-    "pair": replace(GUIDED, batch=3, steps=6000, muon_rate=0.004),
+    "pair": replace(GUIDED, batch=3, steps=5000, muon_rate=0.004),
     "fine-tune": replace(GUIDED, steps=1000).at_rate(2e-4),
     # The second paper gives no recipe, so this follows the blending module that it cites.
     "lfttsr": Recipe(

@@ -117,14 +117,14 @@ def spanned_grid(frames: Frames, form: FrameFormat, description: Description) ->
     elif form.rig:
         stored = form.rig.grid
     elif not isinstance(frames, list | tuple):
-        stored = tuple(getattr(frames, "shape", own)[:2])
+        stored = (*getattr(frames, "shape", ()), *own)[:2]
     elif frames and isinstance(frames[0], list | tuple) and not form.pixel_format:
         stored = len(frames), len(frames[0])
     else:
         side = math.isqrt(len(frames))
         is_square = own[0] > 1 and side**2 == len(frames)
         stored = (side, side) if is_square else (1, len(frames))
-    is_larger = len(stored) == 2 and stored != own and max(stored) <= MAX_VIEWS
+    is_larger = stored != own and 0 < min(stored) <= max(stored) <= MAX_VIEWS
     return stored if is_larger and description.spans(stored) else None
 
 

@@ -37,7 +37,7 @@ class Take:
         self.paths = paths
         self._indices = indices
         self._readers = list(map(video.Reader, paths, indices, eyes))
-        self._layout = (layout or "mosaic") if len(paths) == 1 else None
+        self._layout: Any = (layout or "mosaic") if len(paths) == 1 else None
         self._stored = grid or (self._packing() if self._layout else usual_grid(len(paths)))
         count = self._stored[0] * self._stored[1]
         if len(paths) != count and not self._layout:

@@ -70,7 +70,7 @@ def pair_sample(
         view = cv2.resize(view, size, interpolation=cv2.INTER_AREA)
         if is_camera:
             view *= 1 + rng.normal(0, gain_spread) + rng.normal(0, gain_spread / 3, 3)
-            view += grain * rng.standard_normal(view.shape, np.float32)
+            view = view + grain * rng.standard_normal(view.shape, np.float32)
         pixels = from_unit(view, np.dtype(np.uint8))
         if is_camera and quality:
             encoded = cv2.imencode(".jpg", pixels, [cv2.IMWRITE_JPEG_QUALITY, quality])[1]

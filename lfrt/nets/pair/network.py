@@ -18,15 +18,17 @@ from lfrt.nets.live.geometry import (
     box,
     extremes,
     places_of,
+    seen_by_partners,
     squashed,
     unit_of,
 )
 from lfrt.nets.live.rendering import doubled
+from lfrt.nets.live.survey import UNMATCHED_COST
 from lfrt.nets.pair.rendering import CAMERAS, render
 
 EDGE_WINDOW = 7  # within which a depth edge may move
-UNMATCHED_LIMIT = 0.1
-UNSURE_WINDOW = 9
+UNMATCHED_LIMIT = 0.15  # occlusion alone leaves up to half of this
+PATCH = 7
 
 
 @dataclass(frozen=True)
@@ -50,7 +52,7 @@ class Pair(nn.Module):
         placed = ("places", "unit", "near")
         parts = (
             Part("prepare", (VIEWS,), ("pixels", "luma", "first", "sure", "signs"), 0),
-            Part("judge", ("sure", "signs"), (*placed, "unmatched"), None),
+            Part("judge", ("luma", "first", "sure", "signs"), (*placed, "unmatched"), None),
             Part(
                 "describe",
                 ("pixels", "first", "sure", *placed, "luma", "first"),
@@ -85,7 +87,7 @@ class Pair(nn.Module):
         *maps, positions = others
         planes = torch.cat([views, torch.cat(maps).expand(-1, 3, -1, -1)])
         pixels, luma, first, sure, signs = self.prepare(planes)
-        places, unit, near, unmatched = self.judge(sure, signs)
+        places, unit, near, unmatched = self.judge(luma, first, sure, signs)
         surface, fine, seeds = self.describe(pixels, first, sure, places, unit, near, luma, first)
         return *self.draw(places, unit, near, surface, seeds, fine, positions), unmatched
 
@@ -94,13 +96,17 @@ class Pair(nn.Module):
         pixels, maps = planes[:CAMERAS], planes[CAMERAS:, :1]
         return tuple(each.clone() for each in (pixels, pixels[:, :1], *maps.split(CAMERAS)))
 
-    def judge(self, sure: Tensor, signs: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """A pixel is unmatched if neither camera is sure of much around it."""
-        either = sure.amax(0, keepdim=True)
-        share = box(either, UNSURE_WINDOW) / box(torch.ones_like(either), UNSURE_WINDOW)
-        unmatched = (1 - 2 * share).clamp(min=0).mean((2, 3), keepdim=True)
+    def judge(
+        self, luma: Tensor, first: Tensor, sure: Tensor, signs: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """A patch is unmatched if both cameras are unsure of it, and it looks otherwise in the
+        partner. A plain wall is unsure too, but does no harm."""
+        sampling = SamplingGrid(places_of(luma), unit_of(luma), CAMERAS)
+        errors = (seen_by_partners(luma, first, sampling)[:, :, 0] - luma).abs()
+        misfits = box(errors * (1 - sure), PATCH)
+        lost = (2 * misfits.amin(0, keepdim=True) / UNMATCHED_COST - 1).clamp(0, 1)
         near = signs.amax((2, 3), keepdim=True)
-        return places_of(sure), unit_of(sure), near, unmatched
+        return sampling.places, sampling.unit, near, lost.mean((2, 3), keepdim=True)
 
     def describe(
         self,
