@@ -2,19 +2,33 @@
 makes."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from lfrt.core.aliases import Arrays
+from lfrt.core.colour import rgb_of
+from lfrt.core.stereo import match
 from lfrt.graphs.evaluation import blank
 from lfrt.kernels import twins
 from lfrt.kernels.pixels import Frame, colour_for
-from lfrt.model import POSITIONS, VIEWS, Description
+from lfrt.model import MATCHES, POSITIONS, VIEWS, Description
+
+
+def matches_of(views: NDArray[Any], description: Description) -> Arrays:
+    """What the runtime would find for these cameras, if the model takes that."""
+    if not description.is_matched:
+        return {}
+    pair = rgb_of(views[0]) if views.ndim == 5 else views[0]
+    return dict(zip(MATCHES, match(pair[0], pair[1]).planes(), strict=True))
 
 
 def graph_inputs(inputs: Arrays, description: Description, wanted: int | None = None) -> Arrays:
     """What the runtime would feed the whole graph. `wanted` thins out the views."""
     views = inputs[VIEWS]
+    if inputs.keys().isdisjoint(MATCHES):
+        inputs = inputs | matches_of(views, description)
     cameras = list(views.reshape(-1, *views.shape[2:]))
     for port in description.further_inputs:
         step = port.scale

@@ -8,15 +8,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lfrt.core.aliases import Arrays
-from lfrt.core.colour import rgb_of, ycbcr
+from lfrt.core.colour import ycbcr
 from lfrt.core.errors import Error
 from lfrt.core.grid import GridShape
 from lfrt.core.metrics import BORDER, mean_psnr
 from lfrt.core.precisions import Precision
 from lfrt.core.scenes.generator import MAX_DISPARITY, generate
-from lfrt.core.stereo import match
 from lfrt.export.frontend.sources import Source
-from lfrt.model import DENSE, MATCHES, VIEWS, Description
+from lfrt.export.planes import matches_of
+from lfrt.model import DENSE, VIEWS, Description
 from lfrt.runtime.bundle.folder import Reference
 from lfrt.runtime.bundle.gates import Check, budget_db, fidelity_floor, judge
 
@@ -83,10 +83,7 @@ def as_planes(pixels: NDArray[Any], description: Description) -> NDArray[Any]:
 def with_images(views: NDArray[Any], description: Description) -> Arrays:
     """A further input image is stood in for by a mirrored view, at the size that it must have."""
     picture = views[0, 0, ::-1]
-    images = {}
-    if description.is_matched:
-        pair = rgb_of(views[0]) if views.ndim == 5 else views[0]
-        images = dict(zip(MATCHES, match(pair[0], pair[1]).planes(), strict=True))
+    images = matches_of(views, description)
     for port in description.given_inputs:
         image = picture[..., 0] if port.colour == "map" and picture.ndim == 3 else picture
         images[port.name] = image.repeat(port.scale, 0).repeat(port.scale, 1)

@@ -238,6 +238,7 @@ def test_four_photographs_are_listed_or_named_by_corner_and_become_an_animation(
         run_lfrt(capsys, "run", *files, "-o", tmp_path / output, "--model", "vslfafe-small")
     assert np.array_equal(np.load(tmp_path / "out.npy")[::6, ::6], corners)
     assert Image.open(tmp_path / "out.gif").n_frames == 16
-    assert "3 inputs" in run_lfrt(capsys, "run", *files[:3], "-o", tmp_path / "o").err
+    three = run_lfrt(capsys, "run", *files[:3], "-o", tmp_path / "o", "--model", "live")
+    assert "holds 1x3 views" in three.err
     refusal = run_lfrt(capsys, "run", *files, "-o", tmp_path / "o", "--model", "lfttsr-small")
     assert "--model live" in refusal.err

@@ -60,7 +60,8 @@ def test_the_shipped_models_in_narrow_floats(load, name, precision):
     if precision not in open_bundle(name).manifest.precisions:
         pytest.skip(f"{name} misses the gate of {precision}, and ships without it")
     source = open_source(Spec(name))
-    trial = Trial.of(luma_of(generate((1, 1), 72, 76)), source.description, name)
+    scene = generate((1, 1), 72, 76, source.description.grid.scene)
+    trial = Trial.of(luma_of(scene), source.description, name)
     views, reference = trial.given, source(trial.given)
     with load(name, precision=precision) as engine:
         result = engine(views)

@@ -56,7 +56,7 @@ def test_a_views_kernel_that_fails_in_a_running_engine(simulated, monkeypatch, c
 
 
 def test_a_views_kernel_that_draws_another_picture(simulated, monkeypatch, caplog):
-    monkeypatch.setattr(views_gpu, "DISPARITY_SCALE", 1)
+    monkeypatch.setattr("lfrt.runtime.output.views.DISPARITY_SCALE", 1)
     with simulated.load("live") as engine:
         assert_runs(engine, "live", SCENE, caplog, "its own kernel", "does not reproduce")
 
