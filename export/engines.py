@@ -57,7 +57,8 @@ def _stages(bundle: Bundle, precision: Precision) -> Iterator[tuple[Manifest, in
     for graph in bundle.graphs():
         variant = graph.manifest.variant(precision, on_gpu=True)
         for stage, model in enumerate(graph.stages(variant.name)):
-            yield graph.manifest, stage, model
+            if not graph.manifest.stages[stage].kernel:  # that runs in its place
+                yield graph.manifest, stage, model
 
 
 def _build_here(bundle: Bundle, precision: Precision) -> str:

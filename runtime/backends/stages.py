@@ -3,8 +3,10 @@
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
+from lfrt.core.errors import Error
 from lfrt.core.precisions import Precision
 from lfrt.runtime.backends.base import Backend, LayerTime, Tensors
+from lfrt.runtime.backends.table import BACKENDS, ON_CPU, ON_GPU
 from lfrt.runtime.bundle.folder import Bundle
 from lfrt.runtime.devices.base import Device
 from lfrt.runtime.fallbacks import Runner
@@ -58,7 +60,17 @@ class StageBackends:
         )
 
     def without_kernel(self) -> "StageBackends":
-        return StageBackends(self.bundle, self._kinds, self.precision, self.device, False)
+        """If its own back end refuses the last stage's graph, that goes to the next which can."""
+        *earlier, last = self._kinds
+        spares = [name for name in (ON_GPU if self.device.gpu else ON_CPU) if name != last.name]
+        while True:
+            try:
+                kinds = [*earlier, last]
+                return StageBackends(self.bundle, kinds, self.precision, self.device, False)
+            except Error:
+                if not spares:
+                    raise
+                last = BACKENDS[spares.pop(0)].load()
 
     @contextmanager
     def bound(self, stages: Sequence[Tensors]) -> Iterator[dict[int, Runner]]:

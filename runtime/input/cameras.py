@@ -117,7 +117,8 @@ def spanned_grid(frames: Frames, form: FrameFormat, description: Description) ->
     elif form.rig:
         stored = form.rig.grid
     elif not isinstance(frames, list | tuple):
-        stored = (*getattr(frames, "shape", ()), *own)[:2]
+        rows, columns, *_ = (*getattr(frames, "shape", ()), *own)
+        stored = rows, columns
     elif frames and isinstance(frames[0], list | tuple) and not form.pixel_format:
         stored = len(frames), len(frames[0])
     else:

@@ -8,6 +8,7 @@ import lfrt
 from lfrt.core.metrics import psnr
 from lfrt.core.scenes.generator import generate
 from lfrt.kernels import driver, views_gpu
+from lfrt.kernels.primitives import axes_of
 from lfrt.runtime.backends.pytorch import fused, tuning
 from tests.support import networks, simulated_libraries
 from tests.support.rig import simulate
@@ -56,7 +57,7 @@ def test_a_views_kernel_that_fails_in_a_running_engine(simulated, monkeypatch, c
 
 
 def test_a_views_kernel_that_draws_another_picture(simulated, monkeypatch, caplog):
-    monkeypatch.setattr("lfrt.runtime.output.views.DISPARITY_SCALE", 1)
+    monkeypatch.setattr("lfrt.kernels.views_gpu.axes_of", lambda *_: axes_of(4, 4))
     with simulated.load("live") as engine:
         assert_runs(engine, "live", SCENE, caplog, "its own kernel", "does not reproduce")
 

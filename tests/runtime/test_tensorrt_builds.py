@@ -37,12 +37,13 @@ def convolution_types(bundle, precision, stage):
 @pytest.mark.parametrize("name", shipped_names())
 def test_every_shipped_stage_builds_with_fp16_convolutions(name):
     bundle = open_bundle(name)
-    stages = range(len(bundle.manifest.stages))
+    # TensorRT-RTX has no scatter that keeps the largest value, which `pair`'s last graph needs.
+    stages = range(len(bundle.manifest.stages) - (name == "pair"))
     types = Counter(kind for i in stages for kind in convolution_types(bundle, "fp16", i))
-    assert types["Half"] > 15
+    assert types["Half"] >= (5 if name == "pair" else 16)
     # A bilinear blend stays in FP32, as do bicubic resizes, and a search with its features.
     # So do `live`'s blurs and local means.
-    assert types.total() - types["Half"] <= {"lfttsr-small": 9, "live": 30}.get(name, 1)
+    assert types.total() - types["Half"] <= {"lfttsr-small": 9, "live": 30, "pair": 5}.get(name, 1)
 
 
 def test_every_convolution_meant_for_int8_is_int8(small_int8):

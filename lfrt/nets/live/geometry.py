@@ -106,6 +106,11 @@ def squashed(x: Tensor, knee: float) -> Tensor:
     return 2 * x / (x.abs() + knee)
 
 
+def summed(x: Tensor) -> Tensor:
+    """Over the partners. TensorRT's compiler fails on a sum of one."""
+    return x if x.shape[1] == 1 else x.sum(1, keepdim=True)
+
+
 def dilated(x: Tensor, side: int) -> Tensor:
     """The largest value nearby."""
     x = functional.max_pool2d(x, (side, 1), 1, (side // 2, 0))
@@ -226,7 +231,7 @@ class Refine(nn.Module):
         weighted = slopes / (
             (1 + 4 * apart * apart) * (1e-4 + slopes * slopes + 4 * misses * misses)
         )
-        sums = torch.cat([(weighted * x).sum(1, keepdim=True) for x in (misses, slopes)], 1)
+        sums = torch.cat([summed(weighted * x) for x in (misses, slopes)], 1)
         sums = box(sums, 5)
         step = -sums[:, :1] / (sums[:, 1:] + 0.05)
         seen = [
@@ -235,7 +240,7 @@ class Refine(nn.Module):
             squashed(fixed[:, 1:] - fixed[:, :1], 2),
             squashed(torch.cat([across, down], 1), 0.05),
             own * 4 - 2,
-            squashed(apart.sum(1, keepdim=True) * near, 2),
+            squashed(summed(apart) * near, 2),
             squashed((2 * fixed[:, :1] - fixed[:, 1:].sum(1, keepdim=True)) * near, 2),
             squashed(box(own, 5) - own, 0.03),
             squashed(sums[:, 1:], 0.5),
@@ -252,7 +257,7 @@ class Refine(nn.Module):
         moved = (
             (0.7 + answer[:, 2:3]) * step
             + 0.3 * answer[:, 3:4]
-            + answer[:, 4:5] * apart.clamp(-0.5, 0.5).mean(1, keepdim=True)
+            + answer[:, 4:5] * summed(apart.clamp(-0.5, 0.5)) / apart.shape[1]
         )
         contrast = (across.abs() + down.abs() + 0.01).clamp(max=0.1)
         return Refined(chosen + moved, answer[:, 6:-4], contrast * answer[:, -4:])
