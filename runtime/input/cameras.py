@@ -117,8 +117,8 @@ def spanned_grid(frames: Frames, form: FrameFormat, description: Description) ->
     elif form.rig:
         stored = form.rig.grid
     elif not isinstance(frames, list | tuple):
-        rows, columns, *_ = (*getattr(frames, "shape", ()), *own)
-        stored = rows, columns
+        shape = getattr(frames, "shape", own)
+        stored = (shape[0], shape[1]) if len(shape) > 2 else own
     elif frames and isinstance(frames[0], list | tuple) and not form.pixel_format:
         stored = len(frames), len(frames[0])
     else:
