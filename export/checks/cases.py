@@ -15,6 +15,7 @@ from lfrt.core.metrics import BORDER, mean_psnr
 from lfrt.core.precisions import Precision
 from lfrt.core.scenes.generator import MAX_DISPARITY, generate
 from lfrt.export.frontend.sources import Source
+from lfrt.export.planes import matches_of
 from lfrt.model import DENSE, VIEWS, Description
 from lfrt.runtime.bundle.folder import Reference
 from lfrt.runtime.bundle.gates import Check, budget_db, fidelity_floor, judge
@@ -82,8 +83,8 @@ def as_planes(pixels: NDArray[Any], description: Description) -> NDArray[Any]:
 def with_images(views: NDArray[Any], description: Description) -> Arrays:
     """A further input image is stood in for by a mirrored view, at the size that it must have."""
     picture = views[0, 0, ::-1]
-    images = {}
-    for port in description.inputs[1:]:
+    images = matches_of(views, description)
+    for port in description.given_inputs:
         image = picture[..., 0] if port.colour == "map" and picture.ndim == 3 else picture
         images[port.name] = image.repeat(port.scale, 0).repeat(port.scale, 1)
     return {VIEWS: views, **images}

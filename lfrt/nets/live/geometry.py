@@ -30,33 +30,35 @@ class SamplingGrid(NamedTuple):
 
     places: Tensor  # (1, 2, H, W): x and y, from -1 to 1 over the whole frame
     unit: Tensor  # (1, 2, 1, 1): how far one pixel of disparity moves them, along x and y
+    cameras: int = CAMERAS  # of each scene. Two are the first row of four.
 
 
-def partners(x: Tensor) -> Tensor:
-    """(4·N, ...) to (12·N, ...): each camera's three partners."""
-    order = torch.tensor([[c ^ pair for pair in (1, 2, 3)] for c in range(CAMERAS)]).flatten()
-    scenes = torch.unflatten(x, 0, (-1, CAMERAS))
+def partners(x: Tensor, cameras: int = CAMERAS) -> Tensor:
+    """(4·N, ...) to (12·N, ...): each camera's partners."""
+    order = torch.tensor([c ^ pair for c in range(cameras) for pair in range(1, cameras)])
+    scenes = torch.unflatten(x, 0, (-1, cameras))
     return scenes.index_select(1, order.to(x.device)).flatten(0, 1)
 
 
-def directions(like: Tensor) -> Tensor:
+def directions(like: Tensor, cameras: int = CAMERAS) -> Tensor:
     """(4·N, 3, 2): x and y from each camera to each partner."""
     steps = [
-        [[((c ^ pair) & 1) - (c & 1), ((c ^ pair) >> 1) - (c >> 1)] for pair in (1, 2, 3)]
-        for c in range(CAMERAS)
+        [[((c ^ pair) & 1) - (c & 1), ((c ^ pair) >> 1) - (c >> 1)] for pair in range(1, cameras)]
+        for c in range(cameras)
     ]
-    return torch.tensor(steps * (like.shape[0] // CAMERAS), dtype=torch.float32, device=like.device)
+    return torch.tensor(steps * (like.shape[0] // cameras), dtype=torch.float32, device=like.device)
 
 
 def seen_by_partners(images: Tensor, disparity: Tensor, sampling: SamplingGrid) -> Tensor:
     """One plane (4·N, 1, ...) at each of K disparities (4·N, K, h, w): (4·N, 3, K, h, w)."""
+    cameras = sampling.cameras
     count = disparity.shape[1]
     (height, width) = disparity.shape[2:]
-    steps = (directions(images) * sampling.unit.view(1, 1, 2))[:, :, None, None, None]
+    steps = (directions(images, cameras) * sampling.unit.view(1, 1, 2))[:, :, None, None, None]
     grids = disparity[:, None, ..., None] * steps + sampling.places.permute(0, 2, 3, 1)
     flat = grids.reshape(-1, count * height, width, 2)
-    seen = functional.grid_sample(partners(images), flat, "bilinear", "border", False)
-    return seen.reshape(-1, PAIRS, count, height, width)
+    seen = functional.grid_sample(partners(images, cameras), flat, "bilinear", "border", False)
+    return seen.reshape(-1, cameras - 1, count, height, width)
 
 
 def seen_on_planes(images: Tensor, base: Tensor, planes: Tensor, sampling: SamplingGrid) -> Tensor:
@@ -102,6 +104,11 @@ def logarithm(x: Tensor) -> Tensor:
 def squashed(x: Tensor, knee: float) -> Tensor:
     """Linear near zero, and within ±2."""
     return 2 * x / (x.abs() + knee)
+
+
+def summed(x: Tensor) -> Tensor:
+    """Over the partners. TensorRT's compiler fails on a sum of one."""
+    return x if x.shape[1] == 1 else x.sum(1, keepdim=True)
 
 
 def dilated(x: Tensor, side: int) -> Tensor:
@@ -190,41 +197,41 @@ class Refined(NamedTuple):
 class Refine(nn.Module):
     """At full size, it picks a side at each depth edge and takes one Lucas-Kanade step."""
 
-    def __init__(self, channels: int, layers: int) -> None:
+    def __init__(self, channels: int, layers: int, pairs: int = PAIRS) -> None:
         super().__init__()
         dilations = [1 + index % 2 for index in range(layers)]
         self.reach = 10 + sum(dilations)
-        self.trunk = Trunk(conv(4 * PAIRS + 8 + HINTS + 4, channels, gain=1.2), dilations)
+        self.trunk = Trunk(conv(4 * pairs + 8 + HINTS + 4, channels, gain=1.2), dilations)
         self.maps_head = conv(channels, 6 + TRAITS + 4, 1, gain=0.05)
 
     def forward(
         self,
         views: Tensor,
-        half: Tensor,
+        guesses: Tensor,
         hints: Tensor,
         luma: Tensor,
-        all_half: Tensor,
+        all_disparity: Tensor,
         near: Tensor,
         sampling: SamplingGrid,
     ) -> Refined:
-        """`views`, `half` and `hints` are being worked on. `luma` and `all_half` are whole."""
+        """`guesses` are a first disparity, and the highest and lowest near it. `luma` and
+        `all_disparity` are whole, and the rest is being worked on."""
         own = views[:, :1]
-        guesses = enlarged(torch.cat([half, *extremes(half, 5)], 1))
         middle = guesses[:, :1]
         fixed = guesses.detach()
         errors = seen_by_partners(luma, fixed, sampling) - own[:, None]
-        theirs = seen_by_partners(all_half.detach(), fixed[:, :1], sampling)[:, :, 0]
+        theirs = seen_by_partners(all_disparity.detach(), fixed[:, :1], sampling)[:, :, 0]
         padded = functional.pad(own, [1] * 4, "replicate")
         across = (padded[:, :, 1:-1, 2:] - padded[:, :, 1:-1, :-2]) / 2
         down = (padded[:, :, 2:, 1:-1] - padded[:, :, :-2, 1:-1]) / 2
-        steps = directions(own)[..., None, None]
+        steps = directions(own, sampling.cameras)[..., None, None]
         slopes = across * steps[:, :, 0] + down * steps[:, :, 1]
         misses = errors[:, :, 0]
         apart = theirs - fixed[:, :1]
         weighted = slopes / (
             (1 + 4 * apart * apart) * (1e-4 + slopes * slopes + 4 * misses * misses)
         )
-        sums = torch.cat([(weighted * x).sum(1, keepdim=True) for x in (misses, slopes)], 1)
+        sums = torch.cat([summed(weighted * x) for x in (misses, slopes)], 1)
         sums = box(sums, 5)
         step = -sums[:, :1] / (sums[:, 1:] + 0.05)
         seen = [
@@ -233,12 +240,12 @@ class Refine(nn.Module):
             squashed(fixed[:, 1:] - fixed[:, :1], 2),
             squashed(torch.cat([across, down], 1), 0.05),
             own * 4 - 2,
-            squashed(apart.sum(1, keepdim=True) * near, 2),
+            squashed(summed(apart) * near, 2),
             squashed((2 * fixed[:, :1] - fixed[:, 1:].sum(1, keepdim=True)) * near, 2),
             squashed(box(own, 5) - own, 0.03),
             squashed(sums[:, 1:], 0.5),
             2 * step,
-            enlarged(hints.float()),
+            hints,
             views[:, 1:] * 8 - 4,
         ]
         answer = self.maps_head(self.trunk(torch.cat(seen, 1))).float()
@@ -250,7 +257,7 @@ class Refine(nn.Module):
         moved = (
             (0.7 + answer[:, 2:3]) * step
             + 0.3 * answer[:, 3:4]
-            + answer[:, 4:5] * apart.clamp(-0.5, 0.5).mean(1, keepdim=True)
+            + answer[:, 4:5] * summed(apart.clamp(-0.5, 0.5)) / apart.shape[1]
         )
         contrast = (across.abs() + down.abs() + 0.01).clamp(max=0.1)
         return Refined(chosen + moved, answer[:, 6:-4], contrast * answer[:, -4:])
