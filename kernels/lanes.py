@@ -314,7 +314,7 @@ def store_interleaved(_, row, column, channels):
     return signature(types.void, row, types.intp, channels), emit
 
 
-def _form_of(function):
+def form_of(function):
     """Decorates what Numba compiles in place of `function`."""
 
     def register(on_lanes):
@@ -330,27 +330,27 @@ def _abs(x):
         return lambda x: _absolute(x)
 
 
-@_form_of(primitives.minimum)
+@form_of(primitives.minimum)
 def _minimum(a, b):
     return _smaller(a, b)
 
 
-@_form_of(primitives.maximum)
+@form_of(primitives.maximum)
 def _maximum(a, b):
     return _larger(a, b)
 
 
-@_form_of(primitives.to_int)
+@form_of(primitives.to_int)
 def _to_int(value):
     return _truncated(value)
 
 
-@_form_of(primitives.to_float)
+@form_of(primitives.to_float)
 def _to_float(index):
     return _converted(index)
 
 
-@_form_of(primitives.exp)
+@form_of(primitives.exp)
 def _exp(value):
     """Within 3e-7 of the result, for sizes under 80."""
     twos = value * float32(1 / math.log(2))
@@ -360,24 +360,24 @@ def _exp(value):
     return series * _same_bits(biased << 23)
 
 
-@_form_of(primitives.read_disparity)
+@form_of(primitives.read_disparity)
 def _read_disparity(scene, camera, row, column):
     pixel = row * scene.surface.shape[2] + column
     return _gather(scene.planes, camera * SURFACE_PLANES, pixel)
 
 
-@_form_of(primitives.read_seeds)
+@form_of(primitives.read_seeds)
 def _read_seeds(scene, camera, row, column):
     return Seeds(*_gather_two(scene.seeds, camera, (row * scene.seeds.shape[2] + column) * 2))
 
 
-@_form_of(primitives.read_surface)
+@form_of(primitives.read_surface)
 def _read_surface(scene, camera, row, column):
     pixel = row * scene.surface.shape[2] + column
     both = _gather_surfaces(scene.planes, scene.surface, camera, pixel)
     return SurfacePair(Surface(*both[:SURFACE_PLANES]), Surface(*both[SURFACE_PLANES:]))
 
 
-@_form_of(primitives.read_luma)
+@form_of(primitives.read_luma)
 def _read_luma(scene, camera, row, column):
     return LumaPair(*_gather_two(scene.luma, camera, row * scene.luma.shape[2] + column))

@@ -46,6 +46,7 @@ INPUT = struct(
     per_radius="f4",
     sizes=("i4", 4),
 )
+SHRINK = struct(source=CAMERA, target=CAMERA, sizes=("i4", 5))
 SHUFFLE = struct(planes=STRIDED, image=STRIDED, sizes=("i4", 3))
 
 
@@ -203,6 +204,14 @@ class Launcher:
             moved = samples.nbytes + target.nbytes
             rows_read = RESAMPLING_TAPS * samples.nbytes
             self.submit(Launch("input.cu", f"resample<{kind}>", grid, arguments, moved, rows_read))
+
+    def shrink(self, camera: DeviceArray, target: DeviceArray, zoom: int) -> None:
+        rows, columns, _ = target.shape
+        fields = strided(camera), strided(target), (*camera.shape, columns, zoom)
+        kernel = f"shrink<{pixel_type(target.dtype)}>"
+        grid = (blocks_for(columns), rows, 1)
+        moved = camera.nbytes + target.nbytes
+        self.submit(Launch("input.cu", kernel, grid, np.array(fields, SHRINK), moved))
 
     def gather(self, frame: Frame, planes: DeviceArray, non_finite: DeviceArray) -> None:
         cameras, count, rows, columns = planes.shape

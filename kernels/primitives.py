@@ -1,10 +1,10 @@
-"""What `views.py` is built from, stated for one pixel in plain Python.
+"""What `views.py` and `detail.py` are built from, stated for one pixel in plain Python.
 
 Each target has its own fast form of these: `lanes.py` on a CPU, and `cuda/views.cu` on a GPU.
 """
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -58,10 +58,30 @@ class Seeds(NamedTuple):
     low: float
 
 
+class Image(NamedTuple):
+    """Pixels as the caller stores them."""
+
+    pixels: NDArray[Any]  # (H, W, C)
+    rows: Axis
+    columns: Axis
+
+
+class Colour(NamedTuple):
+    """A pixel's channels. Those of a grey one are all alike."""
+
+    first: float
+    second: float
+    third: float
+
+
+def axis_of(length: int) -> Axis:
+    last = np.float32(length - 1)
+    return Axis(float(last), float(np.nextafter(last, np.float32(0))))
+
+
 def axes_of(height: int, width: int) -> tuple[Axis, ...]:
     """A scene's rows, columns, fine rows and fine columns."""
-    lasts = np.array([height, width, 2 * height, 2 * width], np.float32) - 1
-    return tuple(Axis(float(last), float(np.nextafter(last, np.float32(0)))) for last in lasts)
+    return tuple(map(axis_of, (height, width, 2 * height, 2 * width)))
 
 
 def minimum(a: float, b: float) -> float:
@@ -114,3 +134,11 @@ def read_surface(scene: Scene, camera: int, row: int, column: int) -> SurfacePai
 def read_luma(scene: Scene, camera: int, row: int, column: int) -> LumaPair:
     """A pixel of the doubled luma, and the one on its right."""
     return LumaPair(*scene.luma[camera, row, column : column + 2, 0].tolist())
+
+
+def read_value(image: Image, row: int, column: int) -> float:
+    return float(image.pixels[row, column, 0])
+
+
+def read_colour(image: Image, row: int, column: int) -> Colour:
+    return Colour(*np.broadcast_to(image.pixels[row, column], 3).astype(float).tolist())

@@ -11,9 +11,11 @@ from lfrt.core.colour import store
 from lfrt.core.conversion import RawFrame
 from lfrt.core.encoding import HIGHLIGHTS
 from lfrt.core.resizing import enlarging_taps
+from lfrt.core.threads import for_each
 from lfrt.kernels.pixels import OCTAVES, Frame, Scale, sampling_step
 
 STRIP_PIXELS = 16384  # keeps a strip's temporaries in the cache
+SHRUNK_ROWS = 32
 
 
 def copy(source: NDArray[Any], target: NDArray[Any]) -> None:
@@ -65,6 +67,24 @@ def measure_scale(frame: Frame, histogram: NDArray[Any]) -> None:
 
 def convert(raw: RawFrame, target: NDArray[Any], *only_for_a_gpu: object) -> None:
     conversion.convert(raw, target)
+
+
+def shrink(camera: NDArray[Any], target: NDArray[Any], zoom: int) -> None:
+    """Each pixel becomes the mean of zoom x zoom. Past the frame, its edge repeats."""
+    import cv2  # slow to import, and a usual frame does not need it
+
+    width = target.shape[1]
+
+    def shrink_strip(top: int) -> None:
+        strip = target[top : top + SHRUNK_ROWS]
+        source = camera[top * zoom : (top + len(strip)) * zoom]
+        missing = np.multiply(strip.shape[:2], zoom) - source.shape[:2]
+        padded = np.pad(source, [(0, missing[0]), (0, missing[1]), (0, 0)], "edge")
+        usable = padded.astype(np.float32) if padded.dtype == np.float16 else padded
+        shrunk = cv2.resize(usable, (width, len(strip)), interpolation=cv2.INTER_AREA)
+        strip[...] = shrunk.reshape(strip.shape)
+
+    for_each(shrink_strip, range(0, len(target), SHRUNK_ROWS))
 
 
 def scale_of(frame: Frame) -> Scale:

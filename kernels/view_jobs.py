@@ -1,5 +1,6 @@
 """What the views kernel is given, on either device."""
 
+from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -13,6 +14,7 @@ CAMERA_PLACES = np.array([(0, 0), (0, 1), (1, 0), (1, 1)])
 MAP_BYTES = 4 * 13 * 4  # at most, for each pixel: what `Renderer.pack` keeps of the four cameras
 CARRIED_VIEWS = 4  # to which a GPU carries a pair's heights at a time
 PAIR_BYTES = MAP_BYTES // 2 + CARRIED_VIEWS * 2 * 2 * 4
+SKETCHED_VIEWS = 16  # of a large frame, at a time
 DISPARITY_SCALE = -1 / LAST  # from pixels between the cameras, to pixels for each step of the grid
 
 
@@ -34,6 +36,20 @@ class Drawing(NamedTuple):
     disparity: Array | None  # (views, rows, columns, 1)
     non_finite: Array
     disparity_scale: float = DISPARITY_SCALE
+
+
+class Detailing(NamedTuple):
+    """Some views of a large frame, with their sketches. There are always four cameras."""
+
+    drawing: Drawing
+    frame: Frame  # the full cameras, and where in them the drawing begins
+    shrunk: Sequence[Array]
+    zoom: int
+    sketch: Array  # (views, rows, columns, channels)
+    sketch_disparity: Array  # (views, rows, columns, 1), in shrunk pixels between the cameras
+    sketch_corner: tuple[int, int]  # in the shrunk frame
+    unit: Array  # that of `ViewMaps`
+    unit_size: Sequence[int]  # of those maps
 
 
 class Renderer(Protocol):

@@ -14,6 +14,7 @@ from lfrt.runtime.backends.stages import StageBackends
 from lfrt.runtime.devices.base import Device, FrameJob, Report
 from lfrt.runtime.fallbacks import Fallbacks, KernelError
 from lfrt.runtime.input.step import InputStep
+from lfrt.runtime.output.magnifier import SKETCH_BYTES
 from lfrt.runtime.request import Request
 from lfrt.runtime.sample import sample_request
 from lfrt.runtime.stats import Recorder
@@ -26,6 +27,7 @@ from lfrt.runtime.tiling.planner import (
     still_serves,
 )
 from lfrt.runtime.tiling.workspace import Workspace
+from lfrt.runtime.zoom import shrunk_size, zoom_for
 
 KERNEL = "its own kernel for the last stage"
 
@@ -130,14 +132,15 @@ class Executor:
 
     def _submit_in_any_tiles(self, request: Request, graphs: Sequence[StageBackends]) -> FrameJob:
         graph = self._graph_for(request, graphs)
+        zoom = _zoom_of(request, graph)
         workload = Workload(
-            *request.size,
+            *shrunk_size(request.size, zoom),
             views=len(request.selection.positions),
             group_pixels=self._device.group_pixels,
             half=graph.half,
             kernel_bytes=graph.kernel.bytes_a_pixel if graph.kernel else None,
             staging=request.transferred_bytes() * self._device.staged_copies,
-            held=request.converted_bytes,
+            held=request.converted_bytes + self._bytes_to_shrink(request, zoom),
             tile=self._tile,
             memory_use=graph.memory_use,
         )
@@ -156,6 +159,13 @@ class Executor:
             self._release()
             plan = self._smaller(graph, plan, workload, cause)
             self._recorder.count("retries")
+
+    def _bytes_to_shrink(self, request: Request, zoom: int) -> int:
+        if zoom == 1:
+            return 0
+        cameras = sum(camera.nbytes for camera in request.cameras)
+        uploads = 0 if request.on_gpu else self._device.staged_copies
+        return SKETCH_BYTES + cameras // zoom**2 + cameras * uploads
 
     def _prepared_plan(self, graph: StageBackends, workload: Workload) -> Plan | None:
         if self._ready is None or self._ready.graph is not graph:
@@ -180,7 +190,8 @@ class Executor:
         try:
             compiling = self._compile and graph.would_compile()
             if compiling:
-                self._begin(sample_request(graph.bundle, request), _ignore, _ignore).finish()
+                sample = sample_request(graph.bundle, request, workload.height, workload.width)
+                self._begin(sample, _ignore, _ignore).finish()
                 self._device.release()
             graph.speed_up(compiling)
         except BaseException:
@@ -195,10 +206,10 @@ class Executor:
     ) -> FrameJob:
         assert self._ready
         workspace = self._ready.workspace
-        request = self._input.prepared(request)
+        request = self._input.prepared(request, _zoom_of(request, self._ready.graph))
         job = self._device.begin(request, workspace.plan.window, record)
         try:
-            self._input.run(request, job)
+            request = self._input.run(request, job)
             if workspace.manifest.description.is_matched and not request.maps:
                 request = self._input.matched(request, job)
             workspace.run(request, job, progress)
@@ -253,6 +264,13 @@ class Executor:
                 for graph in (*self._graphs, *self._leaner):
                     graph.close()
                 self._device.close()
+
+
+def _zoom_of(request: Request, graph: StageBackends) -> int:
+    """Only a last stage that is a kernel can give its views the full cameras' detail."""
+    return (
+        zoom_for(*request.size) if graph.kernel and request.may_shrink and not request.maps else 1
+    )
 
 
 def _ignore(_: object) -> None:

@@ -89,10 +89,19 @@ class Request:
     graph: int | None = None  # this one of the bundle's graphs, whatever the frame's size
     scale: Array | None = None  # on the device, once the input step has a place for it
     continues: bool = False  # the request before it was for other views of the same frame
+    may_shrink: bool = True  # the gates compare the network itself, at any size
+    # Once the input step has shrunk a large frame's `cameras`: by how much, and what they were.
+    zoom: int = 1
+    originals: Sequence[Array] = ()
 
     @property
     def size(self) -> tuple[int, int]:
         return self.cameras[0].shape[0], self.cameras[0].shape[1]
+
+    @property
+    def full_size(self) -> Sequence[Array]:
+        """The cameras, at the result's own resolution."""
+        return self.originals or self.cameras
 
     @property
     def on_gpu(self) -> bool:
@@ -200,7 +209,7 @@ class RequestMaker:
         first = cameras.pixels[0]
         colour = colour_for("ycbcr" if first.ndim == 3 else "luma", first.dtype)
         request = self._assembled(cameras, colour, call, Relay(), streams, is_raw=True)
-        return replace(request, graph=graph)
+        return replace(request, graph=graph, may_shrink=False)
 
     def _assembled(
         self,

@@ -30,9 +30,9 @@ def sample_inputs(bundle: Bundle, height: int, width: int) -> dict[str, NDArray[
     return inputs
 
 
-def sample_request(bundle: Bundle, like: Request) -> Request:
-    """Those inputs at the size of `like`. It has no results."""
-    images = sample_inputs(bundle, *like.size)
+def sample_request(bundle: Bundle, like: Request, height: int, width: int) -> Request:
+    """With those inputs, and no results."""
+    images = sample_inputs(bundle, height, width)
     views = images.pop(VIEWS)
     _, stored, _, maps = cameras_in(views, images, bundle.manifest, PLAIN, np.asarray)
     maps = [np.asarray(plane) for plane in maps]

@@ -161,3 +161,26 @@ __global__ void __launch_bounds__(256, 4) resample(const __grid_constant__ Input
     }
     store_samples<T>(a, y, x, sum);
 }
+
+struct ShrinkArguments {
+    Camera source, target;
+    int height, width, channels;  // of the source
+    int columns, zoom;
+};
+
+// Each pixel becomes the mean of zoom x zoom. Past the frame, its edge repeats.
+template <class T>
+__global__ void shrink(const __grid_constant__ ShrinkArguments a) {
+    int x = blockIdx.x * blockDim.x + threadIdx.x, y = blockIdx.y;
+    if (x >= a.columns) return;
+    char* pixel = (char*)a.target.data + y * a.target.row + x * a.target.column;
+    for (int c = 0; c < a.channels; ++c) {
+        float sum = 0;
+        for (int down = 0; down < a.zoom; ++down) {
+            const char* row = a.source.data + min(y * a.zoom + down, a.height - 1) * a.source.row + c * a.source.channel;
+            for (int across = 0; across < a.zoom; ++across)
+                sum += load<T>(row + min(x * a.zoom + across, a.width - 1) * a.source.column);
+        }
+        store<T>(pixel + c * a.target.channel, sum / (a.zoom * a.zoom), 65535);
+    }
+}

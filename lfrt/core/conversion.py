@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     from lfrt.core.rig import Rig
 
 SHADING_TERMS = 5
+STRIP_PIXELS = 2**20
+FILTER_REACH = 8  # rows: of the demosaicing and the resampling together, and rounding
 
 
 class Curve(NamedTuple):
@@ -42,34 +44,64 @@ def shading_terms(x: NDArray[Any], y: NDArray[Any], size: tuple[int, int]) -> li
 
 
 def convert(raw: RawFrame, target: NDArray[Any]) -> None:
-    """`target` is (H, W, C)."""
+    """`target` is (H, W, C). It works in strips, so that a large frame takes no more memory."""
+    height, width, _ = target.shape
+    step = max(1, STRIP_PIXELS // width)
+    for top in range(0, height, step):
+        rows = np.arange(top, min(height, top + step))
+        pixels = _curved(_moved(raw, rows, (height, width)), raw, target.shape[2])
+        if raw.curve.shading.any():
+            places = np.arange(width, dtype=np.float32), rows.astype(np.float32)[:, None]
+            terms = zip(raw.curve.shading, shading_terms(*places, (height, width)), strict=True)
+            pixels *= np.exp(sum(weight * term for weight, term in terms))[..., None]
+        store(pixels, target[top : top + step], raw.white)
+
+
+def _moved(raw: RawFrame, rows: NDArray[Any], size: tuple[int, int]) -> NDArray[np.float32]:
+    """These rows of the corrected frame, as (rows, W, planes)."""
+    places = raw.rig.places(raw.camera, rows) if raw.rig else None
+    read = (rows if places is None else places[1]).clip(0, size[0] - 1)
+    # Chroma and Bayer's pattern repeat after two rows, so what is read starts on an even row.
+    first = max(0, int(read.min()) - FILTER_REACH) // 2 * 2
+    end = min(size[0], (int(read.max()) + FILTER_REACH) // 2 * 2)
+    pixels = _unpacked(raw, first, end, size)
+    if places is None:
+        return pixels[rows[0] - first : rows[-1] + 1 - first]
+    return resampled(pixels, places[0], places[1] - np.float32(first))
+
+
+def resampled(pixels: NDArray[np.float32], x: NDArray[Any], y: NDArray[Any]) -> NDArray[np.float32]:
+    """A Lanczos filter keeps them sharp: sharp scenes lose 0.4 dB more to a bicubic one."""
     import cv2  # slow to import, and a plain frame does not need it
 
-    height, width, channels = target.shape
-    planes: list[Any] = [np.ascontiguousarray(plane, np.float32) for plane in raw.planes]
-    if raw.bayer >= 0:
-        planes = _demosaiced(planes[0], raw.bayer)
-    for index, plane in enumerate(planes):
-        if plane.shape != (height, width):
-            planes[index] = cv2.resize(plane, (width, height), interpolation=cv2.INTER_NEAREST)
-    pixels: Any = cv2.merge(planes)
-    if raw.rig:
-        pixels = raw.rig.moved(raw.camera, pixels)
+    moved = cv2.remap(pixels, x, y, cv2.INTER_LANCZOS4, borderMode=cv2.BORDER_REPLICATE)
+    return np.asarray(moved, np.float32).reshape(*x.shape, *pixels.shape[2:])
+
+
+def _unpacked(raw: RawFrame, first: int, end: int, size: tuple[int, int]) -> NDArray[np.float32]:
+    """Those rows of the buffer, with every plane at full size."""
+    import cv2
+
+    planes: list[Any] = []
+    for plane in raw.planes:
+        step = 1 if plane.shape[0] == size[0] else 2
+        part: Any = np.ascontiguousarray(plane[first // step : -(-end // step)], np.float32)
+        if part.shape != (end - first, size[1]):
+            part = cv2.resize(part, (size[1], end - first), interpolation=cv2.INTER_NEAREST)
+        planes.append(part)
+    return np.atleast_3d(cv2.merge(_demosaiced(planes[0], raw.bayer) if raw.bayer >= 0 else planes))
+
+
+def _curved(pixels: NDArray[np.float32], raw: RawFrame, channels: int) -> NDArray[np.float32]:
+    import cv2
+
     matrix = raw.matrix[:channels, [*range(channels), 3]]
-    gains, exponent, shading = raw.curve
+    gains, exponent, _ = raw.curve
     if exponent == 1:
-        pixels = cv2.transform(pixels, matrix * gains[:channels, None])
-    else:
-        pixels = np.maximum(cv2.transform(pixels, matrix / np.float32(raw.white)), 0)
-        pixels = cv2.transform(
-            pixels ** np.float32(exponent), np.diag(raw.white * gains[:channels])
-        )
-    pixels = pixels.reshape(target.shape)
-    if shading.any():
-        rows, columns = (np.arange(side, dtype=np.float32) for side in (height, width))
-        terms = shading_terms(columns, rows[:, None], (height, width))
-        pixels *= np.exp(sum(s * term for s, term in zip(shading, terms, strict=True)))[..., None]
-    store(pixels, target, raw.white)
+        return np.atleast_3d(cv2.transform(pixels, matrix * gains[:channels, None]))
+    shares = np.maximum(cv2.transform(pixels, matrix / np.float32(raw.white)), 0)
+    scaling = np.diag(raw.white * gains[:channels])
+    return np.atleast_3d(cv2.transform(shares ** np.float32(exponent), scaling))
 
 
 def _demosaiced(mosaic: NDArray[Any], order: int) -> list[NDArray[Any]]:

@@ -4,7 +4,6 @@ import json
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from typing import Any, Self
 
 import cv2
@@ -17,7 +16,7 @@ from lfrt.core import tone as tones
 from lfrt.core.aliases import PathLike
 from lfrt.core.buffers import PixelFormat, plain_frame
 from lfrt.core.colour import check_bits, white_level
-from lfrt.core.conversion import SHADING_TERMS, Curve, RawFrame, convert
+from lfrt.core.conversion import SHADING_TERMS, Curve, RawFrame, convert, resampled
 from lfrt.core.encoding import Encoding
 from lfrt.core.errors import Error, brief
 from lfrt.core.grid import GridShape, as_shape, shape_text
@@ -25,6 +24,7 @@ from lfrt.core.host_frames import frames_in
 from lfrt.core.io.atomic import staged
 from lfrt.core.io.files import as_path
 from lfrt.core.limits import MAX_SIDE
+from lfrt.core.margins import Margins
 from lfrt.core.orientation import AS_STORED, ORIENTATIONS
 from lfrt.core.tone import Tone
 
@@ -143,10 +143,12 @@ class Rig:
         return Tone(self.gains, self.exponents, self.shading)
 
     def with_tone(self, tone: Tone) -> Self:
-        """It shares this one's tables, which are slow to make."""
-        rig = replace(self, gains=tone.gains, exponents=tone.exponents, shading=tone.shading)
-        vars(rig)["_tables"] = self._tables
-        return rig
+        return replace(self, gains=tone.gains, exponents=tone.exponents, shading=tone.shading)
+
+    def resized(self, size: tuple[int, int]) -> Self:
+        """For the same cameras' frames, once they are shrunk to (height, width)."""
+        factors = np.divide(size, self.size)[::-1, None, None]
+        return replace(self, size=size, offsets=(self.offsets * factors).astype(np.float32))
 
     @classmethod
     def from_maps(
@@ -248,29 +250,30 @@ class Rig:
                 "Fit one at this size."
             )
 
-    @cached_property
-    def _tables(self) -> list[NDArray[np.float32]]:
-        """It is filled on first use."""
-        return []
-
-    @property
-    def tables(self) -> NDArray[np.float32]:
-        """(cameras, 2, H, W): the x and y at which each corrected pixel is read."""
-        if not self._tables:
-            rows, columns = (_basis(np.arange(n), n).astype(np.float32) for n in self.size)
-            tables = rows @ self.offsets.astype(np.float32) @ columns.T
-            tables += np.indices(self.size, np.float32)[::-1]
-            self._tables.append(tables)
-        return self._tables[0]
+    def places(self, camera: int, rows: NDArray[Any] | None = None) -> NDArray[np.float32]:
+        """(2, rows, W): the x and y at which that camera's corrected pixels are read."""
+        height, width = self.size
+        rows = np.arange(height) if rows is None else rows
+        columns = np.arange(width)
+        down, across = (
+            _basis(*axis).astype(np.float32) for axis in ((rows, height), (columns, width))
+        )
+        places: NDArray[np.float32] = down @ self.offsets[camera].astype(np.float32) @ across.T
+        places[0] += columns
+        places[1] += rows[:, None]
+        return places
 
     def moved(self, camera: int, pixels: NDArray[np.float32]) -> NDArray[np.float32]:
-        """One camera's (H, W, C) pixels at their corrected places.
+        """One camera's (H, W[, C]) pixels at their corrected places."""
+        return resampled(pixels, *self.places(camera))
 
-        A Lanczos filter keeps them sharp: sharp scenes lose 0.4 dB more to a bicubic one.
-        """
-        x, y = self.tables[camera]
-        moved = cv2.remap(pixels, x, y, cv2.INTER_LANCZOS4, borderMode=cv2.BORDER_REPLICATE)
-        return np.asarray(moved, np.float32).reshape(pixels.shape)
+    @property
+    def margins(self) -> Margins:
+        """Within these, some camera has no pixels of its own, and its edge is repeated."""
+        rows, columns = map(_basis, _fitted_places(self.size), self.size)
+        x, y = (rows @ self.offsets @ columns.T).swapaxes(0, 1)
+        past_each_edge = -y[:, 0], y[:, -1], -x[..., 0], x[..., -1]
+        return Margins(*(max(0.0, float(each.max())) for each in past_each_edge))
 
     def added_to(self, raw: RawFrame, camera: int, bits: int | None, is_bgr: bool) -> RawFrame:
         """That camera's buffer, with this correction as well."""

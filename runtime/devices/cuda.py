@@ -58,7 +58,7 @@ class Cuda:
         self, request: Request, window: tuple[int, int], record: Callable[[Report], None]
     ) -> CudaJob:
         for array in [
-            *request.cameras,
+            *request.full_size,
             *(raw.planes[0] for raw in request.raws),
             *(output.parts[0][1] for output in request.outputs),
         ]:

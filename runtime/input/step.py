@@ -1,4 +1,4 @@
-"""The first step of a frame: conversion and the rig's correction, and then the frame's scale."""
+"""The first step of a frame: conversion and the rig's correction, shrinking, and the scale."""
 
 from dataclasses import replace
 
@@ -11,6 +11,7 @@ from lfrt.kernels import twins
 from lfrt.kernels.pixels import OCTAVES, Frame, Scale
 from lfrt.runtime.devices.base import Device, FrameJob, phase
 from lfrt.runtime.request import Request
+from lfrt.runtime.zoom import shrunk_size
 
 
 class InputStep:
@@ -32,7 +33,7 @@ class InputStep:
             self._arrays[name] = self._device.empty(shape, dtype)
         return self._arrays[name]
 
-    def prepared(self, request: Request) -> Request:
+    def prepared(self, request: Request, zoom: int) -> Request:
         """As the rest of the frame sees it."""
         self.converted = None
         if request.raws:
@@ -41,29 +42,41 @@ class InputStep:
             request = replace(
                 request, cameras=[self.converted[n] for n in range(len(request.raws))]
             )
+        if zoom > 1:
+            first = request.cameras[0]
+            shape = len(request.cameras), *shrunk_size(request.size, zoom), first.shape[2]
+            shrunk = self._array("shrunk", shape, first.dtype)
+            cameras = [shrunk[n] for n in range(shape[0])]
+            request = replace(request, cameras=cameras, zoom=zoom, originals=request.cameras)
         if request.colour.exposure:
             request = replace(request, scale=self._array("scale", (len(Scale._fields),)))
         return request
 
-    def run(self, request: Request, job: FrameJob) -> None:
-        """`request` is the `prepared` one."""
+    def run(self, request: Request, job: FrameJob) -> Request:
+        """`request` is the `prepared` one. It comes back with any `originals` on the device."""
         ops = self._device.ops
         with phase(job, "in"):
             for index, raw in enumerate(request.raws):
                 planes = [job.on_device(f"plane {index} {n}", p) for n, p in enumerate(raw.planes)]
-                ops.convert(
-                    raw._replace(planes=planes), request.cameras[index], *self._rig_arrays(raw, job)
-                )
-            if request.scale is None:
-                return
-            frame = Frame(request.cameras, request.colour, scale=request.scale)
-            # It is made for a frame on the host too, since that may be a warm-up.
-            histogram = self._array("histogram", (OCTAVES + 1,))
-            if request.on_gpu:
-                ops.measure_scale(frame, histogram)
-            else:  # a frame on the host crosses to a GPU one tile at a time
-                for index, value in enumerate(twins.measured_scale(frame)):
-                    ops.fill(request.scale[index : index + 1], value)
+                target = request.full_size[index]
+                ops.convert(raw._replace(planes=planes), target, *self._rig_arrays(raw, job))
+            originals = [job.on_device(f"camera {n}", c) for n, c in enumerate(request.originals)]
+            for original, camera in zip(originals, request.cameras, strict=False):
+                ops.shrink(original, camera, request.zoom)
+            if request.scale is not None:
+                self._measure_scale(request, request.scale)
+        return replace(request, originals=originals) if originals else request
+
+    def _measure_scale(self, request: Request, scale: Array) -> None:
+        ops = self._device.ops
+        frame = Frame(request.cameras, request.colour, scale=scale)
+        # It is made for a frame on the host too, since that may be a warm-up.
+        histogram = self._array("histogram", (OCTAVES + 1,))
+        if request.on_gpu:
+            ops.measure_scale(frame, histogram)
+        else:  # a frame on the host crosses to a GPU one tile at a time
+            for index, value in enumerate(twins.measured_scale(frame)):
+                ops.fill(scale[index : index + 1], value)
 
     def matched(self, request: Request, job: FrameJob) -> Request:
         """With a stereo pair's matches as its maps. They are always found on the CPU."""

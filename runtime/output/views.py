@@ -3,6 +3,7 @@
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, ClassVar, cast
 
 import numpy as np
@@ -10,12 +11,14 @@ from numpy.typing import NDArray
 
 from lfrt.core.arrays import Array
 from lfrt.core.errors import brief
+from lfrt.kernels import detail_gpu
 from lfrt.kernels.launcher import Launcher
 from lfrt.kernels.pair_gpu import GpuPairRenderer
 from lfrt.kernels.view_jobs import (
     DISPARITY_SCALE,
     MAP_BYTES,
     PAIR_BYTES,
+    Detailing,
     Drawing,
     Renderer,
     ViewMaps,
@@ -27,6 +30,7 @@ from lfrt.runtime.bundle.manifest import Manifest
 from lfrt.runtime.devices.base import Device, FrameJob, phase
 from lfrt.runtime.fallbacks import KernelError, is_out_of_memory
 from lfrt.runtime.output.base import TileTargets
+from lfrt.runtime.output.magnifier import Magnifier
 from lfrt.runtime.request import Request
 
 
@@ -52,12 +56,17 @@ class ViewsKernel:
         self._packed_for: Callable[[], FrameJob | None] = lambda: None
         height, width = self._view_maps.surface.shape[2:]
         self._renderer: Renderer
+        add_detail: Callable[[Detailing], None] = _add_detail_on_cpu
         if device.gpu:
-            self._renderer = self._on_gpu((height, width), allocate, cast(Launcher, device.ops))
+            launcher = cast(Launcher, device.ops)
+            self._renderer = self._on_gpu((height, width), allocate, launcher)
+            add_detail = partial(detail_gpu.add_detail, launcher)
         else:
             with _failures_as_kernel_errors():
                 on_cpu = self._on_cpu()
             self._renderer = on_cpu((height, width), allocate)
+        unit = self._view_maps.unit
+        self._magnifier = Magnifier(self._renderer, add_detail, unit, (height, width), allocate)
 
     @staticmethod
     def _on_cpu() -> Callable[..., Renderer]:
@@ -84,7 +93,10 @@ class ViewsKernel:
                     aims[is_captured] = 0
                 scale = DISPARITY_SCALE * request.selection.step
                 drawing = Drawing(aims, picture, disparity, job.bad_output, scale)
-                self._renderer.draw(drawing, frame, box.rows.start, box.columns.start)
+                if request.zoom > 1:
+                    self._magnifier.draw(drawing, frame, request, box)
+                else:
+                    self._renderer.draw(drawing, frame, box.rows.start, box.columns.start)
                 rows, columns = box.size
                 for slot in np.flatnonzero(is_captured):
                     camera = frame.cameras[slots["captured"][slot]][frame.top :, frame.left :]
@@ -101,6 +113,12 @@ class PairKernel(ViewsKernel):
         from lfrt.kernels.pair_cpu import CpuPairRenderer
 
         return CpuPairRenderer
+
+
+def _add_detail_on_cpu(job: Detailing) -> None:
+    from lfrt.kernels.detail_cpu import add_detail  # Numba is slow to import
+
+    add_detail(job)
 
 
 def _paired(

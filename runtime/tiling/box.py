@@ -1,5 +1,6 @@
 """`Box`: a rectangle of pixels, which also indexes an array."""
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 
@@ -17,6 +18,16 @@ class Box(NamedTuple):
 
     def reduced(self, factor: int) -> "Box":
         return Box(*(slice(axis.start // factor, -(-axis.stop // factor)) for axis in self))
+
+    def widened(self, margin: int) -> "Box":
+        return Box(*(slice(max(0, axis.start - margin), axis.stop + margin) for axis in self))
+
+    def pieces(self, height: int, width: int) -> Iterator["Box"]:
+        """That cover it, each of at most this size."""
+        for top in range(self.rows.start, self.rows.stop, height):
+            for left in range(self.columns.start, self.columns.stop, width):
+                piece = Box(slice(top, top + height), slice(left, left + width))
+                yield piece.clipped(self.rows.stop, self.columns.stop)
 
     def clipped(self, height: int, width: int) -> "Box":
         ends = zip(self, (height, width), strict=True)

@@ -15,6 +15,7 @@ from lfrt.runtime.backends.stages import StageBackends
 from lfrt.runtime.bundle.manifest import SHARE
 from lfrt.runtime.devices.base import FrameJob, phase
 from lfrt.runtime.output.base import LastStage, TileTargets
+from lfrt.runtime.output.magnifier import LARGEST_PIECE
 from lfrt.runtime.output.scatter import ScatteredGraph
 from lfrt.runtime.request import Request
 from lfrt.runtime.tiling.box import Box
@@ -168,13 +169,20 @@ class Workspace:
             # Nothing is delivered, but a graph may still add to the watched means.
             is_graph = self._backends.kernel is None
             return partial(self._run_group, stage, job) if is_graph else lambda views: None
-        targets = TileTargets(
-            self._frame(request, job, tile.window, interior),
-            interior,
-            interior.within(tile.window),
-            [(out, job.targets(out, interior.scaled(out.scale))) for out in request.outputs],
-        )
+        if request.zoom > 1:
+            return partial(self._write_large, request, job, interior)
+        frame = self._frame(request, job, tile.window, interior)
+        targets = _targets(request, job, frame, interior, interior.within(tile.window))
         return lambda views: self._last_stage.write(request, job, views, targets)
+
+    def _write_large(self, request: Request, job: FrameJob, interior: Box, views: slice) -> None:
+        """In pieces no larger than a window, which the transfer buffers hold."""
+        full = interior.scaled(request.zoom).clipped(*request.originals[0].shape[:2])
+        for piece in full.pieces(*map(min, LARGEST_PIECE, self.plan.window)):
+            corner = piece.rows.start, piece.columns.start
+            frame = Frame(request.originals, request.colour, *corner, request.scale)
+            targets = _targets(request, job, frame, piece, piece)
+            self._last_stage.write(request, job, views, targets)
 
     def _frame(self, request: Request, job: FrameJob, window: Box, origin: Box) -> Frame:
         if self._in_patches:  # a mirrored window reads pixels from outside itself
@@ -242,3 +250,8 @@ class Workspace:
             elif name in self._stored:
                 interior = self._part(self.buffers, name, tile.interior.within(tile.window))
                 self._ops.copy(interior, self._part(self._stored, name, tile.interior))
+
+
+def _targets(request: Request, job: FrameJob, frame: Frame, box: Box, inside: Box) -> TileTargets:
+    outputs = [(out, job.targets(out, box.scaled(out.scale))) for out in request.outputs]
+    return TileTargets(frame, box, inside, outputs)

@@ -103,7 +103,7 @@ def test_a_low_dark_camera_is_corrected(cameras):
     crooked[-1] = 0.9 * row[-1, :-3]
     rig = lfrt.Rig.fit(crooked[None])
     assert rig.grid == (1, len(cameras))
-    drops = rig.tables[:, 1].mean((1, 2))
+    drops = [rig.places(camera)[1].mean() for camera in range(len(rig.offsets))]
     assert drops[-1] - drops[0] == pytest.approx(3, abs=0.1)
     assert rig.gains[-1].mean() / rig.gains[0].mean() == pytest.approx(1 / 0.9, abs=0.015)
 

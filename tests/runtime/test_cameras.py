@@ -89,7 +89,7 @@ def test_opencvs_calibration(scene):
         (192, 256), *([each] * 4 for each in (matrix, distortion, turn, matrix))
     )
     tables = cv2.initUndistortRectifyMap(matrix, distortion, turn, matrix, (256, 192), cv2.CV_32FC1)
-    assert np.abs(rig.tables[3] - tables).max() < 0.01
+    assert np.abs(rig.places(3) - tables).max() < 0.01
 
 
 def aligned_case(seed):
@@ -167,7 +167,7 @@ def test_a_rig_is_fitted_from_the_buffers_that_an_engine_takes(scene):
         lfrt.Rig.fit(buffers, pixel_format="nv12"),
         lfrt.Rig.fit(cameras[..., ::-1], channel_order="bgr"),
     ):
-        assert np.abs(fitted.tables - expected.tables).max() < 0.2
+        assert max(np.abs(fitted.places(n) - expected.places(n)).max() for n in range(4)) < 0.2
         assert np.abs(fitted.gains - expected.gains).max() < 0.02
 
 
