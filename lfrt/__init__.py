@@ -14,8 +14,8 @@ from lfrt.core.version import VERSION
 
 if TYPE_CHECKING:
     from lfrt import layouts as layouts
-    from lfrt.core.display import quilt as quilt
-    from lfrt.core.display import refocus as refocus
+    from lfrt.core.display.quilts import quilt as quilt
+    from lfrt.core.display.refocusing import refocus as refocus
     from lfrt.core.io.files import read as read
     from lfrt.core.io.writing import write as write
     from lfrt.core.rig import Rig as Rig
@@ -35,7 +35,8 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 # Each is imported on first use, so that a camera loop never waits for the exporter's libraries.
 _HOMES = {
-    "core.display": ("quilt", "refocus"),
+    "core.display.quilts": ("quilt",),
+    "core.display.refocusing": ("refocus",),
     "core.io.files": ("read",),
     "core.io.writing": ("write",),
     "core.rig": ("Rig",),

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from lfrt.core import fitting, terminal, tone
@@ -25,6 +26,7 @@ class Capture:
     encoding: Encoding
     rig: Rig | None
     orientation: str
+    shrink: float = 1  # the factor by which the stored frames were shrunk
 
     @property
     def order(self) -> Orientation:
@@ -35,12 +37,6 @@ class Capture:
         engine.rig = self.rig
         engine.orientation = self.orientation
 
-    def corrected(self, cameras: NDArray[Any]) -> NDArray[Any]:
-        """As the engine's first step leaves them, for a measurement."""
-        if self.rig:
-            cameras = self.rig.apply(cameras, bits=self.encoding.bits)
-        return self.order.arranged(cameras)
-
 
 def examined(
     frames: Sequence[NDArray[Any]],
@@ -50,6 +46,7 @@ def examined(
     orientation: str,
     *,
     is_rig: bool,
+    shrink: float = 1,
 ) -> Capture:
     """`rig` and `orientation` are the options. `is_rig` is false for the corners of a dense scene,
     which one lens or one renderer made."""
@@ -58,11 +55,14 @@ def examined(
     if rig not in (AUTO, NO_RIG):
         found = Rig.load(rig)
         order = found.orientation
+        size = frames[0].shape[2], frames[0].shape[3]
+        if shrink < 1 and np.allclose(np.multiply(found.size, shrink), size, atol=1):
+            found = found.resized(size)
     elif rig == AUTO and is_rig and fitting.can_be_fitted(frames[0].shape):
         found, order = _fitted(frames, encoding, source)
     if orientation == AUTO:
         orientation = announced(order or measured_order(frames, encoding), source)
-    return Capture(encoding, found, orientation)
+    return Capture(encoding, found, orientation, shrink)
 
 
 def _fitted(

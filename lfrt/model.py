@@ -193,5 +193,9 @@ class Description:
     def makes_map(self) -> bool:
         return self.outputs[0].colour == "map"
 
+    @property
+    def makes_disparity(self) -> bool:
+        return any(port.name == "disparity" for port in self.outputs[1:])
+
     def padded(self, side: int) -> int:
         return -(-side // self.multiple) * self.multiple

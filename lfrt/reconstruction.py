@@ -29,57 +29,63 @@ UNCALIBRATED_REMEDY = "Use --precision fp32, or build with --calibration on such
 UNEVEN_TONE = "differ in brightness, gamma or shading, which the new views blend unevenly"
 
 
+class Asked(NamedTuple):
+    """Of an engine, beside the cameras."""
+
+    select: list[Position] | None = None
+    grid: ViewOptions = ViewOptions()
+    tiling: str = "exact"
+    images: Mapping[str, Any] | None = None
+    with_maps: bool = False
+
+
 class Result(NamedTuple):
     views: NDArray[Any]
     unmatched: float | None  # the share of the frame, for a model that watches it
     has_uneven_tone: bool = False  # that is left in the views, and does not count as unmatched
     is_uncalibrated: bool = False  # it ran in INT8, and is noisier or brighter than that expects
+    maps: NDArray[Any] | None = None  # of disparity, if they were asked for
 
 
-def reconstruct(
-    engine: Engine,
-    cameras: NDArray[Any],
-    tiling: str = "exact",
-    select: list[Position] | None = None,
-    images: Mapping[str, Any] | None = None,
-    grid: ViewOptions = ViewOptions(),
-) -> Result:
+def reconstruct(engine: Engine, cameras: NDArray[Any], asked: Asked) -> Result:
+    """Selected views form one row."""
     shares = []
+    grid = asked.grid
 
-    def network(views: NDArray[Any]) -> NDArray[Any]:
-        result: NDArray[Any] = engine(
-            views, select=select, views=grid.sides(), span=grid.span, images=images
+    def network(views: NDArray[Any]) -> Any:
+        made = engine(
+            views,
+            select=asked.select,
+            views=grid.sides(),
+            span=grid.span,
+            disparity=asked.with_maps,
+            images=asked.images,
         )
         shares.append(engine.stats.unmatched)
-        return result
+        return made
 
-    if tiling == "paper":
-        if images:
+    if asked.tiling == "paper":
+        if asked.images:
             raise Error("The paper's tiling takes views only. Leave --tiling out.")
-        dense = run_paper_tiles(network, cameras, engine.manifest.description.scale)
+        made = run_paper_tiles(network, cameras, engine.manifest.description.scale)
     else:
-        dense = network(cameras)
+        made = network(cameras)
+    views, maps = made if asked.with_maps else (made, None)
+    if asked.select:
+        views = views[None]
+        maps = None if maps is None else maps[None]
     known = [share for share in shares if share is not None]
-    return Result(dense, float(np.mean(known)) if known else None)
+    return Result(views, float(np.mean(known)) if known else None, maps=maps)
 
 
-def views_of(
-    engine: Engine,
-    cameras: NDArray[Any],
-    capture: Capture,
-    wanted: list[Position] | None,
-    tiling: str = "exact",
-    images: Mapping[str, Any] | None = None,
-    grid: ViewOptions = ViewOptions(),
-) -> Result:
-    """The cameras, the positions and the result are all as stored. Wanted views form one row."""
-    if tiling == "paper" and capture.rig:  # a rig is for whole frames
+def views_of(engine: Engine, cameras: NDArray[Any], capture: Capture, asked: Asked) -> Result:
+    """The cameras, the positions and the result are all as stored."""
+    if asked.tiling == "paper" and capture.rig:  # a rig is for whole frames
         cameras = capture.rig.apply(cameras, bits=capture.encoding.bits)
         capture = replace(capture, rig=None)
     capture.set_on(engine)
-    views, unmatched, *_ = reconstruct(engine, cameras, tiling, wanted, images, grid)
-    result = Result(views[None] if wanted else views, unmatched, False, _is_uncalibrated(engine))
-    if not is_mismatched(engine, unmatched) or not can_be_fitted(cameras.shape):
+    result = reconstruct(engine, cameras, asked)._replace(is_uncalibrated=_is_uncalibrated(engine))
+    if not is_mismatched(engine, result.unmatched) or not can_be_fitted(cameras.shape):
         return result
     # The model's measure takes a difference of tone for parallax, so it is taken again without.
     difference = tone.measure([cameras], capture.encoding)

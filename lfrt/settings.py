@@ -1,11 +1,16 @@
-"""How a command runs a model, and how it reads its input."""
+"""How a command runs a model, how it reads its input, and which views it makes and shows."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 from lfrt.core.crops import Stored
+from lfrt.core.display.quilts import check_aspect
+from lfrt.core.display.refocusing import check_aperture
+from lfrt.core.display.views import check_focus, check_near
 from lfrt.core.errors import Error
+from lfrt.core.grid import as_shape
 from lfrt.core.io import containers, images
 from lfrt.core.io.files import ImageLayout, open_listed, open_views
 from lfrt.core.ordering import AUTO
@@ -79,6 +84,7 @@ class InputOptions:
 class ViewOptions:
     views: str | None = None
     span: float = 1
+    max_side: int | None = None
 
     def __post_init__(self) -> None:
         self.sides()
@@ -88,3 +94,41 @@ class ViewOptions:
 
     def result(self, description: Description) -> tuple[int, int]:
         return self.sides() or description.grid.result
+
+    def shrink(self, size: Sequence[int]) -> float:
+        """The factor for cameras of this size."""
+        return min(1, self.max_side / max(size)) if self.max_side else 1
+
+
+@dataclass(frozen=True)
+class DisplayOptions:
+    """Each is None unless the user gave it."""
+
+    focus: float | None = None
+    focus_at: str | None = None
+    aperture: float | None = None
+    near: int | None = None
+    quilt: str | None = None
+    aspect: float | None = None
+
+    def __post_init__(self) -> None:
+        check_focus(self.focus)
+        check_near(self.near)
+        check_aspect(self.aspect)
+        if self.aperture is not None:
+            check_aperture(self.aperture)
+        if self.pixel() and self.focus is not None:
+            raise Error("--focus and --focus-at both set the focus. Give one.")
+        self.tiles()
+
+    def pixel(self) -> tuple[int, int] | None:
+        """Its x and y."""
+        if self.focus_at is None:
+            return None
+        if not (match := re.fullmatch(r"\s*(\d+)\s*,\s*(\d+)\s*", self.focus_at)):
+            raise Error(f"--focus-at {self.focus_at} is not a pixel. Write X,Y, as in 640,360.")
+        return int(match[1]), int(match[2])
+
+    def tiles(self) -> tuple[int, int] | None:
+        """Columns and rows."""
+        return as_shape(parse_pair(self.quilt, "--quilt", "11x6")) if self.quilt else None

@@ -5,23 +5,26 @@ import json
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Literal, NamedTuple
 
 from lfrt.batch.ledger import Entry, Ledger
-from lfrt.batch.outputs import Form
 from lfrt.batch.tasks import Task, segments
 from lfrt.capture import NO_RIG
 from lfrt.core.errors import Error, brief
+from lfrt.core.io.atomic import staged
 from lfrt.core.io.naming import usual_grid
 from lfrt.core.io.takes import Take
+from lfrt.core.io.writing import is_one_file
 from lfrt.core.ordering import AUTO
 from lfrt.core.rig import Rig
+from lfrt.outputs.form import Form
 from lfrt.runtime.bundle.folder import MANIFEST, open_bundle
 from lfrt.scenes import ModelChoice
-from lfrt.settings import EngineOptions, InputOptions, ViewOptions
+from lfrt.settings import DisplayOptions, EngineOptions, InputOptions, ViewOptions
 
 SEGMENT = re.compile(r"_\d{6,}$")
 
@@ -39,16 +42,17 @@ def failure(task: Task, error: Exception) -> Outcome:
 
 
 @dataclass(frozen=True)
-class BatchJob:
-    ledger: Ledger
+class Job:
     models: ModelChoice
     form: Form
     running: EngineOptions
     reading: InputOptions
     force: bool
-    rig: str = "auto"
-    focus: float | None = None
-    spread: ViewOptions = ViewOptions()
+    rig: str
+
+    def writing(self, entry: Entry, name: str, notes: list[str]) -> AbstractContextManager[Path]:
+        """Yields a scratch path to make an output at."""
+        raise NotImplementedError
 
     @cached_property
     def settings(self) -> str:
@@ -60,16 +64,18 @@ class BatchJob:
         ]
         inexact = running.precision, running.accept_tiling_error
         rig = self.rig if self.rig in (AUTO, NO_RIG) else Rig.load(self.rig).corrections()
+        form = self.form
         stated = {
             "depth": running.bits,
             "rig": None if rig == AUTO else rig,
-            "plane of focus": self.focus,
-            "views": None if self.spread == ViewOptions() else asdict(self.spread),
+            "views": None if form.spread == ViewOptions() else asdict(form.spread),
+            "display": None if form.wishes == DisplayOptions() else asdict(form.wishes),
             "tiles": [running.tile, running.memory_limit] if running.accept_tiling_error else None,
         }
         # Options that were left out do not count, so that adding one outdates no record.
         options = [{name: value} for name, value in stated.items() if value is not None]
-        return _digest([bundles, inexact, asdict(self.form), asdict(self.reading), *options])
+        written = {"kind": form.kind, "image_format": form.image_format, "select": form.select}
+        return _digest([bundles, inexact, written, asdict(self.reading), *options])
 
     def take(self, task: Task) -> Take:
         grid = self.reading.sides()
@@ -86,6 +92,29 @@ class BatchJob:
         return Entry(
             f"{task.name}.{self.form.kind}", recipe, [str(path.resolve()) for path in task.paths]
         )
+
+
+@dataclass(frozen=True)
+class SingleJob(Job):
+    """That of `lfrt run`, which keeps no record."""
+
+    output: Path
+
+    def path_for(self, name: str, is_take: bool) -> Path:
+        """A file that goes into a folder gets the `name` that a batch gives it."""
+        is_file = self.form.is_one_file(is_take)
+        return self.output / name if is_file and not is_one_file(self.output) else self.output
+
+    def writing(self, entry: Entry, name: str, notes: list[str]) -> AbstractContextManager[Path]:
+        return staged(self.path_for(name, is_take=True))
+
+
+@dataclass(frozen=True)
+class BatchJob(Job):
+    ledger: Ledger
+
+    def writing(self, entry: Entry, name: str, notes: list[str]) -> AbstractContextManager[Path]:
+        return self.ledger.writing(entry, name, notes)
 
     def named(self, tasks: Sequence[Task], segment: int | None) -> Iterator[Task]:
         """Each task, or its segments, under the first of its names that no other input holds."""

@@ -8,37 +8,36 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from lfrt.batch.job import BatchJob
+from lfrt.batch.job import Job
 from lfrt.batch.lags import find_lags
-from lfrt.batch.outputs import Convergence
 from lfrt.batch.watching import Watcher, thumbnails
 from lfrt.capture import NO_RIG, Capture, examined
 from lfrt.core import tone
-from lfrt.core.display import parallax_of
 from lfrt.core.encoding import Encoding
 from lfrt.core.fitting import Geometry, InOneRowError, can_be_fitted
 from lfrt.core.io.takes import Take
 from lfrt.core.ordering import AUTO
 from lfrt.core.orientation import AS_STORED
 from lfrt.core.rig import Rig
-from lfrt.model import Description
+from lfrt.outputs.presenter import Presenter
 from lfrt.reconstruction import NOTICEABLE_TONE
-from lfrt.scenes import Scene
 
 SUSPICIOUS_LEVELS = 0.015  # between the cameras' mean levels: past it, their tone is measured
 
 
 @dataclass(frozen=True)
 class Setup:
-    capture: Capture
-    toward: Convergence
+    presenter: Presenter
     take: Take | None = None
+    samples: Sequence[
+        NDArray[Any]
+    ] = ()  # of a take that is shown, on which its staging is measured
     notes: list[str] = field(default_factory=list)
     matches_each_frame: bool = False
 
     def capture_for(self, cameras: NDArray[Any]) -> Capture:
         """With this frame's own gains, if the cameras flicker."""
-        capture = self.capture
+        capture = self.presenter.capture
         if not self.matches_each_frame:
             return capture
         known = capture.rig.tone if capture.rig else tone.Tone.neutral(math.prod(cameras.shape[:2]))
@@ -53,20 +52,17 @@ class Setup:
         return replace(capture, rig=rig.with_tone(difference.tone))
 
 
-def scene_setup(job: BatchJob, scene: Scene) -> Setup:
-    shown = [scene.cameras] if job.form.kind in ("quilt", "video") else []
-    return Setup(scene.capture, _convergence(job, scene.description, scene.capture, shown))
-
-
-def take_setup(job: BatchJob, take: Take, name: str) -> Setup:
+def take_setup(job: Job, take: Take, name: str) -> Setup:
     try:
         return _take_setup(job, take, name)
     except InOneRowError as error:
         return _take_setup(job, take.as_row(job.models.row_order(error, name)), name)
 
 
-def _take_setup(job: BatchJob, take: Take, name: str) -> Setup:
+def _take_setup(job: Job, take: Take, name: str) -> Setup:
     model = job.models.description(take.grid)
+    size = take.size()
+    take = take.shrunk(job.form.shrink(model, size, is_take=True))
     samples = take.samples()
     encoding = Encoding.of(
         samples[0] if len(samples) == 1 else np.stack(samples)[:, :, :, ::3, ::3],
@@ -92,12 +88,14 @@ def _take_setup(job: BatchJob, take: Take, name: str) -> Setup:
         for camera, lag in enumerate(lags)
         if lag
     ]
-    toward = _convergence(job, model, capture, samples if job.form.kind == "quilt" else [])
-    return Setup(capture, toward, take, notes, can_be_fitted(take.grid) and job.rig != NO_RIG)
+    job.form.check_for(model)
+    presenter = Presenter(job.form, model, capture, take.grid, size, is_take=True)
+    shown = samples if presenter.display else []
+    return Setup(presenter, take, shown, notes, can_be_fitted(take.grid) and job.rig != NO_RIG)
 
 
 def _examined(
-    job: BatchJob, take: Take, encoding: Encoding, name: str
+    job: Job, take: Take, encoding: Encoding, name: str
 ) -> tuple[Capture, list[NDArray[Any]]]:
     """A dead or frozen camera would look like a fault of the rig, so such frames are left out."""
     samples = take.samples()
@@ -110,21 +108,4 @@ def _examined(
         sound = samples
         rig = NO_RIG if rig == AUTO else rig
         orientation = AS_STORED if (rig, orientation) == (NO_RIG, AUTO) else orientation
-    return examined(sound, encoding, name, rig, orientation, is_rig=True), sound
-
-
-def _convergence(
-    job: BatchJob, model: Description, capture: Capture, frames: Sequence[NDArray[Any]]
-) -> Convergence:
-    if not frames:
-        return Convergence(0, 0)
-    found = [parallax_of(capture.corrected(frame), capture.encoding) for frame in frames]
-    shift = (
-        float(np.median([each.middle for each in found]))
-        * (frames[0].shape[1] - 1)
-        * job.spread.span
-        * model.scale
-    )
-    if job.focus is not None:
-        shift = job.focus * (job.spread.result(model)[1] - 1)
-    return Convergence(shift, int(np.sign(sum(each.near for each in found))))
+    return examined(sound, encoding, name, rig, orientation, is_rig=True, shrink=take.shrink), sound

@@ -11,7 +11,7 @@ from pathlib import Path
 from lfrt.batch.ledger import Ledger
 from lfrt.core.errors import Error
 from lfrt.core.io import images, video
-from lfrt.core.io.files import holds_views, is_eslf, scenes_beside, visible
+from lfrt.core.io.files import holds_views, is_eslf, opens, scenes_beside, visible
 from lfrt.core.io.naming import by_corner, by_side
 from lfrt.core.io.takes import Take
 
@@ -19,7 +19,7 @@ from lfrt.core.io.takes import Take
 @dataclass(frozen=True)
 class Task:
     name: str
-    paths: tuple[Path, ...]  # one scene, or a rig's videos row by row
+    paths: tuple[Path, ...]  # one scene, or each camera's image or video, row by row
     is_take: bool = False
     frames: range | None = None  # of a take that is cut into segments
 
@@ -47,16 +47,29 @@ def find_tasks(inputs: Sequence[Path], output: Path, single_images: bool) -> lis
     """With `single_images`, each picture is a scene and each video a take."""
     paths = list(dict.fromkeys(path.absolute() for path in inputs))
     videos = [path for path in paths if _is_video(path)]
+    pictures = [path for path in paths if _is_picture(path)]
+    # A file that holds several cameras is a scene by itself, and then so are the others.
+    are_cameras = len(pictures) > 1 and not single_images and not opens(pictures[0])
+    grouped = [] if single_images else [*videos, *(pictures if are_cameras else [])]
     tasks = []
-    if videos and not single_images:
-        folders = [list(group) for _, group in itertools.groupby(videos, lambda path: path.parent)]
-        for rig in folders if all(len(group) > 1 for group in folders) else [videos]:
-            stem = re.sub(r"[\W_]*\d*$", "", commonprefix([path.stem for path in rig]))  # noqa: RUF071
-            tasks.append(Task(stem or "take", _by_corner(rig) or tuple(rig), True))
+    for rig in _rigs([path for path in grouped if path in videos]):
+        tasks.append(Task(_common_stem(rig) or "take", _by_corner(rig) or tuple(rig), True))
+    for rig in _rigs([path for path in grouped if path in pictures]):
+        tasks.append(Task(_common_stem(rig) or rig[0].resolve().parent.name, tuple(rig)))
     for path in paths:
-        if single_images or path not in videos:
+        if path not in grouped:
             tasks += _tasks_in(path, output.resolve(), single_images) or [_single(path)]
     return list({tuple(path.resolve() for path in task.paths): task for task in tasks}.values())
+
+
+def _rigs(files: list[Path]) -> list[list[Path]]:
+    """Each folder's files are one, unless every camera has a folder of its own."""
+    folders = [list(group) for _, group in itertools.groupby(files, lambda path: path.parent)]
+    return folders if all(len(group) > 1 for group in folders) else [files]
+
+
+def _common_stem(files: list[Path]) -> str:
+    return re.sub(r"[\W_]*\d*$", "", commonprefix([path.stem for path in files]))  # noqa: RUF071
 
 
 def left_out(inputs: Sequence[Path], tasks: Sequence[Task]) -> list[Path]:
@@ -73,6 +86,10 @@ def left_out(inputs: Sequence[Path], tasks: Sequence[Task]) -> list[Path]:
 
 def _is_video(path: Path) -> bool:
     return path.suffix.lower() in video.SUFFIXES and not path.is_dir()
+
+
+def _is_picture(path: Path) -> bool:
+    return path.suffix.lower() in images.SUFFIXES and not (path.is_dir() or is_eslf(path))
 
 
 def _by_corner(videos: list[Path]) -> tuple[Path, ...]:

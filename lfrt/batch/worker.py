@@ -4,20 +4,24 @@ import itertools
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
-from lfrt.batch.job import BatchJob, Outcome, failure
+from lfrt.batch.job import Job, Outcome, failure
 from lfrt.batch.ledger import Entry
-from lfrt.batch.setups import Setup, scene_setup, take_setup
+from lfrt.batch.setups import Setup, take_setup
 from lfrt.batch.tasks import Task
 from lfrt.batch.watching import Watcher
 from lfrt.capture import Capture
 from lfrt.core import terminal
 from lfrt.core.errors import Error
 from lfrt.core.grid import GridShape
-from lfrt.reconstruction import check_match, is_mismatched, views_of
+from lfrt.outputs.form import ARRAYS
+from lfrt.outputs.presenter import Presenter
+from lfrt.outputs.staging import Staging
+from lfrt.reconstruction import Result, check_match, is_mismatched
 from lfrt.runtime.engine import Engine
 from lfrt.runtime.selection import Arrangement, select_views
 from lfrt.runtime.streaming import FrameStream
@@ -36,6 +40,7 @@ class _Progress:
     grid: GridShape = field(init=False)  # as it is stored, which decides the model
     moments: Sequence[int] = (0,)
     watcher: Watcher | None = None
+    staging: Staging | None = None
     notes: list[str] = field(default_factory=list)
     error: Exception | None = None
 
@@ -43,25 +48,30 @@ class _Progress:
 class TakeFrame(NamedTuple):
     progress: _Progress
     number: int
-    pixels: NDArray[Any] | None  # the cameras, and then the views. None follows an error.
+    cameras: NDArray[Any] | None = None
     capture: Capture | None = None
+    result: Result | None = None  # in place of those two, once it is made. None follows an error.
 
 
 class Worker:
-    def __init__(self, job: BatchJob) -> None:
+    def __init__(self, job: Job) -> None:
         self.job = job
         self._engines: dict[Models, Engine] = {}
         if job.models.named:  # refuse at once
             description = self._engine_for((2, 2)).manifest.description
-            if description.makes_map and job.form.kind not in ("npy", "mat", "h5"):
+            job.form.check_for(description)
+            if description.makes_map and job.form.kind not in ARRAYS:
                 raise Error(
                     "The result is a map, which a picture would clip. Use --to npy, mat or h5."
                 )
             if not description.each_view:
-                arrangement = Arrangement(None, job.spread.sides(), job.spread.span)
-                wanted = job.form.positions(description, job.spread.result(description))
+                spread = job.form.spread
+                arrangement = Arrangement(None, spread.sides(), spread.span)
+                wanted = job.form.select
                 select_views(description, wanted, raw=False, every=False, arrangement=arrangement)
-        self._last_take: tuple[object, Setup] | None = None  # its segments share it
+        # A take's segments share these.
+        self._last_take: tuple[object, Setup] | None = None
+        self._last_staging: tuple[Setup, Staging, list[str]] | None = None
 
     def _engine_for(self, grid: GridShape) -> Engine:
         models = self.job.models.for_grid(grid)
@@ -102,20 +112,21 @@ class Worker:
                 if progress.watcher:
                     progress.watcher.see_cameras(number, cameras)
                 capture = progress.setup.capture_for(cameras)
-                if progress.watcher and capture is not progress.setup.capture:
+                if progress.watcher and capture is not progress.setup.presenter.capture:
                     progress.watcher.see_flicker(number)
                 yield TakeFrame(progress, number, cameras, capture)
         except Exception as error:
             progress.error = error
-            yield TakeFrame(progress, 0, None)
+            yield TakeFrame(progress, 0)
 
     def _scene(self, progress: _Progress) -> Iterable[NDArray[Any]]:
         task = progress.task
         job = self.job
-        stored = job.reading.open(task.paths[0])
+        stored = job.reading.open(*task.paths)
         settings = job.running.bits, job.rig, job.reading.orientation
-        scene = scene_of(stored, job.models, task.name, *settings)
-        progress.setup = scene_setup(job, scene)
+        shrink_for = partial(job.form.shrink, is_take=False)
+        scene = scene_of(stored, job.models, task.name, *settings, shrink_for)
+        progress.setup = Setup(Presenter.of(job.form, scene))
         progress.grid = scene.stored.grid
         return [scene.cameras]
 
@@ -130,7 +141,7 @@ class Worker:
         progress.grid = found.grid
         moments = task.frames or range(len(found))
         progress.moments = found.whole(moments)
-        progress.watcher = Watcher(found.camera_name, progress.setup.capture.encoding)
+        progress.watcher = Watcher(found.camera_name, progress.setup.presenter.capture.encoding)
         progress.notes += progress.setup.notes
         if gaps := found.gaps(moments):
             progress.notes.append(
@@ -142,28 +153,25 @@ class Worker:
 
     def _infer(self, frame: TakeFrame, taken: Callable[[], None]) -> TakeFrame:
         taken()
-        progress, number, cameras, capture = frame
+        progress, number, cameras, capture, _ = frame
         if cameras is None or capture is None or progress.error:
-            return TakeFrame(progress, number, None)
+            return TakeFrame(progress, number)
         try:
-            return TakeFrame(progress, number, self._views(progress, number, cameras, capture))
+            return TakeFrame(
+                progress, number, result=self._views(progress, number, cameras, capture)
+            )
         except Exception as error:
             progress.error = error
-            return TakeFrame(progress, number, None)
+            return TakeFrame(progress, number)
 
     def _views(
         self, progress: _Progress, number: int, cameras: NDArray[Any], capture: Capture
-    ) -> NDArray[Any]:
-        form = self.job.form
+    ) -> Result:
         watcher = progress.watcher
         engine = self._engine_for(progress.grid)
-        description = engine.manifest.description.on(cameras.shape[:2])
-        shape = self.job.spread.result(description)
-        wanted = form.positions(description, shape)
-        # A display's views move the right way, however the cameras were stored.
-        if form.kind == "quilt" and wanted:
-            wanted = [capture.order.stored_position(position, shape) for position in wanted]
-        result = views_of(engine, cameras, capture, wanted, grid=self.job.spread)
+        if progress.setup.samples and progress.staging is None:
+            progress.staging = self._staging(progress, engine)
+        result = progress.setup.presenter.views(engine, cameras, capture)
         if watcher is None:
             progress.notes += check_match(progress.task.name, engine, result, self.job.force)
         elif result.has_uneven_tone:
@@ -172,42 +180,47 @@ class Worker:
             watcher.see_mismatch(number, result.unmatched)
         if watcher and result.is_uncalibrated:
             watcher.see_uncalibrated(number)
-        is_loop = form.kind == "video" and not (watcher or wanted)
-        return capture.order.apply(result.views) if is_loop else result.views
+        return result
+
+    def _staging(self, progress: _Progress, engine: Engine) -> Staging:
+        setup = progress.setup
+        if self._last_staging is None or self._last_staging[0] is not setup:
+            presenter = setup.presenter
+            results = (
+                presenter.views(engine, each, setup.capture_for(each)) for each in setup.samples
+            )
+            notes: list[str] = []
+            staging = presenter.staging(
+                list(map(presenter.survey, results)), progress.task.name, notes
+            )
+            self._last_staging = setup, staging, notes
+        _, staging, notes = self._last_staging
+        progress.notes += notes
+        return staging
 
     def _write(
         self, progress: _Progress, made: Iterator[TakeFrame], advanced: Callable[[float], object]
     ) -> str:
-        def checked() -> Iterator[tuple[int, NDArray[Any]]]:
-            for _, number, views, _ in made:
-                if views is None:
+        def checked() -> Iterator[Result]:
+            for frame in made:
+                if frame.result is None:
                     assert progress.error
                     raise progress.error
-                yield number, views
+                yield frame.result
                 advanced(1 / len(progress.moments))
             self._judge(progress)
 
         task = progress.task
-        form = self.job.form
-        frames = checked()
-        first = next(frames)
-        name = form.name(task.name, first[1], task.is_take)
-        setup = progress.setup
-        take = setup.take
-        encoding = setup.capture.encoding
-        with self.job.ledger.writing(progress.entry, name, progress.notes) as path:
-            if take is None:
-                form.write_scene(path, first[1], encoding, setup.toward)
+        results = checked()
+        first = next(results)
+        presenter = progress.setup.presenter
+        name = presenter.name(task.name)
+        with self.job.writing(progress.entry, name, progress.notes) as path:
+            if take := progress.setup.take:
+                every = itertools.chain([first], results)
+                presenter.write_take(path, take, progress.moments, every, progress.staging)
             else:
-                times = take.seconds - take.seconds[first[0]]
-                form.write_take(
-                    path,
-                    ((n, times[n], views) for n, views in itertools.chain([first], frames)),
-                    take.rate,
-                    take.sound(progress.moments[0], progress.moments[-1]),
-                    encoding,
-                    setup.toward,
-                )
+                presenter.write_scene(path, first, task.name, progress.notes)
         return name
 
     def _judge(self, progress: _Progress) -> None:

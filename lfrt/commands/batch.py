@@ -11,24 +11,24 @@ import typer
 from lfrt.batch.cluster import run_on_ray
 from lfrt.batch.job import BatchJob, Outcome
 from lfrt.batch.ledger import Ledger
-from lfrt.batch.outputs import Form, Kind
 from lfrt.batch.tasks import Task, find_tasks, left_out
 from lfrt.batch.worker import Worker
 from lfrt.commands import options, parsing
 from lfrt.core import terminal
-from lfrt.core.display import check_focus
 from lfrt.core.errors import Error
-from lfrt.core.io import video
 from lfrt.core.rig import Rig
+from lfrt.outputs.form import Form, Kind
 from lfrt.runtime.bundle.folder import open_bundle, shipped_names
 from lfrt.scenes import ModelChoice
-from lfrt.settings import EngineOptions, InputOptions, ViewOptions
+from lfrt.settings import DisplayOptions, EngineOptions, InputOptions, ViewOptions
 
 
 def batch(
     inputs: Annotated[
         list[Path],
-        typer.Argument(help="Scenes, folders of them, folders of a rig's videos, or its videos."),
+        typer.Argument(
+            help="Scenes, folders of them, folders of a rig's videos, or each camera's file."
+        ),
     ],
     output: Annotated[Path, typer.Option("--output", "-o", help="The folder for all outputs.")],
     to: Annotated[Kind, typer.Option(help="What to write for each input.")] = "views",
@@ -36,8 +36,8 @@ def batch(
     running: EngineOptions = EngineOptions(),
     reading: InputOptions = InputOptions(),
     spread: ViewOptions = ViewOptions(),
+    wishes: DisplayOptions = DisplayOptions(),
     rig: options.RigChoice = "auto",
-    focus: options.Focus = None,
     select: options.Select = None,
     force: options.Force = False,
     image_format: options.ImageFormat = "png",
@@ -56,32 +56,26 @@ def batch(
 
     Example: lfrt batch cam0.mp4 cam1.mp4 cam2.mp4 cam3.mp4 -o out/ --to quilt
     """
-    wanted = list(map(parsing.position, select or ()))
-    check_focus(focus)
+    form = Form(to, image_format, parsing.positions(select), spread, wishes)
     if workers and not ray:
         raise Error("--workers goes with --ray. One process already uses every core.")
     if rig not in ("auto", "none"):
         Rig.load(rig)  # refuse a bad one at once
     job = BatchJob(
-        Ledger(output.resolve()),
         ModelChoice(tuple(map(_as_workers_find_it, model or ()))),
-        Form(to, image_format, tuple(dict.fromkeys(wanted)) if wanted else None),
+        form,
         running,
         reading,
         force,
         rig if rig in ("auto", "none") else str(Path(rig).resolve()),
-        focus,
-        spread,
+        Ledger(output.resolve()),
     )
     tasks = find_tasks(inputs, output, reading.layout is not None)
     has_takes = any(task.is_take for task in tasks)
     if segment and not has_takes:
         raise Error("--segment cuts takes, and these inputs hold none. Leave it out.")
-    has_loops = to == "video" and not all(task.is_take for task in tasks)
-    if focus is not None and not (to == "quilt" or has_loops):
-        raise Error("--focus is for quilts and loops. Leave it out.")
-    if to == "video" or has_takes:
-        video.pyav()
+    if has_takes:
+        form.check_for_takes()
     if unused := left_out(inputs, tasks):
         terminal.aside.print(f"Not light fields, and so not used: {', '.join(map(str, unused))}")
     outcomes: list[Outcome] = []

@@ -16,7 +16,7 @@ from lfrt.core.ordering import in_order
 from lfrt.core.units import parse_bytes
 from lfrt.evaluation.diagonal_figure import check_figure, draw_diagonals
 from lfrt.evaluation.scoring import Trial
-from lfrt.reconstruction import reconstruct
+from lfrt.reconstruction import Asked, reconstruct
 from lfrt.runtime.bundle.folder import open_bundle
 from lfrt.runtime.choosing import choose_engine
 from lfrt.runtime.engine import Engine
@@ -103,10 +103,10 @@ def _unrefined(model: str, like: Engine, running: EngineOptions) -> Engine:
 def _scores(trial: Trial, engine: Engine, unrefined: Engine | None, tiling: str) -> dict[str, Any]:
     plain = "bicubic" if trial.description.scale > 1 else "blend"
     baseline = trial.baseline()
-    result = reconstruct(engine, trial.given, tiling, images=trial.images).views
+    result = reconstruct(engine, trial.given, Asked(tiling=tiling, images=trial.images)).views
     curves = {plain: baseline}
     if unrefined:
-        curves["TTSR alone"] = reconstruct(unrefined, trial.given, tiling).views
+        curves["TTSR alone"] = reconstruct(unrefined, trial.given, Asked(tiling=tiling)).views
     curves["whole pipeline" if unrefined else "lfrt"] = result
     similarity = trial.ssim(result)
     return {

@@ -13,7 +13,7 @@ from lfrt.core.orientation import NAMED
 from lfrt.runtime.backends.table import BACKENDS
 from lfrt.runtime.bundle.folder import DEFAULT_MODEL, ROW_MODEL
 from lfrt.runtime.engine import Engine
-from lfrt.settings import EngineOptions, InputOptions, ViewOptions
+from lfrt.settings import DisplayOptions, EngineOptions, InputOptions, ViewOptions
 
 Json = terminal.Json
 
@@ -66,9 +66,28 @@ Views = Annotated[
 Span = Annotated[float, Option(help="Widens or narrows that stretch about its middle.")]
 Force = Annotated[bool, Option("--force", help="Write the views even if the cameras do not match.")]
 ImageFormat = Annotated[str, Option(help="Of the images written: png, tif, bmp or jpg.")]
+MaxSide = Annotated[
+    int | None, Option(min=8, help="Shrink the input first, to at most this many pixels a side.")
+]
+
+# How it is shown.
 Focus = Annotated[
     float | None,
     Option(help="The disparity in focus, in pixels for each view. Default: the middle."),
+]
+FocusAt = Annotated[
+    str | None, Option(metavar="X,Y", help="Focus on this pixel of the central view.")
+]
+Aperture = Annotated[
+    float | None, Option(help="Of a refocused picture, as a share of the views' span. Default: 1.")
+]
+Near = Annotated[
+    int | None,
+    Option(help="1 or -1: the sign of the disparity toward the cameras. Default: found."),
+]
+Tiles = Annotated[str | None, Option(help="A quilt's COLUMNSxROWS. Default: 8x6.")]
+Aspect = Annotated[
+    float | None, Option(help="A quilt's tile, as its width over its height. Default: a view's.")
 ]
 
 # A PyTorch module.
@@ -104,7 +123,15 @@ GROUPS: dict[type, dict[str, object]] = {
         "bits": Bits,
     },
     InputOptions: {"layout": Layout, "grid": Grid, "key": Key, "orientation": Orientation},
-    ViewOptions: {"views": Views, "span": Span},
+    ViewOptions: {"views": Views, "span": Span, "max_side": MaxSide},
+    DisplayOptions: {
+        "focus": Focus,
+        "focus_at": FocusAt,
+        "aperture": Aperture,
+        "near": Near,
+        "quilt": Tiles,
+        "aspect": Aspect,
+    },
 }
 
 

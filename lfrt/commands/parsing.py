@@ -21,6 +21,10 @@ def position(text: str) -> Position:
     return row, column
 
 
+def positions(texts: list[str] | None) -> tuple[Position, ...] | None:
+    return tuple(dict.fromkeys(map(position, texts))) if texts else None
+
+
 def size(text: str) -> tuple[int, int]:
     """WIDTHxHEIGHT as (height, width)."""
     return parse_pair(text, "--size", "1920x1080")[::-1]

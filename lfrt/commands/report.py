@@ -1,22 +1,29 @@
 """`lfrt report`: one page that shows what a model makes of a scene."""
 
+import math
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from numpy.typing import NDArray
 
 from lfrt.commands import options
 from lfrt.core import terminal
-from lfrt.core.crops import cameras_of, truth_of
+from lfrt.core.crops import truth_of
+from lfrt.core.display.views import Size
 from lfrt.core.grid import holds_shape
 from lfrt.core.io.atomic import refuse_existing, staged
-from lfrt.core.ordering import in_order
+from lfrt.core.ordering import AUTO, in_order
 from lfrt.evaluation.contenders import own_source, source_of, usual_engines
+from lfrt.model import Description
 from lfrt.reconstruction import Result, check_match, warn_of
 from lfrt.report.findings import examine
 from lfrt.report.page import render
 from lfrt.runtime.bundle.folder import open_bundle
+from lfrt.scenes import ModelChoice, Scene, scene_of
 from lfrt.settings import EngineOptions, InputOptions
+
+LONGEST_SIDE = 1024  # of the views from a rig, since the page shows them no larger
 
 
 def report(
@@ -39,19 +46,23 @@ def report(
     Example: lfrt report scene/ -o report.html
     """
     refuse_existing(output)
-    bundle = open_bundle(model)
     stored = reading.open(scene)
-    layout_of_views = bundle.manifest.description.on(stored.grid).grid
-    if holds_shape(stored.grid, layout_of_views.scene):
-        views = truth_of(stored, layout_of_views.scene)
+    choice = ModelChoice((model,) if model else ())
+    grid = choice.description(stored.grid).grid
+    if holds_shape(stored.grid, grid.scene):
+        views = in_order(truth_of(stored, grid.scene), stored, running.bits, reading.orientation)
     else:
-        views = cameras_of(stored, layout_of_views)
-    views = in_order(views, stored, running.bits, reading.orientation)
+        found = scene_of(
+            stored, choice, scene, running.bits, AUTO, reading.orientation, _shrink_for
+        )
+        stored = found.stored
+        views = _corrected_cameras(found)
+    bundle = open_bundle(*choice.for_grid(stored.grid))
     named = source or (own_source(bundle) if compare else None)
     module = source_of(bundle, named, weights, trust_checkpoint) if named else None
     with (
         staged(output) as scratch,
-        running.load(model, pixels=stored.view_pixels()) as engine,
+        running.load(choice.for_grid(stored.grid), pixels=math.prod(views.shape[2:4])) as engine,
         terminal.steps() as announce,
     ):
         others = usual_engines(bundle, engine.device) if compare else []
@@ -61,3 +72,20 @@ def report(
         announce("Compressing the pictures")
         scratch.write_text(render(findings), "utf-8")
     terminal.out.print(f"Wrote {output}. Open it in a browser.")
+
+
+def _shrink_for(description: Description, size: Size) -> float:
+    return min(1, LONGEST_SIDE / (max(size) * description.scale))
+
+
+def _corrected_cameras(scene: Scene) -> NDArray[Any]:
+    """Of more cameras than the model takes, the outer ones. PyTorch's module knows no others."""
+    capture = scene.capture
+    cameras = scene.cameras
+    if capture.rig:
+        cameras = capture.rig.apply(cameras, bits=capture.encoding.bits)
+    cameras = capture.encoding.normalised(capture.order.arranged(cameras))
+    if not scene.description.spans(scene.stored.grid):
+        return cameras
+    rows, columns = (max(1, side - 1) for side in scene.stored.grid)
+    return cameras[::rows, ::columns]

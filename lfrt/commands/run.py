@@ -1,6 +1,9 @@
 """`lfrt run`: one light field in, its views out."""
 
+import math
 import time
+from contextlib import closing
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -8,43 +11,48 @@ import numpy as np
 import typer
 from numpy.typing import NDArray
 
-from lfrt.commands import options, parsing
-from lfrt.core import display, terminal
+from lfrt.batch.job import SingleJob
+from lfrt.batch.tasks import Task, find_tasks
+from lfrt.batch.worker import Worker
+from lfrt.commands import destination, options, parsing
+from lfrt.core import terminal
 from lfrt.core.crops import Stored
 from lfrt.core.errors import Error, brief
 from lfrt.core.grid import Grid, shape_text
-from lfrt.core.io import animation, images, writing
-from lfrt.core.io.atomic import refuse_existing, staged
+from lfrt.core.io import images, writing
+from lfrt.core.io.atomic import refuse_existing
 from lfrt.core.io.files import ImageLayout
-from lfrt.reconstruction import check_match, views_of, warn_of
+from lfrt.outputs.displays import Quilt
+from lfrt.outputs.form import Form, Kind
+from lfrt.outputs.presenter import Presenter
+from lfrt.reconstruction import check_match, warn_of
 from lfrt.scenes import ModelChoice, scene_of
-from lfrt.settings import EngineOptions, InputOptions, ViewOptions
+from lfrt.settings import DisplayOptions, EngineOptions, InputOptions, ViewOptions
 
 
 def run(
     inputs: Annotated[
         list[Path],
-        typer.Argument(
-            help="A folder of views, an image, .npy, .mat or .h5; or each camera's image."
-        ),
+        typer.Argument(help="A light field or a stereo file, or each camera's image or video."),
     ],
     output: Annotated[
         Path,
         typer.Option("--output", "-o", help="A new folder, image, .npy, .mat, .h5, .gif or .mp4."),
     ],
+    to: Annotated[
+        Kind | None, typer.Option(help="What to write. Default: what the output's name says.")
+    ] = None,
     model: options.Models = None,
     running: EngineOptions = EngineOptions(),
     reading: InputOptions = InputOptions(),
     spread: ViewOptions = ViewOptions(),
+    wishes: DisplayOptions = DisplayOptions(),
     rig: options.RigChoice = "auto",
     image: Annotated[
         list[str] | None,
         typer.Option(help="NAME=FILE, for a model that takes a further image or map."),
     ] = None,
-    refocus: Annotated[
-        bool, typer.Option("--refocus", help="Write one refocused picture in place of the views.")
-    ] = False,
-    focus: options.Focus = None,
+    refocus: Annotated[bool, typer.Option("--refocus", help="Short for --to refocus.")] = False,
     tiling: options.Tiling = "exact",
     select: options.Select = None,
     force: options.Force = False,
@@ -54,78 +62,107 @@ def run(
     image_format: options.ImageFormat = "png",
     as_json: options.Json = False,
 ) -> None:
-    """Make more views, or larger ones, from a light field.
+    """Make more views or larger ones, or a loop, a quilt, depth or a refocused picture.
 
-    Example: lfrt run scene/ -o out/
+    Example: lfrt run photo.mpo -o loop.gif
     """
-    say = (terminal.aside if as_json else terminal.out).print
-    wanted = list(map(parsing.position, select or ())) or None
     refuse_existing(output)
-    if refocus and (wanted or output.suffix.lower() not in images.SUFFIXES):
-        raise Error(
-            "--refocus makes one picture from all the views. Name an image, and select none."
-        )
-    is_loop = output.suffix.lower() in animation.SUFFIXES
-    display.check_focus(focus)
-    if focus is not None and not (refocus or is_loop):
-        raise Error("--focus is for --refocus and for loops. Leave it out.")
-    if output_layout and (refocus or output.suffix.lower() not in images.SUFFIXES):
-        raise Error("--output-layout is for views that are written as one image. Leave it out.")
-    if image_format != "png" and writing.is_one_file(output):
-        raise Error("--image-format is for a folder of views. Leave it out.")
+    if refocus and to not in (None, "refocus"):
+        raise Error("--refocus and --to both say what to write. Give one.")
+    wanted = parsing.positions(select)
+    choice = ModelChoice(tuple(model or ()))
+
+    def job_for(is_take: bool, is_one_view: bool) -> SingleJob:
+        kind = destination.kind_of(output, "refocus" if refocus else to, output_layout, is_one_view)
+        form = Form(kind, image_format, wanted, spread, wishes)
+        destination.check_file(output, form, is_take)
+        return SingleJob(choice, form, running, reading, force, rig, output)
+
+    tasks = find_tasks(inputs, output, single_images=False)
+    if len(tasks) == 1 and tasks[0].is_take:
+        if image or tiling != "exact":
+            raise Error(
+                "--image and --tiling are for one scene, and not for a take. Leave them out."
+            )
+        _run_take(job_for(is_take=True, is_one_view=False), tasks[0], as_json)
+        return
+
     reading.refuse_unused(*inputs)
     stored = reading.open(*inputs)
     further = {
         name: _further_input(Path(str(f))) for name, f in map(parsing.assignment, image or ())
     }
-    choice = ModelChoice(tuple(model or ()))
     description = choice.description(stored.grid)
     if description.makes_map:
         writing.check_map_output(output)
-    one_image = refocus or description.makes_map or description.grid.view_count == 1
-    output_layout = "mosaic" if one_image else output_layout
-    writing.check_output(output, output_layout, image_format)
-    stored, description, cameras, capture = scene_of(
-        stored, choice, stored.path, running.bits, rig, reading.orientation
+    count = len(wanted) if wanted else math.prod(spread.result(description))
+    job = job_for(is_take=False, is_one_view=description.makes_map or count == 1)
+    _run_scene(job, stored, tiling, further, as_json)
+
+
+def _run_scene(
+    job: SingleJob, stored: Stored, tiling: str, further: dict[str, NDArray[Any]], as_json: bool
+) -> None:
+    say = (terminal.aside if as_json else terminal.out).print
+    form = job.form
+    if tiling == "paper" and form.kind in ("depth", "rgbd"):
+        raise Error("The paper's tiling gives no disparity. Leave --tiling out.")
+    settings = job.running.bits, job.rig, job.reading.orientation
+    scene = scene_of(
+        stored, job.models, stored.path, *settings, partial(form.shrink, is_take=False)
     )
-    encoding = capture.encoding
-    if stored.grid != cameras.shape[:2]:
-        say(_what_is_taken(stored, description.grid))
-    with running.load(choice.for_grid(stored.grid), pixels=stored.view_pixels()) as engine:
+    if further and scene.capture.shrink < 1:
+        raise Error("--image must match the views, which would be shrunk. Shrink both beforehand.")
+    presenter = Presenter.of(form, scene, tiling)
+    if scene.stored.grid != scene.cameras.shape[:2]:
+        say(_what_is_taken(scene.stored, scene.description.grid))
+    pixels = math.prod(scene.cameras.shape[2:4])
+    with job.running.load(job.models.for_grid(scene.stored.grid), pixels=pixels) as engine:
         say(f"Running {engine}")
         started = time.perf_counter()
         with terminal.progress_bar("Reconstructing", 1) as reach:
             engine.watch(reach)
-            result = views_of(engine, cameras, capture, wanted, tiling, further, spread)
+            result = presenter.views(engine, scene.cameras, scene.capture, further)
         seconds = time.perf_counter() - started
-    warn_of(check_match(stored.path, engine, result, force))
-    dense = result.views
-    unmatched = result.unmatched
-    if description.makes_map:
-        writing.write_maps(output, dense)
-    elif refocus:
-        with staged(output) as scratch:
-            picture = display.refocus(capture.order.apply(dense), focus)
-            images.write_picture(scratch, picture, encoding)
-    elif wanted and not writing.is_one_file(output):
-        named = dict(zip(wanted, dense[0], strict=True))
-        writing.write_folder(output, named, encoding, image_format)
-    else:
-        if is_loop and wanted:
-            focus = focus or 0  # selected views may lie anywhere, so they have no plane in common
-        elif is_loop:
-            dense = capture.order.apply(dense)
-        writing.write_views(output, dense, encoding, output_layout, image_format, focus)
-    rows, columns, height, width = dense.shape[:4]
+    notes = check_match(stored.path, engine, result, job.force)
+    named = stored.path.resolve()
+    path = job.path_for(presenter.name(named.name if named.is_dir() else named.stem), is_take=False)
+    presenter.write_scene(path, result, stored.path, notes)
+    warn_of(notes)
+
+    rows, columns, height, width = result.views.shape[:4]
     if as_json:
         made = {"views": rows * columns, "width": width, "height": height, "seconds": seconds}
-        terminal.print_json({**options.describe(engine), **made, "unmatched": unmatched})
-    what = (
-        "a refocused picture"
-        if refocus
-        else f"{rows * columns} {'map(s)' if description.makes_map else 'views'}"
-    )
-    say(f"Wrote {what} of {width}x{height} to {output}, made in {seconds:.2f} s.")
+        terminal.print_json({**options.describe(engine), **made, "unmatched": result.unmatched})
+    what = f"{rows * columns} {'map' if scene.description.makes_map else 'view'}"
+    what += f"{'s' * (rows * columns > 1)} of {width}x{height}"
+    if presenter.display:
+        say(f"Wrote {path} from {what}, made in {seconds:.2f} s.")
+    else:
+        say(f"Wrote {what} to {path}, made in {seconds:.2f} s.")
+    if isinstance(presenter.display, Quilt) and presenter.display.layout.ending not in path.name:
+        ending = f"{presenter.display.layout.ending}{path.suffix}"
+        say(f"A display's software finds its layout if the name ends in {ending}.")
+
+
+def _run_take(job: SingleJob, task: Task, as_json: bool) -> None:
+    job.form.check_for_takes()
+    with closing(Worker(job)) as worker, terminal.progress_bar("Processing", 1) as reach:
+        done = 0.0
+
+        def advanced(share: float) -> None:
+            nonlocal done
+            reach(done := done + share)
+
+        [outcome] = worker.run([task], advanced)
+    if outcome.state == "failed":
+        raise Error(outcome.detail)
+    warn_of(list(outcome.notes))
+    path = job.path_for(outcome.detail, is_take=True)
+    if as_json:
+        terminal.print_json({"output": str(path), "notes": list(outcome.notes)})
+    else:
+        terminal.out.print(f"Wrote {path}.")
 
 
 def _further_input(path: Path) -> NDArray[Any]:

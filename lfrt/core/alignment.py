@@ -12,8 +12,8 @@ import cv2
 import numpy as np
 
 from lfrt.core.aliases import Floats
-from lfrt.core.depth_order import dense_flow
 from lfrt.core.errors import Error
+from lfrt.core.flow import dense_flow
 from lfrt.core.grid import GridShape
 from lfrt.core.matching import is_kept_back
 from lfrt.core.orientation import ORIENTATIONS

@@ -54,11 +54,19 @@ class Encoding:
     def to_unit(self, pixels: NDArray[Any]) -> NDArray[np.float32]:
         return pixels.astype(np.float32) / np.float32(white_level(pixels.dtype, self.bits))
 
+    def from_unit(self, values: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
+        """The inverse of `to_unit`, for values from 0 to 1."""
+        levels = values * np.float32(white_level(dtype, self.bits))
+        return np.asarray(levels if dtype.kind == "f" else np.rint(levels), dtype)
+
+    def filling(self, picture: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
+        """In these integers, with white at their largest."""
+        picture = self.normalised(picture)
+        return picture if picture.dtype == dtype else from_unit(Encoding().to_unit(picture), dtype)
+
     def as_srgb_bytes(self, picture: NDArray[Any]) -> NDArray[np.uint8]:
         """One (H, W[, C]) picture, for a display or a file that takes no profile."""
-        picture = self.normalised(picture)
-        if picture.dtype != np.uint8:
-            picture = from_unit(Encoding().to_unit(picture), np.dtype(np.uint8))
+        picture = self.filling(picture, np.dtype(np.uint8))
         return _in_srgb(picture, self.profile) if self.profile else picture
 
 

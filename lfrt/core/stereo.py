@@ -57,6 +57,28 @@ class Matches(NamedTuple):
         return [*self.disparity, *self.is_sure.astype(np.float32), signs]
 
 
+class NearVotes(NamedTuple):
+    """Parallax alone cannot tell near from far. Each vote is for the sign of the disparity toward
+    the cameras."""
+
+    occlusion: float = 0  # from -1 to 1
+    # Two habits of photographs decide where occlusions are few: the ground comes nearer toward the
+    # bottom, and parallel cameras agree at infinity.
+    habits: float = 0
+
+    @property
+    def near(self) -> int:
+        return 1 if self.occlusion + self.habits > CLEAR_VOTE else -1
+
+
+def searched(
+    first: NDArray[Any], second: NDArray[Any], size: tuple[int, int]
+) -> tuple[Pictures, Floats, NDArray[np.bool_]]:
+    """The two pictures at this (width, height), each one's disparity, and where that is sure."""
+    pictures = as_bytes(first, second, size)
+    return pictures, *_both_ways(pictures, *_range_of(pictures))
+
+
 def match(
     first: NDArray[Any], second: NDArray[Any], shrink: float = 1, near: int | None = None
 ) -> Matches:
@@ -64,10 +86,9 @@ def match(
     height, width = first.shape[:2]
     shrink = min(shrink, math.sqrt(WORKING_PIXELS / (height * width)))
     size = max(MIN_SIDE, round(width * shrink)), max(MIN_SIDE, round(height * shrink))
-    pictures = _as_bytes(first, second, size)
-    disparity, is_sure = _both_ways(pictures, *_range_of(pictures))
-    vote = near or _near_vote(pictures, disparity, is_sure)
-    near = 1 if vote > CLEAR_VOTE else -1
+    pictures, disparity, is_sure = searched(first, second, size)
+    votes = NearVotes(near) if near else near_votes(pictures, disparity, is_sure)
+    near = votes.near
     filled = [
         cv2.medianBlur(near * _filled(near * d, sure), 5)
         for d, sure in zip(disparity, is_sure, strict=True)
@@ -80,16 +101,19 @@ def match(
         np.stack([enlarged(each * np.float32(width / size[0])) for each in filled]),
         np.stack([enlarged(each.view(np.uint8)) for each in is_sure]).view(bool),
         near,
-        abs(vote) > CLEAR_VOTE,
+        abs(sum(votes)) > CLEAR_VOTE,
     )
 
 
-def _as_bytes(first: NDArray[Any], second: NDArray[Any], size: tuple[int, int]) -> Pictures:
+def as_bytes(first: NDArray[Any], second: NDArray[Any], size: tuple[int, int]) -> Pictures:
     """In three channels, with bright parts near white."""
     small = []
     for picture in (first, second):
         usable = picture if picture.dtype.kind == "u" else np.nan_to_num(picture.astype(np.float32))
-        shrunk = cv2.resize(usable, size, interpolation=cv2.INTER_AREA)
+        shrunk = cv2.resize(
+            usable, list(map(min, size, usable.shape[1::-1])), interpolation=cv2.INTER_AREA
+        )
+        shrunk = cv2.resize(shrunk, size, interpolation=cv2.INTER_CUBIC)  # if it is to be stretched
         small.append(np.broadcast_to(np.atleast_3d(shrunk), (*size[::-1], 3)))
     gain = 240 / max(bright_level(np.stack(small)[:, ::4, ::4]), 1e-20)
     return [np.asarray(cv2.convertScaleAbs(each.clip(0), alpha=gain), np.uint8) for each in small]
@@ -157,19 +181,17 @@ def _filled(heights: Floats, is_sure: NDArray[np.bool_]) -> Floats:
     return np.nan_to_num(np.fmin(*_at_the_ends(heights, is_sure)), nan=float(usual))
 
 
-def _near_vote(pictures: Pictures, disparity: Floats, is_sure: NDArray[np.bool_]) -> float:
-    """From -1 to 1. Occlusions count most. Two habits of photographs decide where they are few:
-    the ground comes nearer toward the bottom, and parallel cameras agree at infinity."""
+def near_votes(pictures: Pictures, disparity: Floats, is_sure: NDArray[np.bool_]) -> NearVotes:
     rows = np.nonzero(is_sure[0, ::4, ::4])[0]
     sure = disparity[0, ::4, ::4][is_sure[0, ::4, ::4]]
     if len(sure) < LEAST_SURE or sure.std() < FLAT or not rows.std():
-        return 0
+        return NearVotes()
     votes = np.concatenate(list(map(_gap_votes, pictures, disparity, is_sure, (1, -1))))
     occlusion = votes.sum() / (np.abs(votes).sum() + DOUBT)
     ground = np.corrcoef(rows, sure)[0, 1]
     low, high = np.quantile(sure, (0.02, 0.98))
     parallel = np.sign(low + high) * (low * high > 0)
-    return float(occlusion + GROUND_WEIGHT * ground + PARALLEL_WEIGHT * parallel)
+    return NearVotes(float(occlusion), float(GROUND_WEIGHT * ground + PARALLEL_WEIGHT * parallel))
 
 
 def _gap_votes(

@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 
 from lfrt.core.aliases import Floats
 from lfrt.core.conversion import SHADING_TERMS, shading_terms
-from lfrt.core.depth_order import MIN_SIDE, dense_flow
 from lfrt.core.encoding import Encoding, bright_level
+from lfrt.core.flow import MIN_SIDE, dense_flow
 from lfrt.core.matching import is_kept_back
 
 WORKING_SIDE = 256

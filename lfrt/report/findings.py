@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from lfrt.core import metrics
 from lfrt.core.colour import RGB_TO_YCBCR, to_unit
 from lfrt.core.crops import luma_of
 from lfrt.core.errors import Error
@@ -64,13 +63,13 @@ def examine(
         "input_size": list(cameras.shape[2:4]),
         "cameras": grid.is_captured.tolist(),
         "copied": adds_views and description.scale == 1,
-        "plain": "Bicubic" if description.scale > 1 else "Blend",
+        "plain": "Bicubic" if description.scale > 1 else "Cross-fade",
     }
     errors = {}
     points = []
 
-    def quality(made: NDArray[Any]) -> float:
-        return trial.psnr(made) if trial else metrics.psnr(luma_of(made), luma)
+    def quality(made: NDArray[Any]) -> float | None:
+        return trial.psnr(made) if trial else None
 
     if source:
         progress("Running PyTorch")
@@ -80,7 +79,8 @@ def examine(
         theirs = source(given)
         its_ms = 1000 * (time.perf_counter() - started)
         errors["PyTorch"] = ours - theirs
-        facts["fidelity_db"] = metrics.psnr(ours, theirs)
+        levels = 255 * np.abs(ours - theirs)
+        facts["fidelity"] = {"moved": float(np.mean(levels >= 1)), "largest": float(levels.max())}
         db = quality(_with_luma_moved(result, theirs - ours))
         points.append({"name": "PyTorch, without lfrt", "ms": its_ms, "db": db})
     if trial:

@@ -6,12 +6,15 @@ const middle = { row: Math.floor(rows / 2), column: Math.floor(columns / 2) };
 const state = { ...middle };
 const LUMA_TO_RGB = 255 / 219;
 const DRAG_PIXELS = 6; // less than this is a click
+const CONTROLS = ["left", "right", "wipe", "focus", "line"];
+const NOTICEABLE = 0.01; // of the pixels, moved by a level or more
 
 const HEAT = [[0, 0, 4], [87, 16, 110], [188, 55, 84], [249, 142, 9], [252, 255, 164]];
 const VIRIDIS = [[68, 1, 84], [59, 82, 139], [33, 145, 140], [94, 201, 98], [253, 231, 37]];
 const clamp = (x, low, high) => Math.min(high, Math.max(low, x));
 const range = (count) => [...Array(count).keys()];
 const duration = (ms) => (ms < 1000 ? `${+ms.toPrecision(3)} ms` : `${+(ms / 1000).toPrecision(3)} s`);
+const percent = (share) => `${+(100 * share).toPrecision(2)}%`;
 const decibels = (db, digits) => (db >= 120 ? "≥ 120 dB" : `${db.toFixed(digits)} dB`);
 
 function make(tag, properties = {}, ...children) {
@@ -63,13 +66,24 @@ function showHeadline() {
     ["Closeness to the truth", data.psnr && decibels(data.psnr, 2), "PSNR of brightness. Higher is better, and errors are hard to see above 40."],
     ["Gain from the network", data.psnr && `${gain < 0 ? "" : "+"}${gain.toFixed(2)} dB`, `Over ${plain}. Each 6 dB halves the error.`],
     ["Likeness of detail", data.ssim?.toFixed(4), "SSIM against the truth, where 1 is identical."],
-    ["Closeness to PyTorch", data.fidelity_db && decibels(data.fidelity_db, 0), "Not a gain. Above 60, lfrt and the original network give the same picture."],
+    ["Pixels that lfrt changes", data.fidelity && percent(data.fidelity.moved), "By one level in 255 or more, against the original network in PyTorch."],
     ["Time for one frame", duration(data.ms), `For all ${rows * columns} views.`],
   ];
   for (const [title, value, meaning] of cards.filter(([, value]) => value)) {
     byId("headline").append(make("div", {}, make("dt", {}, title),
       make("dd", { className: "value" }, value), make("dd", { className: "quiet" }, meaning)));
   }
+}
+
+function showFidelity() {
+  byId("fidelity-section").hidden = !data.fidelity;
+  if (!data.fidelity) return;
+  const { moved, largest } = data.fidelity;
+  const most = `${+largest.toPrecision(2)} of 255 levels`;
+  byId("fidelity-answer").textContent = moved === 0 ? `No. No pixel moves by more than ${most}.` :
+    `${moved < NOTICEABLE ? "Hardly" : "Yes"}. ${percent(moved)} of the pixels move by a level or more, and the worst one by ${most}.`;
+  // Below the map's least scale, it would be black.
+  byId("fidelity").hidden = largest < 255 * data.error_scales.PyTorch;
 }
 
 const isCamera = (u, v) => data.copied && data.cameras[u][v];
@@ -100,15 +114,19 @@ function showGrid() {
     cell.ariaLabel = `${cell.title} ${cell.textContent}`;
     byId("grid").append(cell);
   }
-  Object.assign(byId("worst"), { hidden: !data.each_psnr, onclick: () => choose(...ranked[0]) });
+  byId("worst").hidden = !data.each_psnr;
   if (!data.each_psnr) return;
+  byId("worst").onclick = () => {
+    choose(...ranked[0]);
+    byId("error-box").scrollIntoView({ block: "nearest" });
+  };
   byId("worst").textContent = `Show the worst view: ${ranked[0].join(", ")}, at ${decibels(low, 1)}`;
   return ranked[0];
 }
 
 function showDisparity() {
   const found = data.disparity;
-  byId("disparity-section").hidden = byId("focus-controls").hidden = !found;
+  byId("disparity-section").hidden = byId("focus-controls").hidden = byId("focus-hint").hidden = !found;
   for (const [name, src] of Object.entries(found?.maps ?? {})) {
     const [low, high] = found.range.map((end) => end.toFixed(1));
     const ends = found.near > 0 ? ["far", "near"] : ["near", "far"];
@@ -125,16 +143,20 @@ const points = data.points.toSorted((a, b) => a.ms - b.ms);
 function showPoints() {
   const row = (tag, cells, className = "") =>
     byId("points").append(make("tr", { className }, ...cells.map((cell) => make(tag, {}, cell))));
-  row("th", ["Run by", "Time", "Quality"]);
+  const scored = (cell) => (data.psnr ? [cell()] : []);
+  row("th", ["Run by", "Time", ...scored(() => "Quality")]);
   points.forEach(({ name, ms, db, shown }, i) =>
-    row("td", [`${i + 1}\u2002${name}`, duration(ms), decibels(db, 2)], shown ? "shown" : ""));
+    row("td", [`${i + 1}\u2002${name}`, duration(ms), ...scored(() => decibels(db, 2))], shown ? "shown" : ""));
+  byId("chart-title").textContent = data.psnr ? "Speed against quality" : "Speed";
+  byId("chart").toggleAttribute("hidden", !data.psnr);
   byId("chart-note").textContent = "Each way to run this model on the machine that made the report. " +
-    `Quality is closeness to ${data.psnr ? "the truth" : "the result above"}, so the top left is best. ` +
+    (data.psnr ? "Quality is closeness to the truth, so the top left is best. " : "") +
     "FP32 is full precision. BF16, FP16 and INT8 use fewer bits, to go faster.";
 }
 
 // It is drawn at its real width, so that its text keeps its size on a phone.
 function drawChart() {
+  if (!data.psnr) return;
   const chart = byId("chart");
   const draw = (tag, attributes, text = "") => {
     const element = document.createElementNS(chart.namespaceURI, tag);
@@ -158,16 +180,17 @@ function drawChart() {
   }
   draw("text", { x: (left + right) / 2, y: bottom + 42 }, "Time for one frame");
   draw("text", { transform: `translate(12 ${(top + bottom) / 2}) rotate(-90)` }, "Quality, in dB");
+  // A badge that would hide another moves sideways, so that the best one is still the highest.
   const badges = [];
-  points.forEach(({ ms, db, shown }, i) => {
-    const heights = range(18).map((n) => y(db) + 26 * Math.ceil(n / 2) * (-1) ** n);
-    const isFree = (at) => at >= top && at <= bottom && badges.every(([bx, by]) => Math.hypot(bx - x(ms), by - at) > 24);
-    const at = heights.find(isFree) ?? y(db);
-    badges.push([x(ms), at]);
-    chart.prepend(document.createElementNS(chart.namespaceURI, "line"));
-    for (const pair of Object.entries({ x1: x(ms), x2: x(ms), y1: y(db), y2: at, class: "leader" })) chart.firstChild.setAttribute(...pair);
-    draw("circle", { cx: x(ms), cy: at, r: 11, class: shown ? "shown" : "" });
-    draw("text", { x: x(ms), y: at + 4, class: "number" }, i + 1);
+  for (const { ms, db } of points) {
+    const places = range(18).map((n) => x(ms) + 26 * Math.ceil(n / 2) * (-1) ** (n + 1));
+    const isFree = (at) => at >= left && at <= right + 14 && badges.every(([bx, by]) => Math.hypot(bx - at, by - y(db)) > 24);
+    badges.push([places.find(isFree) ?? x(ms), y(db)]);
+    draw("line", { x1: x(ms), x2: badges.at(-1)[0], y1: y(db), y2: y(db), class: "leader" });
+  }
+  badges.forEach(([cx, cy], i) => {
+    draw("circle", { cx, cy, r: 11, class: points[i].shown ? "shown" : "" });
+    draw("text", { x: cx, y: cy + 4, class: "number" }, i + 1);
   });
 }
 
@@ -180,11 +203,14 @@ const pixelsOf = (image) => {
   return [pen, pen.getImageData(0, 0, width, height)];
 };
 
+// What each stored level of the difference from PyTorch means, in full scales of its map.
+const differences = range(256).map((level) => Math.sinh((level / 127.5 - 1) * data.error_reach));
+
 // The engine's picture less the stored difference, so that a wipe shows only what truly differs.
 function pytorchsView(index) {
   const [[pen, pixels], [, apart]] = [views.lfrt, errors.PyTorch].map((stack) => pixelsOf(stack[index]));
-  const step = 2 * data.error_scales.PyTorch * LUMA_TO_RGB;
-  for (let i = 0; i < pixels.data.length; i++) if (i % 4 < 3) pixels.data[i] -= (apart.data[i] - 127.5) * step;
+  const scale = 255 * data.error_scales.PyTorch * LUMA_TO_RGB;
+  for (let i = 0; i < pixels.data.length; i++) if (i % 4 < 3) pixels.data[i] -= differences[apart.data[i]] * scale;
   pen.putImageData(pixels, 0, 0);
   return pen.canvas;
 }
@@ -208,16 +234,37 @@ function refocused(stack, disparity) {
     whole.globalAlpha = 1 / (u + 1);
     whole.drawImage(row.canvas, 0, (u - middle.row) * disparity);
   }
+  closeGaps(whole, disparity);
   return whole.canvas;
 }
 
-// The slider runs from near to far, and the disparity map from low to high.
+// Far from the focus, the mean is a mesh of copies. A box as wide as their gap joins them.
+function closeGaps(pen, focus) {
+  const [pixels, shades] = [pen.getImageData(0, 0, width, height), pixelsOf(levels)[1].data];
+  const [low, high] = data.disparity.range;
+  const reach = range(256).map((level) => Math.floor(Math.abs(low + ((high - low) * level) / 255 - focus) / 2 + 0.25));
+  for (const [lines, length, lineStep, step] of [[height, width, 4 * width, 4], [width, height, 4, 4 * width]]) {
+    const sums = new Uint32Array(length + 1);
+    for (let line = 0; line < lines; line++) {
+      for (let start = line * lineStep; start < line * lineStep + 3; start++) {
+        for (let i = 0; i < length; i++) sums[i + 1] = sums[i] + pixels.data[start + i * step];
+        for (let i = 0; i < length; i++) {
+          const radius = Math.min(reach[shades[start + i * step]], i, length - 1 - i);
+          pixels.data[start + i * step] = (sums[i + radius + 1] - sums[i - radius]) / (2 * radius + 1);
+        }
+      }
+    }
+  }
+  pen.putImageData(pixels, 0, 0);
+}
+
+// The slider is off below 0, and then runs from near to far, and the disparity map from low to high.
 const fromNear = (share) => (data.disparity.near > 0 ? 1 - share : share);
 
 function drawPicture() {
   const [pen, wipe] = [picture.getContext("2d"), +byId("wipe").value];
   const [low, high] = data.disparity?.range ?? [];
-  const focus = byId("refocus").checked ? low + (high - low) * fromNear(+byId("focus").value) : null;
+  const focus = levels && byId("focus").value >= 0 ? low + (high - low) * fromNear(+byId("focus").value) : null;
   for (const [half, from, to] of [["left", 0, wipe * width], ["right", wipe * width, width]]) {
     const stack = views[byId(half).value];
     const source = focus === null ? current(stack) : refocused(stack, focus);
@@ -231,14 +278,14 @@ function drawPicture() {
   pen.arc(wipe * width, height - 18 * thin, 11 * thin, 0, 2 * Math.PI);
   pen.fill();
   pen.shadowBlur = 0;
-  byId("focus-value").textContent = focus === null ? "off" : `${focus.toFixed(2)} pixels a view`;
+  byId("place").textContent = focus === null ? `View ${state.row}, ${state.column}` : `All views, in focus at ${focus.toFixed(2)} pixels a view`;
 }
 
 const heat = range(256).map((level) => shade(HEAT, level / 255));
 
 function errorMap(name, caption) {
   const [pen, pixels] = pixelsOf(current(errors[name]));
-  const size = (level) => (name === "PyTorch" ? Math.abs(2 * level - 255) : level);
+  const size = (level) => (name === "PyTorch" ? Math.min(255, Math.round(255 * Math.abs(differences[level]))) : level);
   for (let i = 0; i < pixels.data.length; i += 4) pixels.data.set(heat[size(pixels.data[i])], i);
   pen.putImageData(pixels, 0, 0);
   const [top, largest] = [data.error_scales[name], data.largest_errors[name][state.row][state.column]]
@@ -271,7 +318,7 @@ function drawSlices() {
 
 function choose(row, column) {
   Object.assign(state, { row: clamp(row, 0, rows - 1), column: clamp(column, 0, columns - 1) });
-  byId("refocus").checked = false;
+  byId("focus").value = byId("focus").min;
   [...byId("grid").children].forEach((cell, i) => {
     const chosen = i === state.row * columns + state.column;
     Object.assign(cell, { ariaPressed: chosen, tabIndex: chosen ? 0 : -1 });
@@ -289,7 +336,6 @@ function drawAll() {
 function focusAt(across, down) {
   const [x, y] = [across * width, down * height].map(Math.floor);
   byId("focus").value = fromNear(pixelsOf(levels)[1].data[4 * (y * width + x)] / 255);
-  byId("refocus").checked = true;
   drawPicture();
 }
 
@@ -297,44 +343,64 @@ picture.onpointerdown = (start) => {
   const [box, { row, column }] = [picture.getBoundingClientRect(), state];
   const wiping = Math.abs(start.clientX - box.left - byId("wipe").value * box.width) < 24 && box.bottom - start.clientY < 44;
   const steps = (distance) => Math.round((distance * 1.5 * Math.max(rows, columns)) / box.width);
-  let dragged = wiping;
+  let dragged = false;
   picture.setPointerCapture(start.pointerId);
   picture.onpointermove = ({ clientX, clientY }) => {
     const [across, down] = [clientX - start.clientX, clientY - start.clientY];
-    dragged ||= Math.hypot(across, down) > DRAG_PIXELS;
-    if (wiping) {
-      byId("wipe").value = (clientX - box.left) / box.width;
-      drawPicture();
-    } else if (dragged) choose(row + steps(down), column + steps(across));
+    // A finger that sets off up or down is scrolling the page.
+    const isScrolling = start.pointerType === "touch" && Math.abs(down) > Math.abs(across);
+    dragged ||= Math.hypot(across, down) > DRAG_PIXELS && !isScrolling;
+    if (!dragged) return;
+    if (!wiping) return choose(row + steps(down), column + steps(across));
+    byId("wipe").value = (clientX - box.left) / box.width;
+    drawPicture();
   };
   picture.onpointerup = () =>
-    dragged || (levels && focusAt((start.clientX - box.left) / box.width, (start.clientY - box.top) / box.height));
+    dragged || wiping || (levels && focusAt((start.clientX - box.left) / box.width, (start.clientY - box.top) / box.height));
 };
 picture.onlostpointercapture = () => (picture.onpointermove = picture.onpointerup = null);
-picture.onkeydown = byId("grid").onkeydown = (event) => {
+
+function isInSight(element) {
+  const { top, bottom } = element.getBoundingClientRect();
+  return bottom > 0 && top < innerHeight;
+}
+
+// A slider or a list keeps its own arrow keys, and they scroll the page where no view is in sight.
+document.onkeydown = (event) => {
   const move = { ArrowUp: [-1, 0], ArrowDown: [1, 0], ArrowLeft: [0, -1], ArrowRight: [0, 1] }[event.key];
-  if (!move) return;
+  const isForOthers = event.altKey || event.ctrlKey || event.metaKey || event.target.matches("input, select");
+  if (!move || isForOthers || (move[0] && ![picture, byId("grid")].some(isInSight))) return;
   event.preventDefault();
   choose(state.row + move[0], state.column + move[1]);
-  if (event.currentTarget !== picture) byId("grid").children[state.row * columns + state.column].focus();
+  if (byId("grid").contains(event.target)) byId("grid").children[state.row * columns + state.column].focus();
 };
+
+// The page's own entry in the history holds the controls, so that Back finds them as they were.
+function remember() {
+  history.replaceState({ ...state, values: CONTROLS.map((id) => byId(id).value) }, "");
+}
+
+function restore({ row, column, values = [] }) {
+  choose(row, column);
+  values.forEach((value, i) => (byId(CONTROLS[i]).value = value));
+  drawAll();
+}
+
+for (const kind of ["change", "click", "pointerup", "keydown"]) window.addEventListener(kind, remember);
 for (const half of ["left", "right"]) byId(half).append(...names.map((name) => new Option(name)));
 byId("right").selectedIndex = names.length - 1;
-for (const id of ["left", "right", "wipe", "refocus"]) byId(id).oninput = drawPicture;
-byId("line").oninput = drawSlices;
-byId("focus").oninput = () => {
-  byId("refocus").checked = true;
-  drawPicture();
-};
-byId("fidelity-section").hidden = !errors.PyTorch;
-byId("fidelity-note").textContent = "lfrt rewrites the network, and may round its numbers. This is how far that moves " +
-  "the result from PyTorch's on this scene, greatly magnified. Less than one level cannot be seen.";
+for (const id of CONTROLS) byId(id).oninput = id === "line" ? drawSlices : drawPicture;
+byId("plain-note").textContent = {
+  "Cross-fade": "“Cross-fade” only mixes the cameras' pictures, to show what the network adds.",
+  Bicubic: "“Bicubic” is a plain enlargement, to show what the network adds.",
+}[names.at(-1)] ?? "";
+document.documentElement.style.setProperty("--aspect", width / height);
 
 showHeadline();
+showFidelity();
 const worst = showGrid();
 showDisparity();
 showPoints();
-choose(...(worst ?? [middle.row, middle.column]));
-// A browser may restore the controls after Back, without telling the page.
-window.onpageshow = window.onresize = () => setTimeout(drawAll);
+restore(history.state ?? (worst ? { row: worst[0], column: worst[1] } : middle));
+window.onresize = drawAll;
 document.body.dataset.ready = "";

@@ -16,14 +16,14 @@ from numpy.typing import NDArray
 from lfrt.core import disparity
 from lfrt.core.colour import from_unit
 from lfrt.core.crops import luma_of
-from lfrt.core.display import parallax_of
-from lfrt.core.encoding import Encoding
+from lfrt.core.display.parallax import parallax_of
 from lfrt.report.findings import Findings
 
 BYTES_A_PIXEL = 52  # of all the pictures together, as text: 13.6 MB for 512x512 views
 LEAST_BYTES = 4_000_000
 QUALITIES = (95, 90, 85, 80, 70, 60, 45, 30, 15, 1)
-LEAST_ERROR_SCALE = 0.25 / 255  # or mere rounding would fill a map, and the budget, with noise
+FULL_SCALE_PERCENTILE = 99.5
+LEAST_ERROR_SCALE = 0.05 / 255  # or mere rounding would fill a map, and the budget, with noise
 BAD_DISPARITY = 0.07  # as in the HCI benchmark's BadPix
 THUMBNAIL_SIDE = 400
 BYTE = np.dtype(np.uint8)
@@ -32,11 +32,15 @@ BYTE = np.dtype(np.uint8)
 def render(findings: Findings) -> str:
     fields = findings.light_fields
     rows, columns, height, width = fields["lfrt"].shape[:4]
-    scales = {name: _full_scale(name, error) for name, error in findings.errors.items()}
+    scales = {name: _full_scale(error) for name, error in findings.errors.items()}
+    largest = {name: np.abs(error).max((2, 3)) for name, error in findings.errors.items()}
     # PyTorch's picture is the engine's less this signed difference, so no compression lies between
-    # them.
+    # them. It is stored on a scale that is fine near zero, and still holds the largest.
+    reach = max(
+        1.0, float(np.arcsinh(np.max(largest.get("PyTorch", 0)) / scales.get("PyTorch", 1)))
+    )
     errors = (
-        0.5 + e / scales[n] / 2 if n == "PyTorch" else np.abs(e) / scales[n]
+        0.5 + np.arcsinh(e / scales[n]) / (2 * reach) if n == "PyTorch" else np.abs(e) / scales[n]
         for n, e in findings.errors.items()
     )
     pictures = _within_budget([from_unit(stack, BYTE) for stack in (*fields.values(), *errors)])
@@ -51,9 +55,8 @@ def render(findings: Findings) -> str:
         "views": dict(zip(fields, pictures, strict=False)),
         "errors": dict(zip(scales, pictures[len(fields) :], strict=True)),
         "error_scales": scales,
-        "largest_errors": {
-            name: np.abs(error).max((2, 3)).tolist() for name, error in findings.errors.items()
-        },
+        "error_reach": reach,
+        "largest_errors": {name: each.tolist() for name, each in largest.items()},
         "disparity": _consistency(fields) if rows == columns > 2 else None,
     }
     assets = {
@@ -74,13 +77,9 @@ def _outer_views(cameras: NDArray[Any]) -> Iterator[tuple[str, NDArray[Any]]]:
         yield f"{row} {column}".strip() or "only", cameras[rows[row], columns[column]]
 
 
-def _full_scale(name: str, error: NDArray[Any]) -> float:
-    """A few large errors against the truth would leave the rest of its map black."""
-    top = (
-        np.abs(error).max()
-        if name == "PyTorch"
-        else np.percentile(np.abs(error[:, :, ::4, ::4]), 99.5)
-    )
+def _full_scale(error: NDArray[Any]) -> float:
+    """A few large errors would leave the rest of a map black."""
+    top = np.percentile(np.abs(error[:, :, ::4, ::4]), FULL_SCALE_PERCENTILE)
     return max(float(top), LEAST_ERROR_SCALE)
 
 
@@ -117,7 +116,7 @@ def _within_budget(stacks: list[NDArray[Any]]) -> list[list[str]]:
 
 
 def _consistency(fields: dict[str, NDArray[Any]]) -> dict[str, Any]:
-    rough = parallax_of(fields["lfrt"], Encoding())
+    rough = parallax_of(fields["lfrt"])
     swept = min(-3, rough.low - 1), max(3, rough.high + 1)
     maps = {
         n: disparity.estimate(luma_of(fields[n]), *swept) for n in ("lfrt", "Truth") if n in fields
@@ -126,7 +125,7 @@ def _consistency(fields: dict[str, NDArray[Any]]) -> dict[str, Any]:
     shades = {name: from_unit((each - low) / (high - low), BYTE) for name, each in maps.items()}
     found: dict[str, Any] = {
         "range": [float(low), float(high)],
-        "near": rough.near or 1,
+        "near": rough.near,
         "levels": _encoded(shades["lfrt"], 95),
         "maps": {
             n: _encoded(cv2.applyColorMap(s, cv2.COLORMAP_VIRIDIS)[..., ::-1], 85)

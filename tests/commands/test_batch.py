@@ -14,9 +14,9 @@ import pytest
 
 import lfrt
 from lfrt.batch.ledger import Ledger
-from lfrt.batch.outputs import Form
 from lfrt.core.io.images import read_image, write_image
 from lfrt.core.scenes.generator import generate
+from lfrt.outputs.form import Form
 from tests.support.commands import WITH_CHECKOUT, run_lfrt
 from tests.support.folders import contents
 

@@ -173,7 +173,7 @@ def scenes_beside(folder: Path, entries: list[Path] | None = None) -> list[Path]
     ]
     if not holds_views(folder, entries):
         return inner
-    return [e for e in inner if not naming.COMPANIONS.search(e.stem.lower()) and _opens(e)]
+    return [e for e in inner if not naming.COMPANIONS.search(e.stem.lower()) and opens(e)]
 
 
 def holds_views(folder: Path, entries: list[Path] | None = None) -> bool:
@@ -195,7 +195,7 @@ def holds_views(folder: Path, entries: list[Path] | None = None) -> bool:
     )
 
 
-def _opens(path: Path) -> bool:
+def opens(path: Path) -> bool:
     try:
         open_views(path)
     except Error:

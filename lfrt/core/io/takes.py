@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from lfrt.core.display.views import shrunk
 from lfrt.core.encoding import FileFacts
 from lfrt.core.errors import Error
 from lfrt.core.grid import GridShape, shape_text
@@ -60,6 +61,8 @@ class Take:
             self.seconds = np.sort([*self.seconds, *lacking])
         self._times = times * (count // len(paths))
         self.frames = self._paired(self._times)
+        self.colour = indices[0].colour
+        self.shrink = 1.0
         # Sixteen bits may well be a container for fewer.
         self.facts = FileFacts(indices[0].depth if indices[0].depth < 16 else None)
 
@@ -76,6 +79,16 @@ class Take:
         take.grid = 1, len(order)
         take._order = list(order)
         return take
+
+    def shrunk(self, factor: float) -> "Take":
+        take = copy.copy(self)
+        take.shrink = factor
+        return take
+
+    def size(self) -> tuple[int, int]:
+        """Of a camera's frame."""
+        height, width = next(self.read(self.spread(SAMPLES))).shape[2:4]
+        return height, width
 
     def steps(self, order: Orientation = ORIENTATIONS[AS_STORED]) -> NDArray[np.float32]:
         """Where each video's camera stands."""
@@ -118,10 +131,9 @@ class Take:
 
     def _view(self, camera: int, number: int) -> NDArray[Any]:
         pixels = self._readers[camera % len(self._readers)].frame(number)
-        if not self._layout:
-            return pixels
-        views = to_views(pixels, self._layout, self._stored)
-        return np.asarray(views[divmod(camera, self._stored[1])])
+        if self._layout:
+            pixels = to_views(pixels, self._layout, self._stored)[divmod(camera, self._stored[1])]
+        return shrunk(pixels, self.shrink)
 
     def read_camera(self, camera: int, numbers: Sequence[int]) -> Iterator[NDArray[Any]]:
         return (self._view(camera, number) for number in numbers)

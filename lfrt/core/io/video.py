@@ -36,9 +36,31 @@ CONTAINERS = {
 MULTILAYER = 1 << 21  # among a stream's dispositions
 BT709 = 1
 UNTAGGED = 2
+BT2020 = 9
+HDR_TRANSFERS = (16, 18)  # PQ and HLG
 LARGEST_SD = (576, 1279)  # height and width. Players take a larger untagged video for BT.709.
 QUALITY = {"crf": "16", "preset": "veryfast"}
+HDR_QUALITY = {"crf": "18", "preset": "veryfast", "x265-params": "log-level=none"}
 TICK = Fraction(1, 90_000)
+
+
+class VideoColour(NamedTuple):
+    """What a video's RGB values mean, by the numbers of ITU-T H.273."""
+
+    primaries: int = UNTAGGED
+    transfer: int = UNTAGGED
+
+    @property
+    def is_hdr(self) -> bool:
+        return self.transfer in HDR_TRANSFERS
+
+    @property
+    def pixel_type(self) -> str:
+        """Eight bits would show bands over the range of HDR."""
+        return "uint16" if self.is_hdr else "uint8"
+
+
+SRGB = VideoColour(BT709, 13)
 
 
 class Index(NamedTuple):
@@ -49,6 +71,7 @@ class Index(NamedTuple):
     depth: int
     has_sound: bool
     is_stereo: bool  # MV-HEVC, with a second layer for the other eye
+    colour: VideoColour
 
 
 class _Packet(NamedTuple):
@@ -84,6 +107,7 @@ def index_of(path: Path) -> Index:
         unit = stream.time_base
         kind = container.format.name
         depth = stream.format.components[0].bits if stream.format else 8
+        colour = VideoColour(stream.codec_context.color_primaries, stream.codec_context.color_trc)
         has_sound = bool(container.streams.audio)
         is_stereo = stream.codec_context.name == "hevc" and bool(
             int(stream.disposition) & MULTILAYER
@@ -98,14 +122,14 @@ def index_of(path: Path) -> Index:
             float(number / rate if is_steady else (tick - ticks[0]) * unit)
             for number, tick in enumerate(ticks)
         ]
-        return Index(rate, seconds, None, [], depth, has_sound, is_stereo)
+        return Index(rate, seconds, None, [], depth, has_sound, is_stereo, colour)
     keyframes = [
         (bisect.bisect_left(stamps, packet.pts or 0), number)
         for number, packet in enumerate(packets)
         if packet.is_keyframe
     ]
     seconds = [float(stamp * unit) for stamp in stamps]
-    return Index(rate, seconds, stamps, keyframes, depth, has_sound, is_stereo)
+    return Index(rate, seconds, stamps, keyframes, depth, has_sound, is_stereo, colour)
 
 
 class Reader:
@@ -194,22 +218,27 @@ def _rgb(frame: Any, aspect: Fraction) -> NDArray[Any]:
 
 @contextmanager
 def video_writer(
-    path: Path, rate: Fraction, sound: Sound | None = None
+    path: Path, rate: Fraction, sound: Sound | None = None, colour: VideoColour = VideoColour()
 ) -> Iterator[Callable[[NDArray[Any], float], None]]:
-    """H.264. It takes 8-bit (H, W[, C]) pixels, and the second at which they are shown."""
+    """H.264, or 10-bit HEVC for HDR. It takes (H, W[, C]) pixels of the colour's `pixel_type`, and
+    the second at which they are shown."""
     av = pyav()
+    matrix = BT2020 if colour.primaries == BT2020 else BT709
 
     def add(pixels: NDArray[Any], second: float) -> None:
         height, width = pixels.shape[:2]
         if not stream.codec_context.is_open:
             stream.height, stream.width = height, width
-            stream.pix_fmt = "yuv444p" if height % 2 or width % 2 else "yuv420p"
-            stream.codec_context.colorspace = BT709
+            sampling = "yuv444p" if height % 2 or width % 2 else "yuv420p"
+            stream.pix_fmt = f"{sampling}10le" if colour.is_hdr else sampling
+            stream.codec_context.colorspace = matrix
+            stream.codec_context.color_primaries = colour.primaries
+            stream.codec_context.color_trc = colour.transfer
             stream.codec_context.time_base = TICK
-        rgb = np.broadcast_to(np.atleast_3d(pixels), (height, width, 3))
-        frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(rgb), "rgb24")
+        rgb = np.ascontiguousarray(np.broadcast_to(np.atleast_3d(pixels), (height, width, 3)))
+        frame = av.VideoFrame.from_ndarray(rgb, "rgb48le" if colour.is_hdr else "rgb24")
         converted = frame.reformat(
-            format=stream.pix_fmt, dst_colorspace="ITU709", dst_color_range="MPEG"
+            format=stream.pix_fmt, dst_colorspace=matrix, dst_color_range="MPEG"
         )
         converted.pts = round(second / TICK)
         converted.time_base = TICK
@@ -225,7 +254,10 @@ def video_writer(
 
     try:
         with av.open(str(path.resolve()), "w") as container, ExitStack() as sources:
-            stream = container.add_stream("libx264", rate, options=QUALITY)
+            codec, quality = ("libx265", HDR_QUALITY) if colour.is_hdr else ("libx264", QUALITY)
+            stream = container.add_stream(codec, rate, options=quality)
+            if colour.is_hdr and path.suffix.lower() != ".mkv":
+                stream.codec_tag = "hvc1"  # Apple's players take no other
             track = None
             if sound:
                 source = av.open(str(sound.path.resolve()), container_options=CONTAINERS)

@@ -1,5 +1,6 @@
 """Light fields to disk. An output appears whole or not at all, and replaces nothing."""
 
+import logging
 import mimetypes
 import os
 from collections.abc import Mapping
@@ -10,14 +11,22 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lfrt.core.colour import check_bits
-from lfrt.core.display import check_focus
-from lfrt.core.encoding import Encoding
+from lfrt.core.display.loops import tour
+from lfrt.core.display.views import check_focus
+from lfrt.core.encoding import Encoding, bright_level
 from lfrt.core.errors import Error
 from lfrt.core.io import animation, containers, images, tiff, video
 from lfrt.core.io.atomic import staged
 from lfrt.core.io.files import ESLF_GRID, ImageLayout, as_path, is_eslf
 from lfrt.core.layouts import from_views
 from lfrt.core.threads import for_each
+
+log = logging.getLogger("lfrt")
+
+# In whites. A network's luma overshoots by less, and a map by more.
+OVERSHOOT = 0.1
+MOST_CLIPPED = 0.02  # of the values
+LUMA_BLACK = 16
 
 # Endings that name a kind of file, beside those in the standard library's table.
 OTHER_FILES = (
@@ -52,7 +61,25 @@ def write(
         raise Error(f"Cannot write {views.dtype} pixels. Convert them to uint8, uint16 or float.")
     check_bits(bits)
     check_focus(focus)
-    write_views(path, views, Encoding.of(views, bits), layout, image_format, focus)
+    encoding = Encoding.of(views, bits)
+    is_plain_float = views.dtype.kind == "f" and views.shape[4:] != (3,) and bits is None
+    if is_plain_float and path.suffix.lower() not in containers.SUFFIXES:
+        _refuse_map(path, views, encoding)
+    write_views(path, views, encoding, layout, image_format, focus)
+
+
+def _refuse_map(path: Path, values: NDArray[Any], encoding: Encoding) -> None:
+    """Floats of one channel may be luma, or a map such as disparity, which an image would clip."""
+    shares = (encoding if bright_level(values) > LUMA_BLACK else Encoding()).to_unit(values)
+    clipped = float(np.mean(np.abs(shares - 0.5) > 0.5 + OVERSHOOT))
+    finding = (
+        f"The values run from {values.min():.3g} to {values.max():.3g}, and {path.name} would clip "
+        f"{clipped:.1%} of them. If they are a map, write .npy, or scale them to 0 to 1."
+    )
+    if clipped > MOST_CLIPPED:
+        raise Error(finding)
+    if clipped:
+        log.warning("%s", finding)
 
 
 def write_views(
@@ -63,7 +90,14 @@ def write_views(
     image_format: str = "png",
     focus: float | None = None,
 ) -> None:
-    check_output(path, layout, image_format)
+    check_image_format(image_format)
+    check_suffix(path)
+    suffix = path.suffix.lower()
+    is_loop = suffix in animation.SUFFIXES or (suffix == ".webp" and not layout)
+    if suffix in images.SUFFIXES and not (
+        is_loop or is_eslf(path) or layout in ("mosaic", "macpi")
+    ):
+        raise Error(f"{path} is a single image. Give its layout, as in layout='mosaic'.")
     if not is_one_file(path):
         named: Any = {(u, v): views[u, v] for u, v in np.ndindex(views.shape[:2])}
         write_folder(path, named, encoding, image_format)
@@ -71,8 +105,8 @@ def write_views(
     with staged(path) as scratch:
         if path.suffix.lower() in containers.SUFFIXES:
             containers.write_container(scratch, views, encoding)
-        elif path.suffix.lower() in animation.SUFFIXES:
-            animation.write_animation(scratch, views, encoding, focus)
+        elif is_loop:
+            animation.write_animation(scratch, tour(views, focus), encoding)
         elif is_eslf(path):
             images.write_image(scratch, from_views(_in_eslf_grid(views), "macpi"), encoding)
         else:
@@ -93,8 +127,21 @@ def write_maps(path: Path, maps: NDArray[Any]) -> None:
             tiff.write_floats(scratch / f"{view_name(u, v)}.tif", maps[u, v])
 
 
+def write_map(path: Path, values: NDArray[Any]) -> None:
+    """One (H, W) map, into a file that `holds_floats`."""
+    if path.suffix.lower() == ".npy":
+        with path.open("wb") as stream:  # NumPy would add ".npy" to a name in capitals
+            np.save(stream, values)
+    else:
+        tiff.write_floats(path, values)
+
+
+def holds_floats(path: Path) -> bool:
+    return path.suffix.lower() in (*containers.SUFFIXES, ".tif", ".tiff")
+
+
 def check_map_output(path: Path) -> None:
-    if is_one_file(path) and path.suffix.lower() not in (*containers.SUFFIXES, ".tif", ".tiff"):
+    if is_one_file(path) and not holds_floats(path):
         raise Error(
             f"The result is a map, which {path.name} would clip. Write .npy, .mat, .h5 or .tif."
         )
@@ -104,9 +151,12 @@ def is_one_file(path: Path) -> bool:
     return path.suffix.lower() in (*containers.SUFFIXES, *images.SUFFIXES, *animation.SUFFIXES)
 
 
-def check_output(path: Path, layout: str | None, image_format: str) -> None:
+def check_image_format(image_format: str) -> None:
     if f".{image_format}" not in images.SUFFIXES:
         raise Error(f"There is no image format {image_format!r}. Choose png, tif, bmp or jpg.")
+
+
+def check_suffix(path: Path) -> None:
     files = {*mimetypes.MimeTypes().types_map[True], *OTHER_FILES, *video.SUFFIXES}
     if path.suffix.lower() in files and not (is_one_file(path) or path.is_dir()):
         raise Error(
@@ -115,12 +165,6 @@ def check_output(path: Path, layout: str | None, image_format: str) -> None:
         )
     if path.suffix.lower() in animation.VIDEOS:
         video.pyav()
-    if (
-        path.suffix.lower() in images.SUFFIXES
-        and not is_eslf(path)
-        and layout not in ("mosaic", "macpi")
-    ):
-        raise Error(f"{path} is a single image. Give its layout, as in --output-layout mosaic.")
 
 
 def _in_eslf_grid(views: NDArray[Any]) -> NDArray[Any]:

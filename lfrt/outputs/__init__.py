@@ -1,0 +1,1 @@
+"""The forms in which `run` and `batch` write a scene or a take."""
