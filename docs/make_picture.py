@@ -6,8 +6,8 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 import lfrt
+from lfrt.core.display.loops import tour
 from lfrt.core.grid import CORNERS_OF_7X7
-from lfrt.core.io.animation import tour
 from lfrt.core.scenes.generator import generate
 
 SIDE, GAP = 256, 8
@@ -27,4 +27,4 @@ for views in zip(*(tour(views, 0) for views in panels.values()), strict=True):
         frames[-1].paste(Image.fromarray(view), (left, 4 * GAP))
         ImageDraw.Draw(frames[-1]).text((left, GAP), label, font=ImageFont.load_default(15))
 path = Path(__file__).with_name("picture.webp")
-frames[0].save(path, save_all=True, append_images=frames[1:], duration=80, quality=80)
+frames[0].save(path, save_all=True, append_images=frames[1:], duration=50, quality=80)

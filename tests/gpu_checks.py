@@ -46,6 +46,7 @@ CHECKS = {
             pytest(80, "tests/kernels tests/nets/test_live.py"),
             pytest(100, "tests/parity/test_accuracy.py", "shipped"),
             pytest(200, "tests/runtime/test_gpu.py tests/runtime/test_cameras.py"),
+            pytest(100, "tests/nets/test_pair.py tests/runtime/test_large_frames.py"),
             pytest(150, "tests/runtime/test_fused.py tests/runtime/test_compiled.py"),
             pytest(100, "tests/parity/test_accuracy.py", "not shipped and not int8"),
             pytest(150, "tests/export/test_pipeline.py tests/commands/test_examples.py"),

@@ -13,7 +13,7 @@ from lfrt.core import terminal
 from lfrt.core.crops import Stored, cameras_of
 from lfrt.core.errors import Error, require_exporter
 from lfrt.core.grid import Grid
-from lfrt.core.io import containers, images
+from lfrt.core.io import containers, images, stereo_files
 from lfrt.core.io.files import open_views
 from lfrt.core.ordering import measured_order
 from lfrt.core.orientation import AS_STORED, ORIENTATIONS
@@ -48,7 +48,11 @@ def inspect(
     path = Path(thing)
     if (path / MANIFEST).is_file() or (thing in shipped_names() and not path.exists()):
         facts = _bundle(open_bundle(thing))
-    elif path.is_dir() or path.suffix.lower() in (*containers.SUFFIXES, *images.SUFFIXES):
+    elif path.is_dir() or path.suffix.lower() in (
+        *containers.SUFFIXES,
+        *images.SUFFIXES,
+        *stereo_files.SUFFIXES,
+    ):
         sides = parse_pair(grid, "--grid", "7x7") if grid else None
         facts = _light_field(open_views(path, layout, sides, key))
     else:

@@ -19,9 +19,13 @@ PATCHES = 4  # along each axis of a panel
 # Of a panel's height and width: how far a patch is looked for in the next one.
 REACH = (0.06, 0.22)
 ALIKE = 0.7  # the correlation of a typical patch
-CLEARLY_LESS, NOISE = 0.5, 0.02  # of one less a correlation
+# Both are of one less a correlation.
+CLEARLY_LESS = 0.5
+NOISE = 0.02
+ON_THE_WAY = (0.35, 0.5)  # shares of the way to the next panel. Any more would reach it.
 # Of a frame's side. Frames that differ by more are not of one rig.
-SIZE_SHARE, SIZE_PIXELS = 0.02, 4
+SIZE_SHARE = 0.02
+SIZE_PIXELS = 4
 WIDEST_BORDER = 0.15  # of a film's frame
 BORDER_CONTRAST = 0.25  # of a usual line's
 
@@ -64,8 +68,11 @@ def _has_panels(grey: Floats, count: int, reach: Shares) -> bool:
     if min(map(len, found)) < PATCHES:
         return False
     period = width + np.median(np.concatenate(found)[:, 1])
-    # A pattern that repeats by itself matches as well halfway to the next panel.
-    by_chance = float(np.median(_best_matches(detail, 0, width, width // 2, reach)[:, 0]))
+    # A pattern that repeats by itself matches as well on the way to the next panel.
+    by_chance = max(
+        float(np.median(_best_matches(detail, 0, width, round(share * width), reach)[:, 0]))
+        for share in ON_THE_WAY
+    )
     least = max(ALIKE, 1 - CLEARLY_LESS * (1 - by_chance) - NOISE)
     are_alike = (
         min(float(np.median(each[:, 0])) for each in found) > least and by_chance < 1 - 3 * NOISE

@@ -16,7 +16,7 @@ import lfrt
 from lfrt.batch.ledger import Ledger
 from lfrt.core.io.images import read_image, write_image
 from lfrt.core.scenes.generator import generate
-from lfrt.outputs.form import Form
+from lfrt.outputs.presenter import Presenter
 from tests.support.commands import WITH_CHECKOUT, run_lfrt
 from tests.support.folders import contents
 
@@ -60,7 +60,7 @@ def test_each_form_holds_what_the_engine_makes(batch, scenes, tmp_path, to, name
 
 
 def test_a_quilt_runs_from_the_bottom_left_to_the_top_right(batch, scenes, tmp_path):
-    batch("--to", "quilt", "--force", "--focus", 0, *QUICK[2:])
+    batch("--to", "quilt", "--force", "--focus", 0, "--near", 1, *QUICK[2:])
     quilt = read_image(tmp_path / "out/a_qs8x6a1.2.png")
     with lfrt.load(backend="onnxruntime", device="cpu") as engine:
         views = engine(lfrt.read(scenes / "a"), select=[(3, 0), (3, 6 / 47), (3, 6)])
@@ -225,12 +225,12 @@ def test_a_released_record_still_counts(capsys, tmp_path):
 @pytest.mark.parametrize("when", ["before", "during"])
 def test_a_users_hidden_file_is_never_deleted(batch, scenes, tmp_path, monkeypatch, when):
     batch(*QUICK)
-    mine, write = tmp_path / "out/a/.notes", Form.write_scene
+    mine, write = tmp_path / "out/a/.notes", Presenter.write_scene
     (scenes / "a/view_00_00.png").touch()
     if when == "before":
         mine.write_text("mine")
     monkeypatch.setattr(
-        Form, "write_scene", lambda *given: (mine.write_text("mine"), write(*given))
+        Presenter, "write_scene", lambda *given: (mine.write_text("mine"), write(*given))
     )
     assert batch(*QUICK)[0][0] == "failed"
     assert mine.read_text() == "mine"

@@ -62,8 +62,9 @@ def test_videos_of_chosen_views_and_of_a_quilt(capsys, take, tmp_path):
 
 def test_a_scene_becomes_an_orbit(capsys, tmp_path):
     lfrt.write(tmp_path / "odd", generate(0, 21, 23)[::6, ::6])
-    run_lfrt(capsys, "batch", tmp_path / "odd", "-o", tmp_path / "out", "--to", "video", *QUICK)
-    assert frames_of(tmp_path / "out/odd.mp4").shape == (48, 21, 23, 3)
+    options = "--to", "video", "--focus", 0, *QUICK
+    run_lfrt(capsys, "batch", tmp_path / "odd", "-o", tmp_path / "out", *options)
+    assert frames_of(tmp_path / "out/odd.mp4").shape == (3 * 24, 20, 22, 3)
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
-from PIL import Image
+from PIL import Image, ImageSequence
 from safetensors.torch import load_file
 
 import lfrt
@@ -237,7 +237,10 @@ def test_four_photographs_are_listed_or_named_by_corner_and_become_an_animation(
     for output in ("out.npy", "out.gif"):
         run_lfrt(capsys, "run", *files, "-o", tmp_path / output, "--model", "vslfafe-small")
     assert np.array_equal(np.load(tmp_path / "out.npy")[::6, ::6], corners)
-    assert Image.open(tmp_path / "out.gif").n_frames == 16
+    with Image.open(tmp_path / "out.gif") as loop:
+        # Frames that show the same view are stored as one.
+        assert sum(frame.info["duration"] for frame in ImageSequence.Iterator(loop)) == 24 * 50
+        assert loop.n_frames >= 16
     three = run_lfrt(capsys, "run", *files[:3], "-o", tmp_path / "o", "--model", "live")
     assert "holds 1x3 views" in three.err
     refusal = run_lfrt(capsys, "run", *files, "-o", tmp_path / "o", "--model", "lfttsr-small")

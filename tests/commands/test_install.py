@@ -73,6 +73,8 @@ def test_a_wheel_and_a_git_url_install_outside_the_checkout(tmp_path, version):
         "lfrt/nets/weights/guided.safetensors",
         "lfrt/report/page.js",
     } < packed
+    modules = (tmp_path / "source/lfrt").rglob("*.py")
+    assert {str(path.relative_to(tmp_path / "source")) for path in modules} < packed
     assert {name.split("/")[0] for name in packed if "dist-info" not in name} == {"lfrt", "export"}
     assert [name for name in packed if name.startswith("export/")] == ["export/build_engine.py"]
     origins = {"wheel": wheel.as_uri(), "git": f"git+file://localhost{tmp_path}/source"}

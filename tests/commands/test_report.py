@@ -1,6 +1,7 @@
 """The page, in headless Chromium. Set LFRT_SCREENSHOTS to a folder to look at it."""
 
 import itertools
+import json
 import math
 import os
 import shutil
@@ -32,7 +33,8 @@ def browser():
 
 @pytest.fixture
 def opened(browser, capsys, tmp_path, request):
-    page, faults = browser.new_page(viewport={"width": 1200, "height": 1000}, offline=True), []
+    page = browser.new_page(viewport={"width": 1200, "height": 1000}, offline=True, has_touch=True)
+    faults = []
     page.on("console", lambda message: message.type == "error" and faults.append(message.text))
     page.on("pageerror", lambda error: faults.append(error))
     page.on("request", lambda sent: sent.url.startswith(("file:", "data:")) or faults.append(sent))
@@ -52,6 +54,22 @@ def opened(browser, capsys, tmp_path, request):
             page.screenshot(path=Path(folder, f"{request.node.name}-{width}.png"), full_page=True)
     page.close()
     assert not faults
+
+
+def controls_of(page):
+    values = [page.input_value(f"#{name}") for name in ("left", "right", "wipe", "focus", "line")]
+    return *values, page.inner_text("#error-title"), page.inner_text("#place")
+
+
+def swipe(page, across, down):
+    """With a finger, from the picture's middle. It rests before it lifts, so nothing is flung."""
+    box, touch = page.locator("#picture").bounding_box(), page.context.new_cdp_session(page)
+    for step, kind in enumerate(["touchStart", *["touchMove"] * 10]):
+        x, y = box["x"] + box["width"] / 2, box["y"] + box["height"] / 2
+        point = {"x": x + across * step / 10, "y": y + down * step / 10}
+        touch.send("Input.dispatchTouchEvent", {"type": kind, "touchPoints": [point]})
+    page.wait_for_timeout(300)
+    touch.send("Input.dispatchTouchEvent", {"type": "touchEnd", "touchPoints": []})
 
 
 def test_a_dense_scene(opened, tmp_path):
@@ -96,20 +114,27 @@ def test_a_dense_scene(opened, tmp_path):
     ) == ("View 3, 6", "0.5")
     seen.append(picture())
     drag(1, 1)  # a click, by a hand that is not quite steady
-    assert page.is_checked("#refocus")
+    assert "in focus" in page.inner_text("#place")
     for slider, value in (("#wipe", "0.2"), ("#focus", "1"), ("#focus", "0")):
         page.fill(slider, value)
         seen.append(picture())
-    page.uncheck("#refocus")
+    page.fill("#focus", page.get_attribute("#focus", "min"))
+    assert page.inner_text("#place") == "View 3, 6"
     page.select_option("#right", "PyTorch")
     assert len({*seen, picture()}) == 6
     page.fill("#wipe", "1")
     assert (page.is_visible("#left-name"), page.is_visible("#right-name")) == (True, False)
 
+    page.fill("#focus", "0.7")
+    page.fill("#line", "0.1")
+    before = controls_of(page), picture()
     page.goto("about:blank")
     page.go_back()
     page.wait_for_selector("body[data-ready]")
-    assert page.is_visible("#right-name") == (page.input_value("#wipe") != "1")
+    assert (controls_of(page), picture()) == before
+
+    answer = page.inner_text("#fidelity-answer")
+    assert answer.startswith("No.") == (page.inner_text("#headline div:nth-child(4) dd") == "0%")
 
     page.set_viewport_size({"width": 390, "height": 800})
     page.wait_for_timeout(200)
@@ -120,12 +145,45 @@ def test_a_dense_scene(opened, tmp_path):
         for c in page.locator("#chart circle").all()
     ]
     assert all(math.dist(*pair) > 22 for pair in itertools.combinations(centres, 2))
+    points = json.loads(page.text_content("#data"))["points"]
+    scores = [point["db"] for point in sorted(points, key=lambda point: point["ms"])]
+    assert centres[np.argmax(scores)][1] == min(down for _, down in centres)
+
+
+def test_a_phone(opened, tmp_path):
+    lfrt.write(tmp_path / "scene", generate((1, 7), 72, 96))
+    page = opened(tmp_path / "scene", "--model", "vslfafe-small", "--no-compare")
+    page.keyboard.press("ArrowLeft")
+    page.keyboard.press("ArrowRight")
+    assert page.inner_text("#place") == page.get_attribute("#grid [aria-pressed=true]", "title")
+    for width, height in ((320, 568), (740, 340), (390, 700)):
+        page.set_viewport_size({"width": width, "height": height})
+        assert page.evaluate("document.documentElement.scrollWidth") == width
+        assert page.locator("#picture").bounding_box()["height"] < height
+
+    page.locator("#picture").evaluate("(picture) => picture.scrollIntoView({ block: 'center' })")
+    page.locator("#picture").tap()
+    before, scrolled = controls_of(page), page.evaluate("scrollY")
+    assert "in focus" in before[-1]
+    swipe(page, 4, -150)
+    assert (controls_of(page), page.evaluate("scrollY") > scrolled + 100) == (before, True)
+    page.locator("#picture").evaluate("(picture) => picture.scrollIntoView({ block: 'center' })")
+    swipe(page, 150, 4)
+    assert page.inner_text("#place").endswith(", 6")
+
+    page.locator("#worst").evaluate("(button) => button.scrollIntoView()")
+    page.tap("#worst")
+    box = page.locator("#error-box").bounding_box()
+    assert box["y"] > -1 and box["y"] + box["height"] < 701
+    assert page.inner_text("#error-title").endswith("the worst")
 
 
 def test_four_photographs_have_no_truth_to_score_against(opened, tmp_path):
     lfrt.write(tmp_path / "four", generate((1, 7), 30, 41)[::6, ::6])
     page = opened(tmp_path / "four", "--no-compare")
-    assert page.locator("#right option").all_inner_texts() == ["lfrt", "Blend"]
+    assert page.locator("#right option").all_inner_texts() == ["lfrt", "Cross-fade"]
+    assert "Cross-fade" in page.inner_text("#plain-note")
+    assert "dB" not in page.inner_text("main")
     assert page.locator("#headline dt").all_inner_texts() == ["Time for one frame"]
     assert page.is_hidden("#fidelity-section")
     assert "no true views" in page.inner_text("#summary")

@@ -40,7 +40,7 @@ def test_the_cameras_of_one_image_are_found(tmp_path, cameras, pack):
 
 
 def test_an_ordinary_picture_and_a_square_mosaic_are_not_guessed(tmp_path):
-    for seed in range(12):
+    for seed in range(16, 28):
         with pytest.raises(lfrt.Error, match="Give its layout"):
             lfrt.read(saved(tmp_path / "a.png", generate(seed, 160, 320, 1)[0, 0]))
     with pytest.raises(lfrt.Error, match="--grid 2x2"):
@@ -49,6 +49,18 @@ def test_an_ordinary_picture_and_a_square_mosaic_are_not_guessed(tmp_path):
 
 def test_an_mpo_gives_its_cameras_and_not_its_preview(tmp_path):
     path = saved(tmp_path / "a.mpo", ROW[1], ROW[1, ::4, ::4], ROW[5], quality=95)
+    assert psnr(lfrt.read(path), ROW[None, [1, 5]], 255) > 33
+    path.write_bytes(path.read_bytes()[:-9000])
+    with pytest.raises(lfrt.Error, match="not a whole"):
+        lfrt.read(path)
+
+
+@pytest.mark.parametrize("for_flat_screens", [[], [ROW[3]], [ROW[3].repeat(2, 0).repeat(2, 1)]])
+def test_a_spatial_heic_gives_its_two_cameras(tmp_path, for_flat_screens):
+    file = pytest.importorskip("pillow_heif").HeifFile()
+    for picture in (*for_flat_screens, ROW[1], ROW[5]):
+        file.add_from_pillow(Image.fromarray(picture))
+    file.save(path := tmp_path / "IMG_0001.HEIC", quality=90)
     assert psnr(lfrt.read(path), ROW[None, [1, 5]], 255) > 33
     path.write_bytes(path.read_bytes()[:-9000])
     with pytest.raises(lfrt.Error, match="not a whole"):

@@ -7,12 +7,12 @@ import numpy as np
 from lfrt.core.buffers import SHAPES, PixelFormat
 from lfrt.core.conversion import Curve
 from lfrt.core.rig import TERMS, Rig
-from lfrt.kernels import layouts, twins
+from lfrt.kernels import detail_gpu, layouts, twins
 from lfrt.kernels.pair_gpu import GpuPairRenderer
 from lfrt.kernels.pixels import OCTAVES, SLOT, Frame, adapting_colour, colour_for
 from lfrt.kernels.view_jobs import CARRIED_VIEWS, Drawing, ViewMaps, aims_at, pair_aims_at
 from lfrt.kernels.views_gpu import CONSTANT_VALUES, MAP_VALUES, GpuRenderer
-from tests.kernels import view_cases
+from tests.kernels import detail_cases, view_cases
 
 
 def noise(shape, dtype, seed=0):
@@ -205,7 +205,30 @@ def pair(run):
     assert not flag
 
 
-ALL = [layout_changes, pixel_shuffles, windows, frames, scales, raw_buffers, views, pair]
+def shrinking(run):
+    """Of a strided camera, whose sides are no multiple of the factor."""
+    for dtype, channels, zoom, tolerance in (("u1", 3, 2, 1), ("u2", 1, 3, 1), ("f2", 3, 4, 1e-3)):
+
+        def shrink(ops, camera, target, zoom=zoom):
+            ops.shrink(camera[::-1, 1:], target, zoom)
+
+        target = np.zeros((-(-13 // zoom), -(-551 // zoom), channels), dtype)
+        compare(run, shrink, noise((13, 552, channels), dtype), target, tolerance=tolerance)
+
+
+def detail(run):
+    """Against `detail.py` as plain Python. One view is left out."""
+    for dtype, space, tolerance in detail_cases.KINDS:
+
+        def add_detail(ops, *arrays, space=space):
+            detail_gpu.add_detail(ops, detail_cases.job_of(space, *arrays))
+
+        made = run(add_detail, *detail_cases.arrays_for(dtype, space))
+        detail_cases.assert_right(made, tolerance)
+
+
+ALL = [layout_changes, pixel_shuffles, windows, frames, scales, raw_buffers]
+ALL += [views, pair, shrinking, detail]
 
 
 if __name__ == "__main__":  # AddressSanitizer must be the first library of a process

@@ -24,9 +24,10 @@ KERNELS = {
         "count_levels<unsigned short, 4>",
         "decide_scale<4>",
     ],
-    "input.cu": ["unpack<unsigned char, true, false>", "resample<Half>"],
+    "input.cu": ["unpack<unsigned char, true, false>", "resample<Half>", "shrink<Half>"],
     "views.cu": ["pack_maps", "draw_views<unsigned char, 49>"],
     "pair.cu": ["carry_heights<4>", "fill_holes<4>", "draw_pair<unsigned char, 4>"],
+    "detail.cu": ["add_detail<unsigned char, 16>"],
 }
 
 

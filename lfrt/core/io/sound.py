@@ -18,7 +18,7 @@ class SoundTrack:
     """It takes PyAV's containers, and encodes AAC, which every player of MP4 takes."""
 
     def __init__(self, av: Any, source: Any, target: Any, sound: Sound) -> None:
-        layout = "mono" if source.streams.audio[0].channels == 1 else "stereo"
+        layout = "mono" if source.streams.audio[0].codec_context.channels == 1 else "stereo"
         self._target = target
         self._stream = target.add_stream("aac", SAMPLE_RATE, layout=layout)
         self._frames = _stretch(av, source, sound)

@@ -106,12 +106,11 @@ def index_of(path: Path) -> Index:
         rate = stream.guessed_rate or stream.average_rate or Fraction(25)
         unit = stream.time_base
         kind = container.format.name
-        depth = stream.format.components[0].bits if stream.format else 8
-        colour = VideoColour(stream.codec_context.color_primaries, stream.codec_context.color_trc)
+        codec = stream.codec_context
+        depth = codec.format.components[0].bits if codec.format else 8
+        colour = VideoColour(codec.color_primaries, codec.color_trc)
         has_sound = bool(container.streams.audio)
-        is_stereo = stream.codec_context.name == "hevc" and bool(
-            int(stream.disposition) & MULTILAYER
-        )
+        is_stereo = codec.name == "hevc" and bool(int(stream.disposition) & MULTILAYER)
     shown = [packet for packet in packets if not packet.is_discarded]
     stamps = sorted({packet.pts for packet in shown if packet.pts is not None})
     # AVI and raw streams stamp their frames in the order of decoding, or not at all.
@@ -227,18 +226,19 @@ def video_writer(
 
     def add(pixels: NDArray[Any], second: float) -> None:
         height, width = pixels.shape[:2]
-        if not stream.codec_context.is_open:
-            stream.height, stream.width = height, width
+        codec = stream.codec_context
+        if not codec.is_open:
+            codec.height, codec.width = height, width
             sampling = "yuv444p" if height % 2 or width % 2 else "yuv420p"
-            stream.pix_fmt = f"{sampling}10le" if colour.is_hdr else sampling
-            stream.codec_context.colorspace = matrix
-            stream.codec_context.color_primaries = colour.primaries
-            stream.codec_context.color_trc = colour.transfer
-            stream.codec_context.time_base = TICK
+            codec.pix_fmt = f"{sampling}10le" if colour.is_hdr else sampling
+            codec.colorspace = matrix
+            codec.color_primaries = colour.primaries
+            codec.color_trc = colour.transfer
+            codec.time_base = TICK
         rgb = np.ascontiguousarray(np.broadcast_to(np.atleast_3d(pixels), (height, width, 3)))
         frame = av.VideoFrame.from_ndarray(rgb, "rgb48le" if colour.is_hdr else "rgb24")
         converted = frame.reformat(
-            format=stream.pix_fmt, dst_colorspace=matrix, dst_color_range="MPEG"
+            format=codec.pix_fmt, dst_colorspace=matrix, dst_color_range="MPEG"
         )
         converted.pts = round(second / TICK)
         converted.time_base = TICK
@@ -254,10 +254,10 @@ def video_writer(
 
     try:
         with av.open(str(path.resolve()), "w") as container, ExitStack() as sources:
-            codec, quality = ("libx265", HDR_QUALITY) if colour.is_hdr else ("libx264", QUALITY)
-            stream = container.add_stream(codec, rate, options=quality)
+            name, quality = ("libx265", HDR_QUALITY) if colour.is_hdr else ("libx264", QUALITY)
+            stream = container.add_stream(name, rate, options=quality)
             if colour.is_hdr and path.suffix.lower() != ".mkv":
-                stream.codec_tag = "hvc1"  # Apple's players take no other
+                stream.codec_context.codec_tag = "hvc1"  # Apple's players take no other
             track = None
             if sound:
                 source = av.open(str(sound.path.resolve()), container_options=CONTAINERS)
