@@ -33,9 +33,9 @@ def main():
     ) as engine:
         engine.warm_up((8, 8))
         start_up = status("VmRSS") if options.beyond_start_up else 0
-        side = engine.manifest.description.grid.cameras[0]
+        cameras = engine.manifest.description.grid.cameras
         frame = np.random.default_rng(0).integers(
-            256, size=(side, side, height, width, 3), dtype=np.uint8
+            256, size=(*cameras, height, width, 3), dtype=np.uint8
         )
         started = time.perf_counter()
         result = engine(frame)

@@ -52,7 +52,7 @@ def challenger_wins(
 
     def race() -> bytes:
         log.warning(
-            "Compiling and timing the CPU kernels for %s, which is done once on each machine. "
+            "Compiling and timing the CPU kernels for %s. The result is kept for these settings. "
             "To do without, load it with compile=False.",
             bundle.manifest.name,
         )

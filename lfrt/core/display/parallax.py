@@ -12,7 +12,7 @@ WORKING_SIZE = (400, 1024)  # at most
 # Small views are stretched across by up to this, since a step of one pixel hides nothing.
 MOST_STRETCH = 3
 RANGE = (3, 50, 97)  # percentiles
-CLEAR_OCCLUSION = 0.07
+CLEAR_OCCLUSION = 0.2  # a weaker vote is often wrong on generated scenes
 GUESSED = "Nothing in {} shows clearly which way is near, so that is a guess."
 
 

@@ -223,7 +223,7 @@ def open_listed(paths: Sequence[Path], grid: tuple[int, int] | None = None) -> S
         )
     rows, columns = grid or naming.usual_grid(len(paths))
     if rows * columns != len(paths):
-        remedy = "Leave --grid out." if grid else "Give their --grid."
+        remedy = "Leave --grid out; --views sets the result's." if grid else "Give their --grid."
         raise Error(f"{len(paths)} images are not {rows}x{columns} views. {remedy}")
     return _open_files(paths[0].parent, [paths[row * columns :][:columns] for row in range(rows)])
 
