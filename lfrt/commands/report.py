@@ -60,9 +60,11 @@ def report(
     bundle = open_bundle(*choice.for_grid(stored.grid))
     named = source or (own_source(bundle) if compare else None)
     module = source_of(bundle, named, weights, trust_checkpoint) if named else None
+    # A comparison compiles every back end anyway, so the one that is shown may be the fastest.
+    pixels = math.prod(views.shape[2:4])
     with (
         staged(output) as scratch,
-        running.load(choice.for_grid(stored.grid), pixels=math.prod(views.shape[2:4])) as engine,
+        running.load(choice.for_grid(stored.grid), many_frames=compare, pixels=pixels) as engine,
         terminal.steps() as announce,
     ):
         others = usual_engines(bundle, engine.device) if compare else []

@@ -1,4 +1,4 @@
-"""Disparity of the central view, from a dense grid. It shows whether the views agree in depth."""
+"""Disparity of the central view, from a grid or a row. It shows whether they agree in depth."""
 
 from typing import Any
 
@@ -16,25 +16,30 @@ def estimate(luma: NDArray[Any], low: float = -3, high: float = 3) -> NDArray[np
     Each arm of that cross is scored alone and the better half counts, since an occlusion seldom
     hides a point from both sides.
     """
-    middle = len(luma) // 2
-    (height, width) = luma.shape[2:]
-    arms = [(1, 0), (-1, 0), (0, 1), (0, -1)]
-    centre = luma[middle, middle]
+    rows, columns, height, width = luma.shape
+    centre = luma[rows // 2, columns // 2]
 
     def mismatch(down: int, right: int, disparity: float) -> NDArray[Any]:
         shift = np.array([[1, 0, -right * disparity], [0, 1, -down * disparity]])
         flags = cv2.INTER_CUBIC | cv2.WARP_INVERSE_MAP
-        view = luma[middle + down, middle + right]
+        view = luma[rows // 2 + down, columns // 2 + right]
         moved = cv2.warpAffine(
             view, shift, (width, height), flags=flags, borderMode=cv2.BORDER_REFLECT
         )
         return np.asarray(np.abs(moved - centre))
 
+    def cost_of_arm(down: int, right: int, disparity: float) -> NDArray[Any]:
+        steps = range(1, ((rows if down else columns) + 1) // 2)
+        total = np.sum([mismatch(down * n, right * n, disparity) for n in steps], 0)
+        return np.asarray(cv2.GaussianBlur(total, (0, 0), WINDOW_SIGMA))
+
     def cost(disparity: float) -> NDArray[Any]:
-        steps = range(1, (len(luma) + 1) // 2)
-        sums = [np.sum([mismatch(u * n, v * n, disparity) for n in steps], 0) for u, v in arms]
-        down, up, right, left = (cv2.GaussianBlur(each, (0, 0), WINDOW_SIGMA) for each in sums)
-        return np.asarray(np.minimum(down, up) + np.minimum(right, left))
+        better_halves = [
+            np.minimum(cost_of_arm(u, v, disparity), cost_of_arm(-u, -v, disparity))
+            for u, v, count in ((1, 0, rows), (0, 1, columns))
+            if count > 2
+        ]
+        return np.asarray(np.sum(better_halves, 0))
 
     costs = np.stack([cost(each) for each in np.linspace(low, high, PLANES)])
     best = costs.argmin(0).clip(1, PLANES - 2)[None]

@@ -116,9 +116,10 @@ def _label(engine: Engine) -> str:
 
 
 def _timed(engine: Engine, cameras: NDArray[Any]) -> tuple[NDArray[Any], float]:
-    """By the engine's own clock, which leaves out what a first frame compiles."""
-    engine.reset_stats()
+    """The first frame is not timed, since it may compile kernels."""
     deadline = time.perf_counter() + TIMED_SECONDS
+    engine(cameras)
+    engine.reset_stats()
     result = engine(cameras)
     while time.perf_counter() < deadline:
         engine(cameras)

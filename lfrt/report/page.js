@@ -82,8 +82,7 @@ function showFidelity() {
   const most = `${+largest.toPrecision(2)} of 255 levels`;
   byId("fidelity-answer").textContent = moved === 0 ? `No. No pixel moves by more than ${most}.` :
     `${moved < NOTICEABLE ? "Hardly" : "Yes"}. ${percent(moved)} of the pixels move by a level or more, and the worst one by ${most}.`;
-  // Below the map's least scale, it would be black.
-  byId("fidelity").hidden = largest < 255 * data.error_scales.PyTorch;
+  byId("fidelity").hidden = moved === 0; // its map would show only rounding
 }
 
 const isCamera = (u, v) => data.copied && data.cameras[u][v];
@@ -312,7 +311,8 @@ function drawSlices() {
     down.setTransform(0, 1, 1, 0, 0, 0);
     for (const v of range(columns)) across.drawImage(stack[state.row * columns + v], 0, y, width, 1, 0, v, width, 1);
     for (const u of range(rows)) down.drawImage(stack[u * columns + state.column], x, 0, 1, height, u, 0, 1, height);
-    return [figure(`${name}, pixel row ${y}`, across.canvas), figure(`${name}, pixel column ${x}`, down.canvas)];
+    const slices = [figure(`${name}, pixel row ${y}`, across.canvas), figure(`${name}, pixel column ${x}`, down.canvas)];
+    return slices.filter((_, axis) => [columns, rows][axis] > 1);
   }));
 }
 

@@ -57,7 +57,7 @@ def render(findings: Findings) -> str:
         "error_scales": scales,
         "error_reach": reach,
         "largest_errors": {name: each.tolist() for name, each in largest.items()},
-        "disparity": _consistency(fields) if rows == columns > 2 else None,
+        "disparity": _consistency(fields) if columns > 2 and rows in (1, columns) else None,
     }
     assets = {
         name: files(__package__).joinpath(f"page.{name}").read_text("utf-8")

@@ -203,9 +203,10 @@ def test_a_grey_scene_too_small_for_the_papers_border(opened, tmp_path):
     assert page.inner_text("#headline dt") == "Closeness to the truth"
 
 
-def test_the_disparity_of_a_plane():
+@pytest.mark.parametrize("rows", [range(-3, 4), [0]])
+def test_the_disparity_of_a_plane(rows):
     texture = noise(np.random.default_rng(0), 80, 0.8) / 8
-    views = [[np.roll(texture, (2 * u, 2 * v), (0, 1)) for v in range(-3, 4)] for u in range(-3, 4)]
+    views = [[np.roll(texture, (2 * u, 2 * v), (0, 1)) for v in range(-3, 4)] for u in rows]
     assert np.abs(disparity.estimate(np.array(views))[12:-12, 12:-12] + 2).max() < 0.03
 
 
@@ -226,5 +227,6 @@ def test_a_row(opened, tmp_path):
     cells = page.locator("#grid button").all_inner_texts()
     assert [cell == "cam" for cell in cells] == [True, False, False, False, True]
     assert page.locator("#inputs figcaption").all_inner_texts() == ["Left camera", "Right camera"]
+    assert (page.locator("#slices figure").count(), page.is_visible("#focus")) == (2, True)
     page.locator("#grid button").nth(3).press("ArrowDown")
     assert page.inner_text("#error-title").startswith("View 0, ")

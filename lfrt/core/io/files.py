@@ -225,7 +225,8 @@ def open_listed(paths: Sequence[Path], grid: tuple[int, int] | None = None) -> S
     if rows * columns != len(paths):
         remedy = "Leave --grid out; --views sets the result's." if grid else "Give their --grid."
         raise Error(f"{len(paths)} images are not {rows}x{columns} views. {remedy}")
-    return _open_files(paths[0].parent, [paths[row * columns :][:columns] for row in range(rows)])
+    folder = paths[0].parent.resolve()  # messages name it, and "." would say nothing
+    return _open_files(folder, [paths[row * columns :][:columns] for row in range(rows)])
 
 
 def _open_files(folder: Path, files: Sequence[Sequence[Path]]) -> Stored:
