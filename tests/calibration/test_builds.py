@@ -63,6 +63,7 @@ def test_scenes_that_calibrate_never_gate(tmp_path, folder):
     }
 
 
+@pytest.mark.slow
 def test_a_seed_reproduces_the_stages_and_other_data_changes_them(tmp_path, folder):
     runs = [(folder, 0), (folder, 0), (folder, 1), (folder / "scene0", 0)]
     stages = [

@@ -102,10 +102,8 @@ def test_a_guess_about_near_is_said_and_near_overrides_it(command):
     Image.fromarray(np.roll(ROW[1], 6, 1)).save("right.png")
     said = command("run", "--to", "sbs", "--focus", 0, "-o", "a.png").err
     near = re.search(r"is a guess.*--near (-?1)", said, re.DOTALL)[1]
-    assert (
-        "guess"
-        not in command("run", "--to", "sbs", "--focus", 0, "-o", "b.png", "--near", near).err
-    )
+    told = command("run", "--to", "sbs", "--focus", 0, "-o", "b.png", "--near", near)
+    assert "is a guess" not in told.err
     assert np.array_equal(
         np.split(picture_in("a.png"), 2, 1), np.split(picture_in("b.png"), 2, 1)[::-1]
     )

@@ -33,13 +33,15 @@ def net():
 
 
 @pytest.mark.parametrize(
-    "version",
+    ("version", "is_thorough"),
     [
-        pytest.param(version, marks=[] if sys.version.startswith(version) else pytest.mark.slow)
-        for version in ("3.11", "3.12")
+        ("{}.{}".format(*sys.version_info), False),
+        *(pytest.param(version, True, marks=pytest.mark.slow) for version in ("3.11", "3.12")),
     ],
 )
-def test_a_wheel_and_a_git_url_install_outside_the_checkout(tmp_path, version):
+def test_it_installs_outside_the_checkout(tmp_path, version, is_thorough):
+    """From a wheel. The thorough form also installs from a git URL, and with the exporter."""
+
     def run(command, status=0):
         done = subprocess.run(
             shlex.split(command), cwd=tmp_path, capture_output=True, text=True, env=clean
@@ -77,7 +79,9 @@ def test_a_wheel_and_a_git_url_install_outside_the_checkout(tmp_path, version):
     assert {str(path.relative_to(tmp_path / "source")) for path in modules} < packed
     assert {name.split("/")[0] for name in packed if "dist-info" not in name} == {"lfrt", "export"}
     assert [name for name in packed if name.startswith("export/")] == ["export/build_engine.py"]
-    origins = {"wheel": wheel.as_uri(), "git": f"git+file://localhost{tmp_path}/source"}
+    origins = {"wheel": wheel.as_uri()}
+    if is_thorough:
+        origins["git"] = f"git+file://localhost{tmp_path}/source"
 
     for name, origin in origins.items():
         install(origin)
@@ -94,7 +98,7 @@ def test_a_wheel_and_a_git_url_install_outside_the_checkout(tmp_path, version):
     for command in ("doctor", "bench --size 16x16 --model vslfafe-small", "batch scene -o many"):
         run(f"venv/bin/lfrt {command}")
     assert "'.[export]'" in run("venv/bin/lfrt build guided -o bundle", status=1)
-    for name, origin in origins.items():
+    for name, origin in origins.items() if is_thorough else ():
         install(origin, "[export]")
         model = "net.py:net --layout stack --precision fp32"
         run(f"venv/bin/python -m export.build_engine {model} -o {name}-bundle")

@@ -31,7 +31,10 @@ KERNELS = {
 }
 
 
-@pytest.mark.parametrize("architecture", [75, 80, 86, 87, 89, 90, 100, 120])
+@pytest.mark.parametrize(
+    "architecture",
+    [75, 90, *(pytest.param(n, marks=pytest.mark.slow) for n in (80, 86, 87, 89, 100, 120))],
+)
 def test_nvrtc_compiles_every_kernel(architecture):
     for source, kernels in KERNELS.items():
         for kernel in kernels:

@@ -64,6 +64,7 @@ def test_its_machine_code_is_short_and_has_no_doubles(pixel):
     assert not [name for name in names if name.startswith(DOUBLES) or "F64" in name]
 
 
+@pytest.mark.slow
 def test_a_gpu_needs_no_numba():
     program = """
 import sys, numpy, pytest

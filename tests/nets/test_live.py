@@ -87,6 +87,7 @@ def test_a_lost_object_is_reported(engine):
     assert engine.stats.unmatched > 0.03
 
 
+@pytest.mark.slow
 def test_a_1080p_frame_is_estimated_within_its_budget(capsys):
     counts = json.loads(
         run_lfrt(capsys, "profile", "--size", "1920x1080", "--gpu", "h100", "--json").out

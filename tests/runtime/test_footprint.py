@@ -36,6 +36,7 @@ def test_no_back_end_leaves_anything_in_the_home_folder(tiny, tmp_path, backend)
     assert run_frame(tmp_path, tiny.path, backend, tmp_path / "cache")
 
 
+@pytest.mark.slow
 def test_a_damaged_or_unusable_cache_only_costs_time(tmp_path):
     cache = tmp_path / "cache"
     expected = run_frame(tmp_path, "live", "onnxruntime", cache)

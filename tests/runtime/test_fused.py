@@ -139,6 +139,7 @@ def test_a_compiled_stage_gives_the_same_picture(tmp_path, caplog):
     assert "runs without" not in caplog.text
 
 
+@pytest.mark.slow
 def test_the_papers_network_is_estimated_within_its_budget(capsys):
     counts = json.loads(
         run_lfrt(capsys, "profile", "vslfafe", "--size", "512x512", "--gpu", "h100", "--json").out
