@@ -4,6 +4,9 @@ BIN = .venv/bin
 # The GPU checks also run from a bare checkout, with whatever Python has their packages.
 GPU_PYTHON ?= $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
 
+# pip compiles no bytecode below, so Python must be free to keep that of the modules in use.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test lint full-check gpu-check rehearsal bundles
 
 .venv/.ready: pyproject.toml constraints.txt

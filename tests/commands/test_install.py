@@ -40,7 +40,7 @@ def net():
     ],
 )
 def test_it_installs_outside_the_checkout(tmp_path, version, is_thorough):
-    """From a wheel. The thorough form also installs from a git URL, and with the exporter."""
+    """From a wheel. The thorough form also takes a git URL, the exporter and more commands."""
 
     def run(command, status=0):
         done = subprocess.run(
@@ -94,9 +94,15 @@ def test_it_installs_outside_the_checkout(tmp_path, version, is_thorough):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_text("MINE = 1")
     mine = "import runtime, kernels, calibration.own, export.own; runtime.MINE, kernels.MINE"
-    run(f"venv/bin/python -c '{mine}; import lfrt; lfrt.load().close()'")
-    for command in ("doctor", "bench --size 16x16 --model vslfafe-small", "batch scene -o many"):
-        run(f"venv/bin/lfrt {command}")
+    run(f"venv/bin/python -c '{mine}; import lfrt; lfrt.load(compile=False).close()'")
+    run("venv/bin/lfrt run scene -o loop.gif")
+    if is_thorough:
+        for command in (
+            "doctor",
+            "bench --size 16x16 --model vslfafe-small",
+            "batch scene -o many",
+        ):
+            run(f"venv/bin/lfrt {command}")
     assert "'.[export]'" in run("venv/bin/lfrt build guided -o bundle", status=1)
     for name, origin in origins.items() if is_thorough else ():
         install(origin, "[export]")

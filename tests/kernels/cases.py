@@ -248,4 +248,5 @@ if __name__ == "__main__":  # AddressSanitizer must be the first library of a pr
         short = as_device(np.zeros(4000, np.float32))
         sanitised(lambda ops: ops.fill(short.at(short.pointer, [4001], np.float32), 1))
     else:
-        globals()[sys.argv[1]](sanitised)
+        for case in ALL:
+            case(sanitised)

@@ -70,9 +70,9 @@ def under_address_sanitizer(case):
     return subprocess.run(command, env=environment, capture_output=True, text=True)
 
 
-@pytest.mark.parametrize("case", cases.ALL)
-def test_the_source_matches_its_twin_on_the_cpu(case):
-    result = under_address_sanitizer(case.__name__)
+def test_the_source_matches_its_twins_on_the_cpu():
+    """In one process, which is slow to start. A failure's traceback names its case."""
+    result = under_address_sanitizer("all")
     assert result.returncode == 0, result.stderr
 
 
