@@ -110,7 +110,7 @@ def test_a_low_dark_camera_is_corrected(cameras):
 
 def test_on_a_gpu(engine, rig):
     cameras = row_of_views()[None, ::3, :40, :64]
-    with lfrt.load("pair", backend="tensorrt", device="cuda", precision="fp32") as on_gpu:
+    with rig.load("pair") as on_gpu:
         assert psnr(on_gpu(cameras), engine(cameras), 255) > 55
 
 
