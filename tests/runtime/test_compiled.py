@@ -15,6 +15,7 @@ from lfrt.runtime.backends.pytorch import fusion, gpu_forms, operators, tuning
 from lfrt.runtime.bundle.folder import open_bundle, shipped_names
 from tests.support import simulated_libraries
 from tests.support.rig import Rig, simulate
+from tests.support.stereo import row_of_views
 
 SHIPPED = [
     (name, precision)
@@ -55,12 +56,14 @@ def frame_for(name):
 
 
 def assert_every_stage_is_accepted(rig, name, precision, caplog, least_db=45):
-    frame = frame_for(name)
+    frame, select = frame_for(name), [(3, 2)]
+    if name == "pair":
+        frame, select = row_of_views()[None, 1:6:4], [(0, 2)]
     with lfrt.load(name, device="cpu", precision="fp32") as on_cpu:
-        expected = on_cpu(frame, select=[(3, 2)])
+        expected = on_cpu(frame, select=select)
     caplog.set_level(logging.INFO, "lfrt")
     with rig.load(name, backend="torch", precision=precision, compile=True) as engine:
-        assert psnr(engine(frame, select=[(3, 2)]), expected, 255) > least_db
+        assert psnr(engine(frame, select=select), expected, 255) > least_db
     assert "runs without" not in caplog.text
     assert "runs compiled" in caplog.text
 
